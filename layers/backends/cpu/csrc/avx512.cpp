@@ -1,0 +1,21 @@
+#include "calls.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
+#endif
+
+#define LANES 16
+#define REGISTERS 32
+#include "kernels.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const Kernels avx512_kernels{"avx512", rotate, attend, project, normalize};
+#endif

@@ -1,0 +1,12 @@
+// 128-bit vectors with no intrinsics: NEON on Arm, SSE2 on x86.
+#include "calls.h"
+
+#define LANES 4
+#ifdef __aarch64__
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+#include "kernels.h"
+
+const Kernels portable_kernels{"portable", rotate, attend, project, normalize};

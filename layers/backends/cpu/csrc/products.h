@@ -1,0 +1,133 @@
+// The two matrix products that attention and the linear layer are made of.
+
+constexpr int TILE_ROWS = 6;
+constexpr int TILE_VECTORS = REGISTERS / 8;
+constexpr Index PANEL = TILE_VECTORS * LANES;
+// How far to read ahead in memory that is streamed once.
+constexpr Index LOOKAHEAD_BYTES = 4096;
+
+// A float matrix in scratch memory, with strides in elements.
+struct Floats {
+  float* data;
+  Index row, column;
+
+  float* at(Index r, Index c = 0) const { return data + r * row + c * column; }
+  Floats from(Index r, Index c = 0) const { return {at(r, c), row, column}; }
+};
+
+// Rows of adjacent elements of some dtype, `stride` bytes apart.
+struct Stored {
+  const char* data;
+  Index stride;
+
+  const char* at(Index r) const { return data + r * stride; }
+};
+
+inline Stored panel_at(const float* data) { return {reinterpret_cast<const char*>(data), PANEL * 4}; }
+
+// Calls body(constant) with min(count, most) known at compile time.
+template <int most, class Body>
+INLINE void with_count(Index count, Body body) {
+  if constexpr (most > 1) {
+    if (count < most) return with_count<most - 1>(count, body);
+  }
+  body(std::integral_constant<int, most>{});
+}
+
+template <class T, int rows, int vectors, bool prefetch>
+void multiply_tile(Floats a, Stored b, Floats c, Index depth, bool accumulate, Index lookahead) {
+  Vec sums[rows][vectors];
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = accumulate ? vec(c.at(r) + v * LANES) : Vec{};
+  }
+  for (Index k = 0; k < depth; k++) {
+    Vec right[vectors];
+    UNROLL for (int v = 0; v < vectors; v++) {
+      const char* from = b.at(k) + v * LANES * T::size;
+      if (prefetch && v * LANES * T::size % 64 == 0) __builtin_prefetch(from + lookahead);
+      right[v] = T::load(from);
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+      const Vec left = splat(*a.at(r, k));
+      UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += left * right[v];
+    }
+  }
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < vectors; v++) vec(c.at(r) + v * LANES) = sums[r][v];
+  }
+}
+
+// c[rows, vectors * LANES] (+)= a[rows, depth] @ b[depth, vectors * LANES]
+template <class T, int vectors = TILE_VECTORS, bool prefetch = false>
+void multiply(Floats a, Stored b, Floats c, Index rows, Index depth, bool accumulate, Index lookahead = 0) {
+  for (Index r = 0; r < rows; r += TILE_ROWS) {
+    with_count<TILE_ROWS>(rows - r, [&](auto count) {
+      multiply_tile<T, count.value, vectors, prefetch>(a.from(r), b, c.from(r), depth, accumulate, lookahead);
+    });
+  }
+}
+
+template <class T, int rows, int columns>
+INLINE void dot_tile(Floats a, Stored b, Floats c, Index depth, Index lookahead) {
+  Vec sums[rows * columns] = {};
+  const auto add = [&](Index k, auto fetch) __attribute__((always_inline)) {
+    UNROLL for (int j = 0; j < columns; j++) {
+      const Vec right = fetch(b.at(j));
+      UNROLL for (int r = 0; r < rows; r++) sums[r * columns + j] += vec(a.at(r) + k) * right;
+    }
+  };
+  Index k = 0;
+  for (; k + LANES <= depth; k += LANES) {
+    add(k, [&](const char* row) __attribute__((always_inline)) {
+      __builtin_prefetch(row + k * T::size + lookahead);
+      return T::load(row + k * T::size);
+    });
+  }
+  if (k < depth) {
+    Vec tails[columns];
+    for (int j = 0; j < columns; j++) tails[j] = load<T>(b.at(j), k, depth);
+    int j = 0;
+    add(k, [&](const char*) __attribute__((always_inline)) { return tails[j++]; });
+  }
+  float totals[round_up(rows * columns, LANES)];
+  sum_each(sums, totals);
+  UNROLL for (int r = 0; r < rows; r++) std::memcpy(c.at(r), totals + r * columns, columns * 4);
+}
+
+// c[rows, columns] = a[rows, depth] @ b[columns, depth].T, for few rows, reading b once as it lies.
+// The rows of `a` are padded with zeros to whole vectors.
+template <class T>
+void dot_products(Floats a, Stored b, Floats c, Index rows, Index columns, Index depth) {
+  constexpr int STEP = 4, MOST_ROWS = REGISTERS == 32 ? 4 : 3;
+  const Index lookahead = round_up(ceil_div(LOOKAHEAD_BYTES, depth * T::size), STEP) * b.stride;
+  const auto sweep = [&](Index j, auto width) {
+    for (Index r = 0; r < rows; r += MOST_ROWS) {
+      with_count<MOST_ROWS>(rows - r, [&](auto count) {
+        dot_tile<T, count.value, width.value>(a.from(r), {b.at(j), b.stride}, c.from(r, j), depth, lookahead);
+      });
+    }
+  };
+  Index j = 0;
+  for (; j + STEP <= columns; j += STEP) sweep(j, std::integral_constant<int, STEP>{});
+  for (; j < columns; j++) sweep(j, std::integral_constant<int, 1>{});
+}
+
+// Writes b[count, begin:end].T as a float panel [end - begin, PANEL], padded with zeros both ways.
+// `row_at(i)` is the address of row i.
+template <class T, class RowAt>
+void pack_transposed(float* panel, RowAt row_at, Index count, Index begin, Index end) {
+  for (Index first = 0; first < PANEL; first += LANES) {
+    const char* rows[LANES];
+    for (int i = 0; i < LANES; i++) rows[i] = first + i < count ? row_at(first + i) : nullptr;
+    for (Index k = begin; k < end; k += LANES) {
+      Vec block[LANES];
+      if (first + LANES <= count && k + LANES <= end) {
+        UNROLL for (int i = 0; i < LANES; i++) block[i] = T::load(rows[i] + k * T::size);
+      } else {
+        for (int i = 0; i < LANES; i++) block[i] = rows[i] ? load<T>(rows[i], k, end) : Vec{};
+      }
+      transpose(block);
+      UNROLL for (int i = 0; i < LANES; i++) vec(panel + (k - begin + i) * PANEL + first) = block[i];
+    }
+  }
+}

@@ -1,0 +1,218 @@
+// Running softmax of a tile of query rows over blocks of keys, in two layouts.
+//
+// A row is one query head of one token. The heads that share a KV head are adjacent rows, so they
+// share each read of a key, and rows are in order of position.
+
+constexpr Index QUERY_ROWS = 64, KEY_BLOCK = 96;
+constexpr float HIDDEN = -INFINITY;
+constexpr float NO_PEAK = -3.0e38f;  // finite, so that HIDDEN - NO_PEAK is not NaN
+
+struct Tile {
+  Index sequence, batch, kv_head, group;
+  Index first_row, rows;  // row r is at position (first_row + r) / group
+  Index key_begin, key_end;
+  bool first_split;
+
+  Index position(Index r) const { return (first_row + r) / group; }
+  Index head(Index r) const { return kv_head * group + (first_row + r) % group; }
+  Index query_index(const Attention& call, Index r) const { return position(r) - call.length + call.queries; }
+  const char* row_of(const Attention& call, const Heads& queries, Index r) const {
+    return queries.at(batch, query_index(call, r), head(r));
+  }
+};
+
+// Real keys at consecutive positions and addresses.
+struct KeyBlock {
+  Stored key, value;
+  Index position, count;
+  bool kept;  // seen only by the rows whose window they are outside of
+};
+
+// For each row: the highest score, the sum of exp(score - peak), and the values weighted likewise.
+struct Totals {
+  float *peak, *sum;
+  Floats values;
+
+  static Index size(const Attention& call, Index rows) { return 2 * QUERY_ROWS + rows * round_up(call.value_size, 16); }
+  Totals(const Attention& call, float* memory)
+      : peak(memory), sum(memory + QUERY_ROWS), values{memory + 2 * QUERY_ROWS, round_up(call.value_size, 16), 1} {}
+
+  void clear() const {
+    std::fill_n(peak, QUERY_ROWS, NO_PEAK);
+    std::fill_n(sum, QUERY_ROWS, 0.0f);
+  }
+};
+
+inline void scale_scores(const Attention& call, float* scores, Index count) {
+  const float scale = call.scale, cap = call.softcap;
+  for (Index i = 0; i < count; i += LANES) {
+    const Vec score = vec(scores + i) * scale;
+    vec(scores + i) = cap > 0 ? tanh(score / cap) * cap : score;
+  }
+}
+
+// Hides scores[r, j] wherever the row `first_row + r` may not see key j of the block.
+inline void hide_scores(const Attention& call, Index group, Index first_row, Index rows, const KeyBlock& block, Floats scores) {
+  const auto first_row_at = [&](Index position) { return std::clamp<Index>(position * group - first_row, 0, rows); };
+  const Index last = block.position + block.count - 1;
+  const bool inside = first_row_at(last - call.ahead) == 0 && first_row_at(block.position + call.behind + 1) == rows;
+  if (inside && !block.kept) return;
+  for (Index j = 0; j < block.count; j++) {
+    const auto hide = [&](Index from, Index to) {
+      for (Index r = from; r < to; r++) *scores.at(r, j) = HIDDEN;
+    };
+    const Index begin = first_row_at(block.position + j - call.ahead);
+    const Index end = first_row_at(block.position + j + call.behind + 1);
+    if (block.kept) {
+      hide(call.causal ? 0 : begin, end);
+    } else {
+      hide(0, begin);
+      hide(end, rows);
+    }
+  }
+}
+
+inline Index softmax_scratch_size(const Attention& call) {
+  const Index channels = round_up(call.head_size, 16) + round_up(call.value_size, 16);
+  return (QUERY_ROWS + KEY_BLOCK) * channels + QUERY_ROWS * KEY_BLOCK;
+}
+
+// Decode: lanes run along the channels, and keys and values are read once, where they lie.
+template <class T>
+struct FewRows {
+  const Attention& call;
+  const Tile& tile;
+  Totals totals;
+  Floats scores, queries;
+
+  FewRows(const Attention& call, const Tile& tile, Totals totals, float* memory)
+      : call(call), tile(tile), totals(totals), scores{memory, KEY_BLOCK, 1},
+        queries{scores.at(QUERY_ROWS), round_up(call.head_size, 16), 1} {
+    std::fill_n(totals.values.data, tile.rows * totals.values.row, 0.0f);
+  }
+
+  void load_queries(const Heads& source) {
+    for (Index r = 0; r < tile.rows; r++) widen<T>(queries.at(r), tile.row_of(call, source, r), call.head_size);
+  }
+
+  void absorb(const KeyBlock& block) {
+    dot_products<T>(queries, block.key, scores, tile.rows, block.count, call.head_size);
+    for (Index r = 0; r < tile.rows; r++) scale_scores(call, scores.at(r), block.count);
+    hide_scores(call, tile.group, tile.first_row, tile.rows, block, scores);
+    for (Index r = 0; r < tile.rows; r++) weigh(r, block.count);
+    add_values(block);
+  }
+
+  void weigh(Index r, Index count) {
+    float* row = scores.at(r);
+    std::fill(row + count, row + round_up(count, LANES), HIDDEN);
+    Vec highest = splat(totals.peak[r]), sum{};
+    for (Index j = 0; j < count; j += LANES) highest = larger(vec(row + j), highest);
+    const float peak = max_of(highest);
+    for (Index j = 0; j < count; j += LANES) sum += vec(row + j) = exp(vec(row + j) - peak);
+    if (peak > totals.peak[r]) {
+      const Vec fade = exp(splat(totals.peak[r] - peak));
+      for (Index i = 0; i < call.value_size; i += LANES) vec(totals.values.at(r, i)) *= fade;
+      totals.sum[r] *= fade[0];
+      totals.peak[r] = peak;
+    }
+    totals.sum[r] += sum_of(sum);
+  }
+
+  void add_values(const KeyBlock& block) {
+    const Index size = call.value_size, stride = block.value.stride;
+    const auto channels = [&](Index i) { return Stored{block.value.data + i * T::size, stride}; };
+    Index i = 0;
+    for (; i + PANEL <= size; i += PANEL) {
+      multiply<T, TILE_VECTORS, true>(scores, channels(i), totals.values.from(0, i), tile.rows, block.count, true, KEY_BLOCK * stride);
+    }
+    for (; i + LANES <= size; i += LANES) {
+      multiply<T, 1>(scores, channels(i), totals.values.from(0, i), tile.rows, block.count, true);
+    }
+    for (Index j = 0; i < size && j < block.count; j++) {
+      const Vec tail = load<T>(block.value.at(j), i, size);
+      for (Index r = 0; r < tile.rows; r++) vec(totals.values.at(r, i)) += tail * *scores.at(r, j);
+    }
+  }
+
+  void finish() {}
+};
+
+// Prefill: lanes run along the rows, so the softmax needs no reduction across lanes and any head
+// size fills the vectors. Queries, scores and weighted values are held transposed, a panel at a time.
+template <class T>
+struct ManyRows {
+  const Attention& call;
+  const Tile& tile;
+  Totals totals;
+  Index key_size, value_size;  // padded
+  Floats keys, values;
+  float *queries, *weighted, *scores;
+
+  ManyRows(const Attention& call, const Tile& tile, Totals totals, float* memory)
+      : call(call), tile(tile), totals(totals), key_size(round_up(call.head_size, 16)),
+        value_size(totals.values.row), keys{memory, key_size, 1}, values{keys.at(KEY_BLOCK), value_size, 1},
+        queries(values.at(KEY_BLOCK)), weighted(queries + QUERY_ROWS * key_size),
+        scores(weighted + QUERY_ROWS * value_size) {
+    std::fill_n(weighted, QUERY_ROWS * value_size, 0.0f);
+  }
+
+  void load_queries(const Heads& source) {
+    for (Index first = 0; first < tile.rows; first += PANEL) {
+      const auto row_at = [&](Index r) { return tile.row_of(call, source, first + r); };
+      pack_transposed<T>(queries + first * key_size, row_at, tile.rows - first, 0, call.head_size);
+    }
+  }
+
+  void absorb(const KeyBlock& block) {
+    for (Index j = 0; j < block.count; j++) {
+      widen<T>(keys.at(j), block.key.at(j), call.head_size);
+      widen<T>(values.at(j), block.value.at(j), call.value_size);
+    }
+    for (Index first = 0; first < tile.rows; first += PANEL) {
+      multiply<Float32>(keys, panel_at(queries + first * key_size), {scores, PANEL, 1}, block.count, call.head_size, false);
+      scale_scores(call, scores, block.count * PANEL);
+      const Index rows = std::min(PANEL, tile.rows - first);
+      hide_scores(call, tile.group, tile.first_row + first, rows, block, {scores, 1, PANEL});
+      weigh(first, block.count);
+      const Floats by_channel{values.data, 1, values.row}, output{weighted + first * value_size, PANEL, 1};
+      multiply<Float32>(by_channel, panel_at(scores), output, call.value_size, block.count, true);
+    }
+  }
+
+  void weigh(Index first, Index count) {
+    float *const weights = scores, *const output = weighted + first * value_size;
+    Vec peak[TILE_VECTORS], fade[TILE_VECTORS], sum[TILE_VECTORS] = {};
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] = vec(totals.peak + first + v * LANES);
+    for (Index j = 0; j < count; j++) {
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] = larger(vec(weights + j * PANEL + v * LANES), peak[v]);
+    }
+    for (Index j = 0; j < count; j++) {
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        Vec& weight = vec(weights + j * PANEL + v * LANES);
+        sum[v] += weight = exp(weight - peak[v]);
+      }
+    }
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+      const Index row = first + v * LANES;
+      fade[v] = exp(vec(totals.peak + row) - peak[v]);
+      vec(totals.peak + row) = peak[v];
+      vec(totals.sum + row) = vec(totals.sum + row) * fade[v] + sum[v];
+    }
+    for (Index i = 0; i < value_size; i++) {
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) vec(output + i * PANEL + v * LANES) *= fade[v];
+    }
+  }
+
+  void finish() {
+    for (Index first = 0; first < tile.rows; first += LANES) {
+      const float* source = weighted + first / PANEL * PANEL * value_size + first % PANEL;
+      for (Index i = 0; i < value_size; i += LANES) {
+        Vec block[LANES];
+        UNROLL for (int k = 0; k < LANES; k++) block[k] = vec(source + (i + k) * PANEL);
+        transpose(block);
+        for (Index r = first; r < std::min(tile.rows, first + LANES); r++) vec(totals.values.at(r, i)) = block[r - first];
+      }
+    }
+  }
+};

@@ -1,0 +1,53 @@
+"""The native rotation: looks up each token's row and turns query and key in one pass."""
+
+import torch
+from torch import Tensor
+
+from layers.backends.calls import Rotation
+from layers.backends.cpu import native
+from layers.backends.rotation_op import operand_refusal, with_autograd
+
+
+def refusal(call: Rotation) -> str | None:
+    if call.positions is not None and not call.covered:
+        return "the positions are not known to lie in the table"
+    tensors = call.query, call.key, call.cos, call.sin
+    return native.refusal(tensors, differentiable=True) or operand_refusal(call)
+
+
+def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
+    query, key, head_size, interleaved, inplace, cos, sin, positions, _, _ = call
+    if positions is None:
+        cos, sin = cos.float().contiguous(), sin.float().contiguous()
+        *angles, rotary_dim = cos.shape
+    else:
+        positions = positions.contiguous()
+        angles, rotary_dim = list(positions.shape), cos.shape[1]
+    axes, tokens = len(angles), angles[-1]
+    batch = query.shape[0] if axes == 2 else 1
+
+    arguments: list[int | tuple[int, ...]] = []
+    inputs, outputs = [], []
+    for operand in (query,) if key is None else (query, key):
+        operand, strides = native.adjacent_channels(operand)
+        output = operand if inplace else torch.empty_like(operand, memory_format=torch.contiguous_format)
+        head_stride = strides[axes] if len(strides) > axes + 1 else head_size
+        heads = operand.numel() // (batch * tokens * head_size)
+        arguments += (
+            operand.data_ptr(),
+            (strides[0], strides[axes - 1], head_stride),
+            output.data_ptr(),
+            heads,
+        )
+        inputs.append(operand)
+        outputs.append(output)
+
+    native.kernels.rotate(
+        native.DTYPES[query.dtype], cos.data_ptr(), sin.data_ptr(), native.address(positions),
+        batch, tokens, tokens if angles[0] == batch else 0, head_size, rotary_dim, interleaved,
+        torch.get_num_threads(), *arguments,
+    )  # fmt: skip
+    return outputs[0], None if key is None else outputs[1]
+
+
+rotate = with_autograd("rotate_cpu", _launch)

@@ -1,0 +1,3 @@
+from layers.backends.calls import Operators
+
+OPERATORS: Operators = {}

@@ -1,0 +1,35 @@
+"""What a kernel that works on raw memory must know about the ways PyTorch may be watching a call."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# Wrapper subclasses such as DTensor report a device, but have no memory of their own.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def raw_memory_refusal() -> str | None:
+    """Why no kernel may bypass the dispatcher now. Under `torch.compile` they go through custom ops."""
+    if torch.compiler.is_compiling():
+        return (
+            "an exported program should run without this library" if torch.compiler.is_exporting() else None
+        )
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return "a tracer, dispatch mode or function transform would miss its work"
+    return None
+
+
+def constant_in_graphs(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

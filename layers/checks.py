@@ -1,0 +1,67 @@
+"""Argument checks that several modules share. Each failure names the value and what was expected."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def integer(name: str, value: object, least: int = 1, most: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {int(value):,}")
+    return int(value)
+
+
+def positive(name: str, value: object, *, or_zero: bool = False) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if 0 < number < math.inf or (or_zero and number == 0):
+            return number
+    raise ValueError(
+        f"{name} must be a finite number {'of at least' if or_zero else 'above'} 0, got {value!r}"
+    )
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)} on {value.device}"
+    return type(value).__name__
+
+
+def float_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"{name} must be a floating-point tensor, got {describe(value)}")
+
+
+def integer_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in INTEGER_DTYPES:
+        first = f" starting with {value.flatten()[0]}" if isinstance(value, Tensor) and value.numel() else ""
+        raise ValueError(f"{name} must be a tensor of integers, got {describe(value)}{first}")
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether looking at the values is free: no wait for a device, and no break in a graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def token_mask(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """`mask` as booleans, true for a real token."""
+    if not isinstance(mask, Tensor) or mask.shape != shape or mask.device != device:
+        raise ValueError(f"{name} must have shape {list(shape)} on {device}, got {describe(mask)}")
+    real = mask.bool()
+    # An additive mask of 0 and -inf would otherwise be read with its meaning reversed.
+    if mask.dtype != torch.bool and readable(mask) and (stray := mask[mask != real]).numel():
+        raise ValueError(f"{name} must hold 1 for a real token and 0 for padding, got {stray[0].item()}")
+    return real
