@@ -1,0 +1,15 @@
+"""Rotary embeddings and sliding-window attention as plain `torch.nn` modules."""
+
+from layers.attention.cache import KVCache
+from layers.attention.window import SlidingWindowAttention
+from layers.rotary.deepseek import AscendDeepseekScalingRotaryEmbedding
+from layers.rotary.eager import AscendRotaryEmbedding
+from layers.rotary.graph import TorchairRotaryEmbedding
+
+__all__ = [
+    "AscendDeepseekScalingRotaryEmbedding",
+    "AscendRotaryEmbedding",
+    "KVCache",
+    "SlidingWindowAttention",
+    "TorchairRotaryEmbedding",
+]

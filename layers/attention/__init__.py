@@ -1,0 +1,1 @@
+"""Window attention, its cache, and latent attention on top of both."""

@@ -1,0 +1,1 @@
+"""Rotary position embeddings: scaling rules, the cos/sin table and the modules over it."""

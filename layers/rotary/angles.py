@@ -1,0 +1,29 @@
+"""The angles of one forward pass of a decoder: gathered once, applied in every layer."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers.rotary.table import RotaryBase
+
+
+class Angles(NamedTuple):
+    rotary: RotaryBase
+    rows: tuple[Tensor, Tensor]
+    kept_rows: tuple[Tensor, Tensor] | None = None
+
+    @staticmethod
+    def gather(rotary: RotaryBase, positions: Tensor, window: int | None, keep_first: int) -> "Angles":
+        """With kept tokens, also the angles that place a query as if they stood just before its window."""
+        if window is None or keep_first == 0:
+            return Angles(rotary, rotary.cos_sin(positions))
+        # One call for both, so that a rule that follows the length gives them the same frequencies.
+        cos, sin = rotary.cos_sin(torch.stack((positions, positions.clamp(max=window + keep_first - 1))))
+        return Angles(rotary, (cos[0], sin[0]), (cos[1], sin[1]))
+
+    def apply(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The rotated query and key, and the query to score kept tokens with."""
+        rotary, rows, kept_rows = self
+        kept_query = None if kept_rows is None else rotary.rotate(query, None, *kept_rows)[0]
+        return *rotary.rotate(query, key, *rows), kept_query

@@ -1,0 +1,76 @@
+"""Checks of the tensors that a rotary module is called with."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from layers import checks
+
+
+def shifted_positions(positions: Tensor, offsets: Tensor | None) -> Tensor:
+    """`positions + offsets` as int64, `[T]` or `[B, S]`."""
+    checks.integer_tensor("positions", positions)
+    if positions.dim() not in (1, 2):
+        raise ValueError(f"positions must have shape [T] or [B, S], got {list(positions.shape)}")
+    if offsets is None:
+        return positions.long()
+    checks.integer_tensor("offsets", offsets)
+    sizes = zip(offsets.shape[::-1], positions.shape[::-1], strict=False)
+    if offsets.dim() > positions.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise ValueError(f"offsets must broadcast to {list(positions.shape)}, got {list(offsets.shape)}")
+    return positions.long() + offsets.to(positions.device)
+
+
+def highest_position(positions: Tensor) -> int | None:
+    """The highest position, with a check that none is negative; None where reading them is not free."""
+    if not checks.readable(positions):
+        return None
+    count = positions.numel()
+    if count == 1:
+        lowest = highest = int(positions.item())
+    else:
+        lowest, highest = map(int, positions.aminmax()) if count else (0, -1)
+    if lowest < 0:
+        raise ValueError(f"positions must not be negative, got {lowest}")
+    return highest
+
+
+def check_rows(cos: Tensor, sin: Tensor, rotary_dim: int) -> Sequence[int]:
+    """Gives the shape of the tokens that the rows are for."""
+    checks.float_tensor("cos", cos)
+    checks.float_tensor("sin", sin)
+    shape = cos.shape
+    if len(shape) not in (2, 3) or shape[-1] != rotary_dim or sin.shape != shape or sin.device != cos.device:
+        raise ValueError(
+            f"cos and sin must both be [T, {rotary_dim}] or [B, S, {rotary_dim}], "
+            f"got {checks.describe(cos)} and {checks.describe(sin)}"
+        )
+    return shape[:-1]
+
+
+def check_operands(
+    query: Tensor, key: Tensor | None, tokens: Sequence[int], head_size: int, device: torch.device
+) -> None:
+    batch = _check_operand("query", query, tokens, head_size, device)
+    if key is not None and _check_operand("key", key, tokens, head_size, device) != batch:
+        raise ValueError(f"key must have the query's batch size {batch}, got shape {list(key.shape)}")
+
+
+def _check_operand(name: str, x: Tensor, tokens: Sequence[int], head_size: int, device: torch.device) -> int:
+    checks.float_tensor(name, x)
+    shape, axes = x.shape, len(tokens)
+    if len(shape) == axes + 1:
+        fits = shape[-1] % head_size == 0
+    else:
+        fits = len(shape) == axes + 2 and shape[-1] == head_size
+    # One row of positions may serve a whole batch.
+    if not (fits and shape[axes - 1] == tokens[-1] and (shape[0] == tokens[0] or tokens[0] == 1)):
+        lead = ", ".join(map(str, tokens))
+        raise ValueError(
+            f"{name} must have shape [{lead}, heads * {head_size}] or [{lead}, heads, {head_size}] "
+            f"for positions of shape [{lead}], got {list(shape)}"
+        )
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device}, but the rotary angles are on {device}")
+    return shape[0]

@@ -1,0 +1,96 @@
+"""The rotary module for eager execution."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers import backends
+from layers.backends.calls import Rotation
+from layers.rotary.arguments import check_operands, highest_position, shifted_positions
+from layers.rotary.table import RotaryBase
+
+FIRST_ROWS = 1024
+CHEAP_ROWS = 8192  # any call may grow the table this far
+ROW_CAP = 65536
+
+
+class AscendRotaryEmbedding(RotaryBase):
+    """Rotary position embedding whose table starts small and grows on demand, up to 65,536 rows.
+
+    Rows past the table are computed per call, so the table's size never changes a value.
+
+    Args:
+        head_size: Channels per head, D.
+        rotary_dim: How many leading channels turn. Defaults to what `scaling` says, else to D.
+        max_position_embeddings: The trained length, which some scaling rules use. It is no limit.
+        base: Defaults to the `rope_theta` of `scaling`, else to 10,000.
+        is_neox_style: Pair channel i with i + rotary_dim / 2. If false, pair adjacent channels.
+        dtype: Of `cos_sin_cache` only. Outputs have the dtype of the inputs.
+        init_cache: If false, the table is built on first use.
+        scaling: A mapping in the form of transformers' `rope_parameters`.
+        backend: "reference", "cpu", "cuda" or "npu". The default follows the tensors' device.
+    """
+
+    def forward(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor | None = None,
+        offsets: Tensor | None = None,
+        is_neox_style_override: bool | None = None,
+        *,
+        inplace: bool = False,
+    ) -> tuple[Tensor, Any]:
+        """Turns `query` and `key` by `positions + offsets`, overwriting them only if `inplace`.
+
+        `positions` is `[T]` or `[B, S]`. `query` and `key` add `[N * D]` or `[N, D]` to that, and come
+        back in the shape and dtype given.
+        """
+        call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
+        return backends.run(call, self.backend)
+
+    def explain(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor | None = None,
+        offsets: Tensor | None = None,
+        is_neox_style_override: bool | None = None,
+        *,
+        inplace: bool = False,
+    ) -> str:
+        """Names the operator that `forward` would use, and why each faster one is passed over."""
+        call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
+        return backends.explain(call, self.backend)
+
+    def _plan(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor | None,
+        offsets: Tensor | None,
+        neox: bool | None,
+        inplace: bool,
+    ) -> Rotation:
+        positions = shifted_positions(positions, offsets)
+        highest = highest_position(positions)
+        cos, sin = self._table_for(highest, positions.numel(), positions.device)
+        covered = highest is not None and highest < cos.shape[0]
+        if not self._is_steady(highest) or (positions.is_cpu and not covered):
+            return self._rotation(query, key, *self.cos_sin(positions), neox, inplace)
+        # Leave the lookup to the operator, which may fuse it with the rotation.
+        check_operands(query, key, positions.shape, self.head_size, cos.device)
+        interleaved = not (self.is_neox_style if neox is None else neox)
+        return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin, positions, self, covered)
+
+    def _initial_rows(self) -> int:
+        return min(self.max_position_embeddings, FIRST_ROWS)
+
+    def _rows_wanted(self, rows: int, highest: int, tokens: int) -> int:
+        lone = highest >= max(CHEAP_ROWS, 2 * (rows + tokens))
+        # DistributedDataParallel broadcasts buffers, so their shapes must not differ between ranks.
+        replicated = self.training and torch.distributed.is_available() and torch.distributed.is_initialized()
+        if lone or replicated or highest >= ROW_CAP:
+            return max(rows, self._initial_rows())
+        return max(self._initial_rows(), 1 << highest.bit_length())

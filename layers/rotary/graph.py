@@ -1,0 +1,131 @@
+"""The rotary module for `torch.compile`, `torch.export` and TorchAir."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers import backends, checks
+from layers.backends.calls import Rotation
+from layers.rotary.arguments import shifted_positions
+from layers.rotary.table import MOST_ROWS, RotaryBase
+
+
+class _PreviousRows(threading.local):
+    """What `positions=None` reuses. Each thread has its own, and a copy of the module starts with none."""
+
+    rows: tuple[Tensor, Tensor] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _PreviousRows, ()
+
+
+class TorchairRotaryEmbedding(RotaryBase):
+    """Rotary position embedding with fixed buffers and no Python that depends on tensor values.
+
+    It takes the arguments of `AscendRotaryEmbedding`. The table has `max_position_embeddings` rows,
+    and a position outside it is computed in the graph, never clamped or wrapped.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._previous = _PreviousRows()
+        self._exported_rows: tuple[Tensor, Tensor] | None = None
+
+    def forward(
+        self,
+        positions: Tensor | None,
+        query: Tensor,
+        key: Tensor | None = None,
+        offsets: Tensor | None = None,
+        is_neox_style_override: bool | None = None,
+        max_seq_len: int | Tensor | None = None,
+        is_prefill: bool = True,
+        is_qwen_torchair: bool = False,
+        *,
+        inplace: bool = False,
+    ) -> tuple[Tensor, Any]:
+        """As `AscendRotaryEmbedding.forward`, with three additions.
+
+        `positions=None` reuses the rows of this thread's previous call. `max_seq_len` grows the table.
+        `is_prefill` and `is_qwen_torchair` are there for vLLM's callers: the operator is chosen from the
+        tensors themselves, so they change nothing.
+        """
+        call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
+        if max_seq_len is not None:
+            self._grow(max_seq_len)
+        if torch.compiler.is_exporting():
+            self._exported_rows = call.cos, call.sin
+        else:
+            self._previous.rows = call.cos, call.sin
+        return backends.run(call, self.backend)
+
+    def explain(
+        self,
+        positions: Tensor | None,
+        query: Tensor,
+        key: Tensor | None = None,
+        offsets: Tensor | None = None,
+        is_neox_style_override: bool | None = None,
+        max_seq_len: int | Tensor | None = None,
+        is_prefill: bool = True,
+        is_qwen_torchair: bool = False,
+        *,
+        inplace: bool = False,
+    ) -> str:
+        """Names the operator that `forward` would use, and why each faster one is passed over."""
+        call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
+        return backends.explain(call, self.backend)
+
+    def _plan(
+        self,
+        positions: Tensor | None,
+        query: Tensor,
+        key: Tensor | None,
+        offsets: Tensor | None,
+        neox: bool | None,
+        inplace: bool,
+    ) -> Rotation:
+        if positions is not None:
+            return self._rotation(
+                query, key, *self.cos_sin(shifted_positions(positions, offsets)), neox, inplace
+            )
+        if offsets is not None:
+            raise ValueError("offsets need positions to be added to, got positions=None")
+        rows = self._exported_rows if torch.compiler.is_exporting() else self._previous.rows
+        if rows is None:
+            raise ValueError(
+                "positions=None reuses the rows of an earlier call with positions, but there was none "
+                "(in an export, it must be in the same forward)"
+            )
+        return self._rotation(query, key, *rows, neox, inplace)
+
+    def _grow(self, max_seq_len: int | Tensor) -> None:
+        # An export cannot resize a buffer, and a graph cannot read a tensor. Values are right regardless.
+        if torch.compiler.is_exporting() or (
+            isinstance(max_seq_len, Tensor) and torch.compiler.is_compiling()
+        ):
+            return
+        length = max_seq_len.tolist() if isinstance(max_seq_len, Tensor) else max_seq_len
+        if isinstance(length, list) and len(length) == 1:
+            length = length[0]
+        rows = checks.integer("max_seq_len", length, 0, MOST_ROWS)
+        if rows > self.max_position_embeddings:
+            self._build(rows, self._table[0].device)
+            self.max_position_embeddings, self._full_cache = rows, None
+
+    def _initial_rows(self) -> int:
+        return self.max_position_embeddings
+
+    def _rows_at_unread(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        computed = super()._rows_at_unread(positions)
+        cos, sin, _ = self._table
+        if self._scaling.steady_length is not None or cos.shape[0] == 0:
+            return computed
+        # The table wins where it can: a graph compiler may round the trigonometry in its own way.
+        rows = positions.clamp(0, cos.shape[0] - 1)
+        inside = (rows == positions)[..., None]
+        return torch.embedding(cos, rows).where(inside, computed[0]), torch.embedding(sin, rows).where(
+            inside, computed[1]
+        )

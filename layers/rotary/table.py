@@ -1,0 +1,187 @@
+"""The cos/sin table, and all else that the eager and the graph module have in common."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from layers import backends, checks
+from layers.backends.calls import FAR_POSITION, Rotation
+from layers.rotary.arguments import check_operands, check_rows, highest_position
+from layers.rotary.config import rotary_arguments
+from layers.rotary.scaling import Scaling
+
+MOST_ROWS = 2**24  # of any table that is built in full
+_NO_FLOAT64 = ("mps", "npu")
+
+
+def compute_rows(
+    positions: Tensor, frequencies: Tensor, amplitude: float, *, near: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Float32 cos and sin, `[*positions.shape, R]`. `near` promises that no position is far."""
+    angles = positions[..., None].float() * frequencies
+    if not near and positions.device.type not in _NO_FLOAT64:
+        reduced = (positions[..., None].double() * frequencies.double()) % math.tau
+        angles = torch.where(positions[..., None].abs() < FAR_POSITION, angles, reduced.float())
+    cos, sin = angles.cos() * amplitude, angles.sin() * amplitude
+    return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)
+
+
+class RotaryBase(nn.Module):
+    """Holds the float32 buffers `cos` and `sin`, `[rows, rotary_dim]`, outside the state dict."""
+
+    cos: Tensor
+    sin: Tensor
+    inv_freq: Tensor
+
+    def __init__(
+        self,
+        head_size: int,
+        rotary_dim: int | None = None,
+        max_position_embeddings: int = 2048,
+        base: float | None = None,
+        is_neox_style: bool = True,
+        dtype: torch.dtype | None = None,
+        init_cache: bool = True,
+        *,
+        scaling: Mapping[str, Any] | None = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.head_size = checks.integer("head_size", head_size, most=2**16)
+        self.max_position_embeddings = checks.integer("max_position_embeddings", max_position_embeddings)
+        checks.one_of("is_neox_style", is_neox_style, (True, False))
+        checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+        self._scaling = Scaling(self.head_size, rotary_dim, self.max_position_embeddings, base, scaling)
+        self.rotary_dim, self.base = self._scaling.rotary_dim, self._scaling.base
+        self.is_neox_style = is_neox_style
+        self.dtype = dtype or torch.get_default_dtype()
+        self.backend = backends.check_name(backend)
+        self._frequencies, self.amplitude = self._scaling.spectrum(
+            torch.ones((), dtype=torch.long, device="cpu")
+        )
+        self._full_cache: Tensor | None = None
+        for name in ("cos", "sin", "inv_freq"):
+            self.register_buffer(name, None, persistent=False)
+        self._build(self._initial_rows() if init_cache else 0, torch.get_default_device())
+
+    @classmethod
+    def from_config(cls, config: Any, *, layer_type: str | None = None, backend: str | None = None) -> Self:
+        """From a transformers config. `layer_type` picks among per-layer settings, as Gemma 3 has."""
+        return cls(**rotary_arguments(config, layer_type), backend=backend)
+
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Float32 rows for `rotate`, each `[*positions.shape, rotary_dim]`, on the module's device."""
+        checks.integer_tensor("positions", positions)
+        positions = positions.long()
+        highest = highest_position(positions)
+        cos, sin = self._table_for(highest, positions.numel(), positions.device)
+        if highest is None:
+            return self._rows_at_unread(positions.to(cos.device))
+        if highest < cos.shape[0] and self._is_steady(highest):
+            positions = positions.to(cos.device)
+            return torch.embedding(cos, positions), torch.embedding(sin, positions)
+        steady = self._is_steady(highest)
+        frequencies = self._frequencies if steady else self._scaling.spectrum(positions.max() + 1)[0]
+        rows = compute_rows(positions, frequencies, self.amplitude, near=highest < FAR_POSITION)
+        return rows[0].to(cos.device), rows[1].to(cos.device)
+
+    def rotate(
+        self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, *, inplace: bool = False
+    ) -> tuple[Tensor, Any]:
+        """Turns `query` and `key` by rows from `cos_sin`. Keeps no state, so one gather serves all layers."""
+        return backends.run(self._rotation(query, key, cos, sin, None, inplace), self.backend)
+
+    @property
+    def cos_sin_cache(self) -> Tensor:
+        """vLLM's form of the table: `[full length, rotary_dim]` in `dtype`, cosines and then sines."""
+        cache = self._full_cache
+        if cache is None:
+            cache = self._full_cache = self._build_full_cache()
+        return cache
+
+    def forward_oot(self, *args: Any, **kwargs: Any) -> Any:
+        """vLLM's name for `forward`."""
+        return self.forward(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return (
+            f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, base={self.base:g}, "
+            f"rope_type={self._scaling.kind!r}, is_neox_style={self.is_neox_style}"
+        )
+
+    def _initial_rows(self) -> int:
+        raise NotImplementedError
+
+    def _rows_wanted(self, rows: int, highest: int, tokens: int) -> int:
+        """The size that a table of `rows` should have for a call that reaches past it."""
+        return max(rows, self._initial_rows())
+
+    def _rows_at_unread(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows for positions whose values cannot be looked at, so that any of them may be past the table."""
+        frequencies = self._table[2]
+        if self._scaling.steady_length is not None and positions.numel() > 0:
+            frequencies = self._scaling.spectrum(positions.max() + 1)[0]
+        return compute_rows(positions, frequencies, self.amplitude)
+
+    def _is_steady(self, highest: int | None) -> bool:
+        """Whether a call is known to use the frequencies that the table was built from."""
+        limit = self._scaling.steady_length
+        return limit is None or (highest is not None and highest < limit)
+
+    def _table_for(self, highest: int | None, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The table, grown if the call calls for it. Only one left on `meta` moves to `device`."""
+        cos, sin, _ = self._table
+        if not cos.dtype == sin.dtype == torch.float32 or (cos.is_meta and device.type != "meta"):
+            # Loading with `assign=True` and casting through `.data` both go past `_apply`.
+            cos, sin = self._build(cos.shape[0], device if cos.is_meta else cos.device)
+        rows = cos.shape[0]
+        if highest is not None and highest >= rows and self._is_steady(highest):
+            wanted = self._rows_wanted(rows, highest, tokens)
+            if wanted > rows:
+                return self._build(wanted, cos.device)
+        return cos, sin
+
+    def _rotation(
+        self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, neox: bool | None, inplace: bool
+    ) -> Rotation:
+        tokens = check_rows(cos, sin, self.rotary_dim)
+        check_operands(query, key, tokens, self.head_size, cos.device)
+        interleaved = not (self.is_neox_style if neox is None else neox)
+        return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin)
+
+    def _leading_rows(self, rows: int, frequencies: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        # Computed on the host, so that the values are the same on every device.
+        source = device if device.type == "meta" else "cpu"
+        positions = torch.arange(checks.integer("the table's length", rows, 0, MOST_ROWS), device=source)
+        cos, sin = compute_rows(positions, frequencies.to(source), self.amplitude, near=rows <= FAR_POSITION)
+        return cos.to(device), sin.to(device)
+
+    def _build(self, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False):
+            cos, sin = self._leading_rows(rows, self._frequencies, device)
+            frequencies = self._frequencies.to(device, copy=True)
+        # Calls read this one tuple, so another thread never sees half of an old table.
+        self._table = cos, sin, frequencies
+        self.cos, self.sin, self.inv_freq = cos, sin, frequencies
+        return cos, sin
+
+    def _full_rows(self) -> tuple[Tensor, Tensor]:
+        rows = max(self.max_position_embeddings, self._scaling.context_length)
+        frequencies, _ = self._scaling.spectrum(torch.tensor(rows, device="cpu"))
+        return self._leading_rows(rows, frequencies, self._table[0].device)
+
+    def _build_full_cache(self) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.cat([x[:, : self.rotary_dim // 2] for x in self._full_rows()], dim=-1).to(self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows a move to another device, and ignores a cast, which would ruin the angles."""
+        cos = self._table[0]
+        device = fn(cos.new_empty(0)).device
+        if device != cos.device:
+            self._build(cos.shape[0], device)
+            self._full_cache = None
+        return self
