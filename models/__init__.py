@@ -1,0 +1,17 @@
+"""Qwen and DeepSeek decoders built on `layers`: load a checkpoint, then generate from it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from models.generation import Step, generate, stream
+    from models.loading import load
+
+__all__ = ["Step", "generate", "load", "stream"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `ropewalk-generate --help` does not wait for torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("models.loading" if name == "load" else "models.generation"), name)

@@ -1,0 +1,136 @@
+"""The parallel plan: which part of each weight a rank holds, and where the ranks add up their results.
+
+Attention is split by heads, MLPs by their inner channels, and routed experts whole. Each block then
+gives a partial sum, which one all-reduce completes. Shards are plain tensors, so every backend works.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from layers import SlidingWindowAttention
+from layers.attention.latent import LatentAttention
+from layers.linear import GatedMLP, Linear
+from layers.moe import MixtureOfExperts
+from models.decoder import CausalLM
+from models.qwen import QwenAttention
+
+Cut = Callable[[Tensor], Tensor]  # from a checkpoint's tensor to this rank's part of it
+
+
+def device_of(mesh: DeviceMesh | None, device: str | torch.device | None) -> str | torch.device | None:
+    if mesh is None:
+        return device
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
+        raise ValueError(f"device_mesh must be a one-dimensional DeviceMesh, got {mesh!r}")
+    return mesh.device_type if device is None else device
+
+
+def shard(model: CausalLM, mesh: DeviceMesh) -> dict[str, Cut]:
+    """Shrinks a model on `meta` to this rank's part, and says how to cut each tensor that changed."""
+    if mesh.size() == 1:
+        return {}
+    plan, group = _Plan(mesh.get_local_rank(), mesh.size()), mesh.get_group()
+
+    def add_up(block: nn.Module, inputs: Any, partial: Tensor) -> Tensor:
+        if partial.requires_grad:
+            raise ValueError("a model sharded over ranks is for inference, but it was asked for gradients")
+        dist.all_reduce(partial, group=group)
+        return partial
+
+    for layer in model.model.layers:
+        for block in (layer.get_submodule("self_attn"), layer.get_submodule("mlp")):
+            _SPLITTERS[type(block)](plan, block)
+            block.register_forward_hook(add_up)
+    model._process_group = group
+    return {name: plan.cuts[tensor] for name, tensor in model.named_parameters() if tensor in plan.cuts}
+
+
+def agree_on(tokens: Tensor, model: CausalLM) -> Tensor:
+    """The first rank's choice, since ranks draw different random numbers."""
+    if model._process_group is not None:
+        tokens = tokens.to(model.device)
+        dist.broadcast(tokens, group=model._process_group, group_src=0)
+    return tokens
+
+
+class _Plan:
+    def __init__(self, rank: int, ranks: int) -> None:
+        self.rank, self.ranks = rank, ranks
+        self.cuts: dict[Tensor, Cut] = {}
+
+    def share(self, what: str, count: int) -> int:
+        if count % self.ranks:
+            raise ValueError(f"{count} {what} cannot be divided over {self.ranks} ranks")
+        return count // self.ranks
+
+    def _replace(self, linear: Linear, name: str, cut: Cut) -> None:
+        if getattr(linear, name) is not None:
+            part = nn.Parameter(cut(getattr(linear, name)))
+            setattr(linear, name, part)
+            self.cuts[part] = cut
+        linear.out_features, linear.in_features = linear.weight.shape
+
+    def split_outputs(self, *linears: Linear, parts: int | None = None) -> None:
+        """With fewer `parts` than ranks, neighbouring ranks hold the same one."""
+        count = parts or self.ranks
+        for linear in linears:
+            for name in ("weight", "bias"):
+                self._replace(linear, name, lambda x: x.chunk(count)[self.rank * count // self.ranks].clone())
+
+    def split_inputs(self, linear: Linear) -> None:
+        self._replace(
+            linear,
+            "weight",
+            lambda x: x.chunk(self.ranks, dim=1)[self.rank].clone(memory_format=torch.contiguous_format),
+        )
+        self._replace(linear, "bias", lambda x: x if self.rank == 0 else torch.zeros_like(x))
+
+    def split_heads(self, attention: SlidingWindowAttention) -> int:
+        """Gives the number of distinct parts that the KV heads make."""
+        attention.num_heads = self.share("attention heads", attention.num_heads)
+        replicated = self.ranks % attention.num_kv_heads == 0
+        parts = attention.num_kv_heads if replicated else self.ranks
+        attention.num_kv_heads = 1 if replicated else self.share("KV heads", attention.num_kv_heads)
+        return parts
+
+
+def _split_attention(plan: _Plan, block: QwenAttention) -> None:
+    plan.split_outputs(block.k_proj, block.v_proj, parts=plan.split_heads(block.attention))
+    plan.split_outputs(block.q_proj)
+    plan.split_inputs(block.o_proj)
+
+
+def _split_latent_attention(plan: _Plan, block: LatentAttention) -> None:
+    plan.split_heads(block.attention)
+    plan.split_heads(block.absorbed)
+    plan.split_outputs(block.q_b_proj if block.compresses_queries else block.q_proj, block.kv_b_proj)
+    plan.split_inputs(block.o_proj)
+
+
+def _split_mlp(plan: _Plan, block: GatedMLP) -> None:
+    plan.share("MLP channels", block.down_proj.in_features)
+    plan.split_outputs(block.gate_proj, block.up_proj)
+    plan.split_inputs(block.down_proj)
+
+
+def _split_experts(plan: _Plan, block: MixtureOfExperts) -> None:
+    own = plan.share("experts", len(block.experts))
+    for name in list(block.experts):
+        if int(name) // own != plan.rank:
+            del block.experts[name]
+    for shared in (block.shared_expert, block.shared_experts):
+        if shared is not None:
+            _split_mlp(plan, shared)
+
+
+_SPLITTERS: dict[type, Callable[[_Plan, Any], None]] = {
+    QwenAttention: _split_attention,
+    LatentAttention: _split_latent_attention,
+    GatedMLP: _split_mlp,
+    MixtureOfExperts: _split_experts,
+}
