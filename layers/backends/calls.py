@@ -32,6 +32,9 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 class RotaryTable(Protocol):
     inv_freq: Tensor
     amplitude: float
+    dtype: torch.dtype
+
+    def _is_steady(self, highest: int | None) -> bool: ...
 
     @property
     def cos_sin_cache(self) -> Tensor: ...

@@ -38,8 +38,8 @@ class Scaling:
         if self.kind == "default" and given.get("factor", 1) != 1:
             raise ValueError(f"a factor of {given['factor']} needs a rope_type that scales, such as 'yarn'")
 
-        self.trained_length = trained_length
-        self.original_length = int(given.get("original_max_position_embeddings", trained_length))
+        self.trained_length: int = trained_length
+        self.original_length: int = int(given.get("original_max_position_embeddings", trained_length))
         self.factor: float = given.get("factor", trained_length / self.original_length)
         self.base = checks.positive("base", _agreed("base", base, given.get("rope_theta"), 10_000.0))
         if self.base <= 1:

@@ -150,7 +150,7 @@ class RotaryBase(nn.Module):
         tokens = check_rows(cos, sin, self.rotary_dim)
         check_operands(query, key, tokens, self.head_size, cos.device)
         interleaved = not (self.is_neox_style if neox is None else neox)
-        return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin)
+        return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin, None, self)
 
     def _leading_rows(self, rows: int, frequencies: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         # Computed on the host, so that the values are the same on every device.

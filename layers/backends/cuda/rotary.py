@@ -1,0 +1,87 @@
+"""Launches the Triton rotation, which gathers the table rows and turns query and key at once."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers.backends.calls import Rotation
+from layers.backends.rotation_op import operand_refusal, with_autograd
+from layers.backends.tracing import PLAIN_TYPES, constant_in_graphs, raw_memory_refusal
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PAIRS_PER_PROGRAM = 1024
+
+
+@functools.cache
+def _source() -> Any:
+    try:
+        from layers.backends.cuda import rotary_kernel
+    except ImportError:
+        return None
+    return rotary_kernel
+
+
+@constant_in_graphs
+def _unavailable(on_cuda: bool) -> str | None:
+    if _source() is None:
+        return "Triton is not installed"
+    return None if on_cuda or _source().INTERPRETED else "the tensors are not on a CUDA device"
+
+
+def refusal(call: Rotation) -> str | None:
+    if reason := _unavailable(call.query.is_cuda) or operand_refusal(call) or raw_memory_refusal():
+        return reason
+    if call.query.dtype not in _DTYPES:
+        return f"it takes float32, bfloat16 and float16, not {call.query.dtype}"
+    if any(type(tensor) not in PLAIN_TYPES for tensor in (*call.operands(), call.cos, call.sin)):
+        return "it takes plain tensors only"
+    return None
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length() if count else 0
+
+
+def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
+    """The grid, the kernel's arguments in order, and the outputs among them."""
+    arguments: list[Any] = []
+    outputs = []
+    for operand in call.operands():
+        heads = call.by_head(operand if operand.stride(-1) == 1 else operand.contiguous())
+        outputs.append(operand if call.inplace else operand.new_empty(operand.shape))
+        arguments += heads, *heads.stride()[:3], outputs[-1], heads.shape[2]
+    if call.key is None:
+        arguments += *arguments[:5], 0
+
+    batch, tokens = arguments[0].shape[:2]
+    cos, sin = call.cos.float().contiguous(), call.sin.float().contiguous()
+    pairs, rows = cos.shape[-1] // 2, cos.numel() // cos.shape[-1]
+    angle_count = rows if call.positions is None else call.positions.numel()
+    arguments += cos, sin, rows, 0 if angle_count == tokens else tokens, tokens
+    if call.positions is None or call.table is None:
+        arguments += cos, cos, 1.0  # never read
+    else:
+        arguments += (
+            call.positions.to(cos.device).contiguous(),
+            call.table.inv_freq.float(),
+            call.table.amplitude,
+        )
+
+    most_heads, pair_block = max(arguments[5], arguments[11]), _power_of_two(pairs)
+    head_block = min(_power_of_two(most_heads), max(1, _PAIRS_PER_PROGRAM // pair_block))
+    tail_block = 0 if call.inplace else _power_of_two(call.head_size - 2 * pairs)
+    arguments += call.head_size, pairs, head_block, pair_block, tail_block
+    arguments += call.interleaved, call.positions is not None, call.inplace
+    return (batch * tokens, -(-most_heads // head_block)), arguments, outputs
+
+
+def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
+    grid, arguments, outputs = launch_arguments(call)
+    with torch.cuda.device(call.query.get_device()):  # Triton launches on the current one; -1 is a no-op
+        _source().rotate[grid](*arguments)
+    return outputs[0], None if call.key is None else outputs[1]
+
+
+rotate = with_autograd("rotate_triton", _launch)

@@ -1,0 +1,147 @@
+"""Ascend's documented rotary operators, each with its limits. They compute in the input's dtype."""
+
+import torch
+from torch import Tensor
+
+from layers.backends.calls import Rotation, needs_gradient
+from layers.backends.npu import chips
+from layers.backends.rotation_op import operand_refusal
+
+UNIFIED_BUFFER_BYTES = {"A2": 192 * 1024, "A3": 192 * 1024, "310P": 248 * 1024, "950": 248 * 1024}
+_MOST_FUSED_HEADS = 255
+
+
+def pair_refusal(call: Rotation) -> str | None:
+    """The conditions of the operators that take query and key together."""
+    if call.key is None:
+        return "it needs a key"
+    if needs_gradient(call.query, call.key):
+        return "it has no backward"
+    return operand_refusal(call)
+
+
+def head_counts(call: Rotation) -> list[int]:
+    return [call.by_head(operand).shape[2] for operand in call.operands()]
+
+
+def writable_parts(call: Rotation) -> list[Tensor]:
+    """The channels that turn, `[B, S, N, R]` and contiguous, for an operator to overwrite.
+
+    They are the operands' own memory only where the call is in place.
+    """
+    parts = [call.by_head(operand)[..., : call.cos.shape[-1]] for operand in call.operands()]
+    if call.inplace and not torch.compiler.is_compiling() and parts[0].data_ptr() != parts[1].data_ptr():
+        return [part.contiguous() for part in parts]
+    return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+
+
+def deliver_parts(call: Rotation, parts: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """Puts the channels that do not turn back behind those that did."""
+    rotary_dim = call.cos.shape[-1]
+    if rotary_dim < call.head_size:
+        tails = [call.by_head(operand)[..., rotary_dim:] for operand in call.operands()]
+        parts = [
+            torch.cat((part.reshape(*tail.shape[:3], rotary_dim), tail), dim=-1)
+            for part, tail in zip(parts, tails, strict=True)
+        ]
+    return call.deliver(parts)
+
+
+def _rows_per_token(call: Rotation, dtype: torch.dtype) -> list[Tensor]:
+    """cos and sin, `[B, S, 1, R]`: most chips do not broadcast them over the batch."""
+    batch = call.by_head(call.query).shape[0]
+    return [rows.to(dtype).expand(batch, -1, -1, -1).contiguous() for rows in call.rows()]
+
+
+def unified_buffer_need(heads: int, size: int, dtype: torch.dtype) -> int:
+    """Bytes that the fused operator holds on chip for one token's query and key heads.
+
+    A short call needs less, but a model that passed in decode would then fail in prefill.
+    """
+    working_size = 2 if dtype == torch.float16 else 4
+    return (
+        5 * heads * size * working_size
+        + 4 * size * dtype.itemsize
+        + (8 * size if dtype == torch.bfloat16 else 0)
+    )
+
+
+def fused_refusal(call: Rotation) -> str | None:
+    dtype, size = call.query.dtype, call.cos.shape[-1]
+    if reason := chips.refusal(
+        "npu_apply_rotary_pos_emb", UNIFIED_BUFFER_BYTES, chips.ALL_DTYPES, dtype
+    ) or pair_refusal(call):
+        return reason
+    if call.interleaved:
+        return "it ignores the interleaved mode on most chips"
+    chip, heads = chips.family(), sum(head_counts(call))
+    if size > 1024 if chip == "950" else size not in (64, 128):
+        return f"it turns {'at most 1024' if chip == '950' else '64 or 128'} channels, not {size}"
+    need, room = unified_buffer_need(heads, size, dtype), UNIFIED_BUFFER_BYTES[chip]
+    if need > room:
+        return f"{heads} heads in {str(dtype).removeprefix('torch.')} need {need:,} bytes of {room:,} in the Unified Buffer"
+    if heads > _MOST_FUSED_HEADS:
+        return f"it takes at most {_MOST_FUSED_HEADS} heads, not {heads}"
+    return None
+
+
+def fused(call: Rotation) -> tuple[Tensor, Tensor | None]:
+    # It overwrites its inputs in eager mode but not in a graph, so only the returned pair can be trusted.
+    turned = chips.library().npu_apply_rotary_pos_emb(
+        *writable_parts(call), *_rows_per_token(call, call.query.dtype)
+    )
+    return deliver_parts(call, list(turned))
+
+
+def mrope_refusal(call: Rotation) -> str | None:
+    dtype, rotary_dim = call.query.dtype, call.cos.shape[-1]
+    if reason := chips.refusal("npu_mrope", ("A2", "A3"), chips.ALL_DTYPES, dtype) or pair_refusal(call):
+        return reason
+    if torch.compiler.is_compiling():
+        return "TorchAir has no converter for it"
+    multiple = 16 if dtype == torch.float32 else 32
+    if call.head_size % multiple or rotary_dim % multiple:
+        return f"head size {call.head_size} and rotary_dim {rotary_dim} must be multiples of {multiple}"
+    return None
+
+
+def mrope(call: Rotation) -> tuple[Tensor, Tensor | None]:
+    # The call's own rows serve as the cache, so no position can lie outside it.
+    halves = [rows.flatten(0, 2).chunk(2, dim=-1)[0] for rows in _rows_per_token(call, call.query.dtype)]
+    cache = torch.cat(halves, dim=-1)
+    query, key = (operand.reshape(len(cache), -1) for operand in call.operands())
+    positions = torch.arange(len(cache), device=cache.device)
+    mode = "interleave" if call.interleaved else "half"
+    return call.deliver(
+        list(chips.library().npu_mrope(positions, query, key, cache, call.head_size, rotary_mode=mode))
+    )
+
+
+def mul_refusal(call: Rotation) -> str | None:
+    size, families = call.cos.shape[-1], ("910", "310P", "A2", "A3")
+    if reason := chips.refusal(
+        "npu_rotary_mul", families, chips.ALL_DTYPES, call.query.dtype
+    ) or operand_refusal(call):
+        return reason
+    if chips.family() in ("910", "310P") and (size != 128 or call.interleaved):
+        return f"on {chips.family()} it turns 128 channels in NeoX style only"
+    if size >= 896 or max(head_counts(call)) >= 1000:
+        return f"it takes under 896 channels and 1,000 heads, not {size} and {max(head_counts(call))}"
+    if call.interleaved and torch.compiler.is_compiling():
+        return "TorchAir drops its interleaved mode"
+    if call.table is not None and call.table.amplitude > 1:
+        return f"cos and sin must lie within [-1, 1], but their amplitude is {call.table.amplitude:.4f}"
+    return None
+
+
+def mul(call: Rotation) -> tuple[Tensor, Tensor | None]:
+    # All tokens as one batch row, the only form that the interleaved mode takes.
+    size = call.cos.shape[-1]
+    cos, sin = (rows.view(1, -1, 1, size) for rows in _rows_per_token(call, call.query.dtype))
+    parts = [
+        call.by_head(operand)[..., :size].flatten(0, 1)[None].contiguous() for operand in call.operands()
+    ]
+    if call.interleaved:
+        cos, sin = (rows[..., : size // 2].repeat_interleave(2, dim=-1) for rows in (cos, sin))
+    mode = "interleave" if call.interleaved else "half"
+    return deliver_parts(call, [chips.library().npu_rotary_mul(part, cos, sin, mode) for part in parts])
