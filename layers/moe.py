@@ -102,7 +102,7 @@ class MixtureOfExperts(nn.Module):
 
     def _matrices(self, tokens: Tensor) -> list[Tensor]:
         """Gate, up and down weights of each expert in turn; none if an expert has to be called."""
-        matrices = []
+        matrices: list[Tensor] = []
         for expert in self.experts.values():
             linears = list(expert.children())
             if not is_plain(expert, GatedMLP) or not all(

@@ -79,6 +79,13 @@ class KVCache:
     def __repr__(self) -> str:
         return f"KVCache(length={self.length}, window={self._window}, nbytes={self.nbytes})"
 
+    def _nbytes_for(self, tokens: int) -> int:
+        """How much of the storage would be in use after `tokens`, judging by the tokens so far."""
+        if self._ring is None:
+            return 0
+        slots = self._ring.key.shape[1] + self._keep_first
+        return self.nbytes // slots * min(tokens, (self._most_slots or tokens) + self._keep_first)
+
     def _check_rewind(self, n: int) -> None:
         length = self.length
         earliest = 0 if self._window is None else max(self._peak, length) - self._rollback

@@ -37,9 +37,8 @@ class Ring:
             self.key, self.value = self._allocate(key, value, slots)
             if keep_first:
                 nowhere = key.new_full((key.shape[0], keep_first), -1, dtype=torch.long)
-                self.kept = Kept(
-                    *(x.new_zeros(x.shape[0], keep_first, *x.shape[2:]) for x in (key, value)), nowhere
-                )
+                keys, values = (x.new_zeros(x.shape[0], keep_first, *x.shape[2:]) for x in (key, value))
+                self.kept = Kept(keys, values, nowhere)
 
     def _allocate(self, key: Tensor, value: Tensor, slots: int) -> tuple[Tensor, Tensor]:
         def storage(like: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ class SlidingWindowAttention(nn.Module):
             cu_seqlens: `[sequences + 1]`, the running totals of packed keys from 0 to T.
             kept_query: As `query`. Scores the first tokens once they have left the window.
         """
-        call = self._plan(query, key, value, cache, key_mask, cu_seqlens, kept_query)
+        call = self._plan(query, key, value, cache, key_mask, cu_seqlens, kept_query, self.sinks)
         if call.query.numel() == 0:
             return query.new_zeros((*query.shape[:-1], value.shape[-1]), dtype=call.query.dtype)
         output = self._attend(call) if cache is None else self._attend_cached(call, cache)
@@ -120,7 +120,7 @@ class SlidingWindowAttention(nn.Module):
         kept_query: Tensor | None = None,
     ) -> str:
         """Names the operator that `forward` would use, and why each faster one is passed over."""
-        call = self._plan(query, key, value, cache, key_mask, cu_seqlens, kept_query)
+        call = self._plan(query, key, value, cache, key_mask, cu_seqlens, kept_query, self.sinks)
         if call.query.numel() == 0:
             return "uses no operator: there are no queries"
         return (
@@ -165,11 +165,12 @@ class SlidingWindowAttention(nn.Module):
         mask: Tensor | None,
         cu_seqlens: Tensor | None,
         kept_query: Tensor | None,
+        sinks: Tensor | None,
     ) -> Attention:
         """The checked call over just these tokens, with packed ones as a batch of one row."""
         query, key, value, kept_query = _of_one_dtype(query, key, value, kept_query)
         self._check_shapes(query, key, value, kept_query, cached=cache is not None)
-        packed, sinks = query.dim() == 3, self.sinks
+        packed = query.dim() == 3
         if cache is not None:
             self._check_cached_call(cache, cu_seqlens, query, key, value, kept_query)
             sinks = None if sinks is None else sinks.detach()
