@@ -28,14 +28,14 @@ class Options(NamedTuple):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: Any, options: Options, self_attn: nn.Module, mlp: nn.Module) -> None:
+    def __init__(self, config: Any, options: Options, self_attn: Any, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, options.backend)
-        self.self_attn: Any = self_attn
+        self.self_attn = self_attn
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, options.backend)
         self.mlp = mlp
         self.attention_type = type(self_attn)
-        self.window: int | None = self.self_attn.attention.window
+        self.window: int | None = self_attn.attention.window
 
     def forward(self, hidden: Tensor, angles: Angles, cache: KVCache | None, mask: Tensor | None) -> Tensor:
         # An unhooked block takes the norm and the residual into its first and last kernels.
@@ -66,8 +66,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """`[B, S]` token ids to normalized hidden states."""
         hidden = self.embed_tokens(input_ids)
-        if self.float32_on_cpu and hidden.is_cpu:
-            hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+        hidden = hidden.to(self.activation_dtype(hidden))
         # Only the angles for kept tokens depend on a layer's window.
         kinds = self.windows if self.keep_first else [None] * len(self.windows)
         angles = {
@@ -77,6 +76,10 @@ class Decoder(nn.Module):
         for i, layer in enumerate(self.layers):
             hidden = layer(hidden, angles[kinds[i]], None if cache is None else cache._layers[i], mask)
         return self.norm(hidden)
+
+    def activation_dtype(self, embeddings: Tensor) -> torch.dtype:
+        widen = self.float32_on_cpu and embeddings.is_cpu
+        return torch.promote_types(embeddings.dtype, torch.float32) if widen else embeddings.dtype
 
 
 class CausalLM(nn.Module):
@@ -88,7 +91,7 @@ class CausalLM(nn.Module):
         self.model = Decoder(config, options, layers)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, False, options.backend)
         if config.tie_word_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight  # type: ignore[assignment]
+            self.lm_head.weight = self.model.embed_tokens.weight
         self.stop_token_ids: tuple[int, ...] = ()
         self._process_group: Any = None
 

@@ -130,7 +130,8 @@ def _compiled(model: CausalLM) -> Decode:
         torchair = importlib.import_module("torchair")
         backend = torchair.get_npu_backend(compiler_config=torchair.CompilerConfig())
     # Every model, batch size and cache size in the process adds graphs to this one function.
-    return torch.no_grad()(torch.compile(_last_logits, backend=backend, fullgraph=True, recompile_limit=256))
+    graph = torch.compile(_last_logits, backend=backend, fullgraph=True, recompile_limit=256)  # type: ignore[call-overload]
+    return torch.no_grad()(graph)
 
 
 def _prefill(model: CausalLM, rows: list[list[int]], cache: DecoderCache) -> Tensor:

@@ -61,7 +61,7 @@ class Sampler:
 
     def _choose_for(self, row: int, scores: Tensor) -> Tensor:
         history = torch.tensor([list(self._seen[row]) if self._seen else []], dtype=torch.long, device="cpu")
-        scores = self._processors(history, scores)  # type: ignore[arg-type, assignment]
+        scores = self._processors(history, scores)  # type: ignore[arg-type]
         if self._greedy:
             return scores.argmax(dim=-1)
         return torch.multinomial(scores.softmax(dim=-1), 1, generator=self._generators[row])[0]

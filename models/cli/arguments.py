@@ -1,0 +1,156 @@
+"""The command's flags. Nothing here imports torch."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_KEEP_FIRST = 4
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+def _value(
+    convert: Callable[[str], Any], expected: str, accepts: Callable[[Any], object]
+) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if accepts(value := convert(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return parse
+
+
+_COUNT = _value(int, "a whole number above 0", lambda n: 0 < n < 2**62)
+_WHOLE = _value(int, "a whole number from 0", lambda n: 0 <= n < 2**62)
+_THREADS = _value(int, "a whole number from 1 to 1024", lambda n: 0 < n <= 1024)
+_TEMPERATURE = _value(float, "a number from 0", lambda x: 0 <= x < math.inf)
+_FACTOR = _value(float, "a number above 0", lambda x: 0 < x < math.inf)
+_SHARE = _value(float, "a number above 0 and at most 1", lambda x: 0 < x <= 1)
+_OBJECT = _value(json.loads, "a JSON object", lambda x: isinstance(x, dict))
+_TEXT = _value(str, "some text", len)
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: a later flag could make one ambiguous, and break a script.
+    parser = _Parser(
+        prog="ropewalk-generate",
+        allow_abbrev=False,
+        description="Generate text with a Qwen, DeepSeek, Llama or Mistral model.",
+    )
+
+    group = parser.add_argument_group("input (standard input if none is given)")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it to run a batch")
+    source.add_argument("--prompt-file", type=Path, metavar="FILE", help="one prompt per line, in UTF-8")
+    source.add_argument(
+        "--chat", action="store_true", help="converse; Ctrl-C stops an answer, Ctrl-D the chat"
+    )
+    group.add_argument("--system", metavar="TEXT", help="system message")
+    group.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    group.add_argument(
+        "--batch-size",
+        type=_COUNT,
+        metavar="N",
+        help="prompts run together (default: all --prompt flags, or 8 lines)",
+    )
+
+    group = parser.add_argument_group("output")
+    group.add_argument(
+        "--max-new-tokens", type=_COUNT, default=256, metavar="N", help="per answer (default: 256)"
+    )
+    group.add_argument(
+        "--stop",
+        action="append",
+        type=_TEXT,
+        default=[],
+        metavar="TEXT",
+        help="end an answer before this text; repeatable",
+    )
+    group.add_argument("--json", action="store_true", help="print one JSON object per prompt")
+    group.add_argument(
+        "--check", action="store_true", help="compare with transformers; exit with 1 on a mismatch"
+    )
+    group.add_argument("--explain", action="store_true", help="print the operators in use and the cache size")
+
+    group = parser.add_argument_group("sampling")
+    group.add_argument(
+        "--temperature", type=_TEMPERATURE, default=0.0, metavar="X", help="default: 0, which is greedy"
+    )
+    group.add_argument("--top-k", type=_COUNT, metavar="N", help="sample among the N likeliest tokens")
+    group.add_argument(
+        "--top-p", type=_SHARE, metavar="X", help="sample among the likeliest tokens that add up to X"
+    )
+    group.add_argument("--repetition-penalty", type=_FACTOR, metavar="X", help="above 1 discourages repeats")
+    group.add_argument("--seed", type=_WHOLE, metavar="N", help="makes sampling repeatable")
+
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model", default=DEFAULT_MODEL, metavar="NAME", help="Hub name or folder (default: %(default)s)"
+    )
+    group.add_argument("--revision", metavar="NAME", help="branch, tag or commit on the Hub")
+    group.add_argument(
+        "--device", default="cpu", metavar="NAME", help="cpu (default), cuda, cuda:1, npu, ..."
+    )
+    group.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: weights as stored, float32 arithmetic on a CPU",
+    )
+    group.add_argument("--threads", type=_THREADS, metavar="N", help="CPU threads")
+    group.add_argument(
+        "--backend", choices=("reference", "cpu", "cuda", "npu"), help="default: that of the device"
+    )
+    group.add_argument(
+        "--rotary",
+        choices=("ascend", "torchair"),
+        help="rotary module (default: ascend; torchair with --compile)",
+    )
+    group.add_argument("--compile", action="store_true", help="decode as one graph")
+    group.add_argument(
+        "--rope-scaling", type=_OBJECT, metavar="JSON", help='such as \'{"rope_type": "yarn", "factor": 4}\''
+    )
+    group.add_argument(
+        "--window", type=_COUNT, metavar="N", help="attend to the last N tokens, for a context without end"
+    )
+    group.add_argument(
+        "--keep-first",
+        type=_WHOLE,
+        metavar="K",
+        help=f"also attend to the first K (default: {DEFAULT_KEEP_FIRST} with --window)",
+    )
+    return parser
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    conflicts = {
+        "--chat needs the chat template, so it cannot be used with --raw": arguments.chat and arguments.raw,
+        "--system is part of the chat template, so it cannot be used with --raw": arguments.raw
+        and arguments.system is not None,
+        "--chat cannot be used with --json, --check or --batch-size": arguments.chat
+        and (arguments.json or arguments.check or arguments.batch_size),
+        "--compile needs --rotary torchair": arguments.compile and arguments.rotary == "ascend",
+        "--check compares greedy tokens, so it cannot be used with --temperature or --repetition-penalty": arguments.check
+        and (arguments.temperature or arguments.repetition_penalty),
+        "--check cannot be used with --window or --keep-first, which transformers lacks": arguments.check
+        and (arguments.window or arguments.keep_first),
+        "--device meta holds no weights to generate with": arguments.device == "meta",
+    }
+    for message, applies in conflicts.items():
+        if applies:
+            parser.error(message)
+    arguments.rotary = arguments.rotary or ("torchair" if arguments.compile else "ascend")
+    if arguments.keep_first is None:
+        arguments.keep_first = DEFAULT_KEEP_FIRST if arguments.window else 0
+    return arguments

@@ -1,0 +1,87 @@
+"""An interactive conversation that keeps its cache between turns."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+
+from models.cache import DecoderCache
+from models.cli import ranks
+from models.cli.engine import Engine, PromptTooLong, rates, report
+from models.cli.prompts import decode_text
+from models.cli.text import Message
+
+_ROLLBACK = 512  # under a window; a template that rewrites more than this costs a new prefill
+
+
+class Conversation:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._messages: list[Message] = engine.opening()
+        self._cache = self._new_cache()
+        self._cached: list[int] = []
+
+    def _new_cache(self) -> DecoderCache:
+        engine = self._engine
+        max_length = (engine.context or 1) if engine.arguments.compile else None  # no limit under a window
+        return engine.model.new_cache(rollback=_ROLLBACK, max_length=max_length)
+
+    def _reuse_cache(self, tokens: list[int]) -> int:
+        """Rewinds to what the cache shares with `tokens`: a template may respell or drop earlier text."""
+        shared = sum(
+            takewhile(bool, (old == new for old, new in zip(self._cached, tokens[:-1], strict=False)))
+        )
+        try:
+            self._cache.rewind(self._cache.length - shared)
+        except ValueError:
+            self._cache, shared = self._new_cache(), 0
+        return shared
+
+    def reply(self, prompt: str, show: Callable[[str], None], interrupted: Callable[[], bool]) -> str:
+        """Gives a line of statistics."""
+        tokens = self._engine.encode(prompt, self._messages)
+        reused = self._reuse_cache(tokens)
+        (answer,) = self._engine.answer([tokens[reused:]], show, self._cache, interrupted)
+        self._cached = (tokens + answer.tokens)[: self._cache.length]
+        self._messages += [
+            {"role": "user", "content": prompt},
+            {"role": "assistant", "content": answer.stream.text},
+        ]
+        return f"{reused} tokens from the cache, {rates([answer])}"
+
+
+@contextlib.contextmanager
+def _noting_interrupts() -> Iterator[Callable[[], bool]]:
+    """Ctrl-C is only noted, so that it never lands halfway through a step and its cache writes."""
+    pressed = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield lambda: ranks.from_first(pressed.is_set())
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _read_turn() -> str | None:
+    if not ranks.is_first():
+        return None
+    if sys.stdin.isatty():
+        print("> ", end="", file=sys.stderr, flush=True)
+    line = sys.stdin.buffer.readline()
+    return decode_text(line, "the input").removesuffix("\n") if line else None
+
+
+def chat(engine: Engine, show: Callable[[str], None]) -> None:
+    conversation = Conversation(engine)
+    while (prompt := ranks.from_first(_read_turn())) is not None:
+        if not prompt.strip():
+            continue
+        try:
+            with _noting_interrupts() as interrupted:
+                statistics = conversation.reply(prompt, show, interrupted)
+        except PromptTooLong as error:
+            report(f"error: {error}")
+            continue
+        show("\n")
+        report(statistics)

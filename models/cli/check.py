@@ -1,0 +1,55 @@
+"""`--check`: the same prompts through transformers, compared in logits, tokens and speed."""
+
+import time
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from models.cli.engine import Answer, Engine, report
+
+# The largest logit difference, as a share of the largest logit, that rounding alone may explain.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+class Checker:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, model = engine, engine.model
+        self._dtype = model.model.activation_dtype(model.model.embed_tokens.weight)
+        self._peer: Any = AutoModelForCausalLM.from_pretrained(
+            engine.arguments.model,
+            revision=engine.arguments.revision,
+            config=model.config,
+            dtype=self._dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
+        self._peer.to(model.device)
+        self._peer.generation_config = GenerationConfig()  # not the checkpoint's sampling defaults
+
+    @torch.no_grad()
+    def agrees(self, prompt: list[int], answer: Answer) -> bool:
+        ours, model = answer.tokens, self._engine.model
+        tokens = torch.tensor([prompt + ours[:-1]], device=model.device)
+        start = time.perf_counter()
+        generated = self._peer.generate(tokens[:, : len(prompt)], max_new_tokens=len(ours), do_sample=False)
+        seconds = time.perf_counter() - start
+        theirs = generated[0, len(prompt) :].tolist()
+
+        expected = self._peer(tokens, logits_to_keep=len(ours), use_cache=False).logits[0].float()
+        difference = (model(tokens, logits_to_keep=len(ours))[0].float() - expected).abs().max().item()
+        allowed = _TOLERANCES[self._dtype] * expected.abs().max().item()
+        first = next((i for i, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1]), None)
+
+        report(f"largest logit difference: {difference:.2g} (allowed in {self._dtype}: {allowed:.2g})")
+        if first is None:
+            report(f"all {len(ours)} tokens equal those of transformers")
+        else:
+            report(
+                f"first different token: number {first + 1}, ours {ours[first]}, transformers' {theirs[first]}"
+            )
+        own_seconds = answer.prefill_seconds + answer.decode_seconds
+        report(
+            f"tokens/s with the prompt: ropewalk {len(ours) / own_seconds:.1f}, transformers {len(ours) / seconds:.1f}"
+        )
+        return difference <= allowed and first is None

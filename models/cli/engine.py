@@ -1,0 +1,167 @@
+"""The loaded model and tokenizer, and the answering of one batch of prompts."""
+
+import argparse
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from tqdm import tqdm
+from transformers import AutoTokenizer
+
+import models
+from models.cache import DecoderCache
+from models.cli import ranks
+from models.cli.text import Message, TextStream, encode_chat
+from models.generation import PREFILL_CHUNK
+
+
+class PromptTooLong(ValueError):
+    """A chat outlives this error, and no other."""
+
+
+@dataclass
+class Answer:
+    prompt_tokens: int
+    stream: TextStream
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    prefill_seconds: float = 0.0  # until the first new token
+    decode_seconds: float = 0.0  # from then until the last
+
+
+def report(text: str) -> None:
+    if ranks.is_first():
+        tqdm.write(text, file=sys.stderr)
+
+
+def progress(total: int, unit: str, wanted: bool) -> Any:
+    """A bar on stderr, if that is a terminal."""
+    return tqdm(total=total, unit=unit, leave=False, disable=None if wanted and ranks.is_first() else True)
+
+
+def rates(answers: list[Answer]) -> str:
+    """For the answers of one batch."""
+    read, written = (
+        sum(answer.prompt_tokens for answer in answers),
+        sum(len(answer.tokens) for answer in answers),
+    )
+    prefill, decode = max(a.prefill_seconds for a in answers), max(a.decode_seconds for a in answers)
+    decoding = f" at {(written - len(answers)) / decode:.1f} tokens/s" if written > len(answers) else ""
+    return f"{read} prompt tokens at {read / prefill:.1f} tokens/s, {written} new tokens{decoding}"
+
+
+class Engine:
+    def __init__(self, arguments: argparse.Namespace, mesh: DeviceMesh | None) -> None:
+        self.arguments = arguments
+        self.model = models.load(
+            arguments.model,
+            dtype=arguments.dtype and getattr(torch, arguments.dtype),
+            device=arguments.device,
+            backend=arguments.backend,
+            rotary=arguments.rotary,
+            rope_scaling=arguments.rope_scaling,
+            window=arguments.window,
+            keep_first=arguments.keep_first,
+            revision=arguments.revision,
+            device_mesh=mesh,
+        )
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                arguments.model,
+                revision=arguments.revision,
+                config=self.model.config,
+                trust_remote_code=False,
+            )
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ValueError(f"cannot load the tokenizer of {arguments.model}: {error}") from error
+        if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
+            raise ValueError(f"{arguments.model} has no tokenizer files")
+        self.stop_tokens = {*self.model.stop_token_ids, self.tokenizer.eos_token_id} - {None}
+        self.context = None if arguments.window else self.model.model.rotary_emb._scaling.context_length
+
+    def opening(self) -> list[Message]:
+        return [] if self.arguments.system is None else [{"role": "system", "content": self.arguments.system}]
+
+    def encode(self, prompt: str, history: list[Message] | None = None) -> list[int]:
+        """Refuses a prompt that leaves the model's context no room for an answer."""
+        if self.arguments.raw:
+            tokens = self.tokenizer.encode(prompt)
+        else:
+            tokens = encode_chat(
+                self.tokenizer, [*(history or self.opening()), {"role": "user", "content": prompt}]
+            )
+        if self.context is not None and len(tokens) > self.context:
+            raise PromptTooLong(
+                f"the prompt has {len(tokens):,} tokens, past the model's context of {self.context:,}; "
+                "stretch the context with --rope-scaling, or slide over the text with --window"
+            )
+        return tokens
+
+    def budget(self, prompt_tokens: int) -> int:
+        """How many tokens an answer may have before it would outrun the context."""
+        wanted = self.arguments.max_new_tokens
+        return wanted if self.context is None else min(wanted, self.context - prompt_tokens + 1)
+
+    def answer(
+        self,
+        prompts: list[list[int]],
+        show: Callable[[str], None],
+        cache: DecoderCache | None = None,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> list[Answer]:
+        """`show` gets the first row's text as it arrives. `interrupted` is asked after every token."""
+        arguments, cached = self.arguments, 0 if cache is None else cache.length
+        answers = [Answer(len(prompt), TextStream(self.tokenizer, arguments.stop)) for prompt in prompts]
+        budgets = [self.budget(cached + len(prompt)) for prompt in prompts]
+        steps = models.stream(
+            self.model,
+            prompts,
+            max_new_tokens=max(budgets),
+            temperature=arguments.temperature,
+            top_k=arguments.top_k,
+            top_p=arguments.top_p,
+            repetition_penalty=arguments.repetition_penalty,
+            seed=arguments.seed,
+            stop_token_ids=self.stop_tokens,
+            cache=cache,
+            compile=arguments.compile,
+        )
+        start = time.perf_counter()
+        with self._prefill_progress(max(map(len, prompts))):
+            first = next(steps)
+        prefilled = time.perf_counter()
+        for row, token, finish_reason in itertools.chain([first], steps):
+            answer = answers[row]
+            if answer.finish_reason is not None:
+                continue
+            answer.tokens.append(token)
+            piece = "" if finish_reason == "stop" else answer.stream.feed(token)
+            spent = len(answer.tokens) == budgets[row] or interrupted()
+            if finish_reason or spent or answer.stream.stopped:
+                piece += answer.stream.finish()
+                answer.finish_reason = "stop" if answer.stream.stopped else finish_reason or "length"
+                answer.prefill_seconds, answer.decode_seconds = (
+                    prefilled - start,
+                    time.perf_counter() - prefilled,
+                )
+            if row == 0:
+                show(piece)
+            if all(answer.finish_reason for answer in answers):
+                break
+        return answers
+
+    @contextlib.contextmanager
+    def _prefill_progress(self, tokens: int) -> Iterator[None]:
+        with progress(tokens, "token", wanted=tokens > PREFILL_CHUNK) as bar:
+
+            def advance(model: object, inputs: Any, logits: object) -> None:
+                bar.update(inputs[0].shape[1])
+
+            with self.model.register_forward_hook(advance):
+                yield

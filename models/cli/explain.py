@@ -1,0 +1,62 @@
+"""`--explain`: the operator that each kind of layer uses in prefill and in decode, and the cache size."""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from layers import SlidingWindowAttention, backends
+from layers.attention.latent import LatentAttention
+from layers.linear import checked_projection
+from models.decoder import CausalLM
+
+_SAMPLE_TOKENS = 32
+
+
+@contextlib.contextmanager
+def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
+    def on_attention(layer: Any, args: Any, kwargs: Any) -> None:
+        found[f"attention ({layer.extra_repr()})"] = layer.explain(*args, **kwargs)
+
+    def on_block(block: Any, args: Any) -> None:
+        hidden, angles = args[:2]
+        rotary, attention = angles.rotary, block.attention
+        key_heads = 1 if isinstance(block, LatentAttention) else attention.num_kv_heads
+        query, key = (
+            hidden.new_empty(*hidden.shape[:2], n, rotary.head_size) for n in (attention.num_heads, key_heads)
+        )
+        rotation = rotary._rotation(query, key, *angles.rows, None, False)
+        found[f"rotary ({type(rotary).__name__}, {rotary.extra_repr()})"] = backends.explain(
+            rotation, rotary.backend
+        )
+        linear = block.o_proj
+        projection = checked_projection(hidden.new_empty(*hidden.shape[:2], linear.in_features), [linear])
+        found[f"linear ({linear.weight.dtype} weights, {hidden.dtype} activations)"] = backends.explain(
+            projection, linear.backend
+        )
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, SlidingWindowAttention):
+                hooks.enter_context(module.register_forward_pre_hook(on_attention, with_kwargs=True))
+        hooks.enter_context(
+            model.get_submodule("model.layers.0.self_attn").register_forward_pre_hook(on_block)
+        )
+        yield
+
+
+@torch.no_grad()
+def explain(model: CausalLM, tokens: int) -> str:
+    """Runs a short sample to see the real calls. The cache size is for one row of `tokens`."""
+    lines, cache = [], model.new_cache()
+    for phase, length in (("prefill", _SAMPLE_TOKENS), ("decode", 1)):
+        found: dict[str, str] = {}
+        with _watching(model, found):
+            model(
+                torch.zeros(1, length, dtype=torch.long, device=model.device), cache=cache, logits_to_keep=1
+            )
+        lines += [f"{phase}:", *(textwrap.indent(f"{layer}: {text}", "  ") for layer, text in found.items())]
+    size = sum(layer._nbytes_for(tokens) for layer in cache._layers)
+    return "\n".join([*lines, f"cache: {size / 2**20:,.1f} MiB for one row of {tokens:,} tokens"])

@@ -1,0 +1,77 @@
+"""What the command does once its flags are read."""
+
+import argparse
+import io
+import json
+import sys
+
+import torch
+from transformers.utils import logging
+
+from models.cli import ranks
+from models.cli.chat import chat
+from models.cli.check import Checker
+from models.cli.engine import Answer, Engine, progress, rates, report
+from models.cli.explain import explain
+
+_FILE_BATCH_SIZE = 8
+
+
+def run(arguments: argparse.Namespace, prompts: list[str]) -> int:
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+
+    with ranks.joined(arguments.device) as mesh:
+        engine = Engine(arguments, mesh)
+        encoded = [engine.encode(prompt) for prompt in prompts]
+        if arguments.explain:
+            report(explain(engine.model, max(map(len, encoded), default=0) + arguments.max_new_tokens))
+        if arguments.chat:
+            chat(engine, _show)
+            return 0
+        return 0 if _answer_all(engine, prompts, encoded) else 1
+
+
+def _show(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def _answer_all(engine: Engine, prompts: list[str], encoded: list[list[int]]) -> bool:
+    """False if `--check` found a mismatch."""
+    arguments, agreed = engine.arguments, True
+    checker = Checker(engine) if arguments.check else None
+    size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else len(prompts))
+    streamed = len(prompts) == 1 and not arguments.json
+    with progress(len(prompts), "prompt", wanted=len(prompts) > 1) as bar:
+        for start in range(0, len(prompts), size):
+            answers = engine.answer(encoded[start : start + size], _show if streamed else lambda text: None)
+            bar.clear()
+            for index, answer in enumerate(answers, start):
+                if arguments.json:
+                    _show(_as_json(prompts[index], answer) + "\n")
+                else:
+                    _show("\n" if streamed else ("\n" if index else "") + answer.stream.text + "\n")
+                if checker is not None:
+                    agreed &= checker.agrees(encoded[index], answer)
+            report(rates(answers))
+            bar.update(len(answers))
+    return agreed
+
+
+def _as_json(prompt: str, answer: Answer) -> str:
+    return json.dumps(
+        {
+            "prompt": prompt,
+            "text": answer.stream.text,
+            "prompt_tokens": answer.prompt_tokens,
+            "new_tokens": len(answer.tokens),
+            "finish_reason": answer.finish_reason,
+            "prefill_seconds": round(answer.prefill_seconds, 4),
+            "decode_seconds": round(answer.decode_seconds, 4),
+        }
+    )
