@@ -1,0 +1,83 @@
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.npu_stand_in import StandIn
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", default="cpu", choices=("cpu", "cuda", "npu"), help="run the layer tests here"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "npu":
+        import torch_npu  # noqa: F401 - registers the device
+    if config.getoption("--device") != "cuda":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        device = metafunc.config.getoption("--device")
+        names = ["reference", "cpu", "cuda", "npu"] if device == "cpu" else ["reference", device]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device(request):
+    """Makes the device of `--device` the default one."""
+    name = request.config.getoption("--device")
+    if name == "cpu":
+        yield name
+    else:
+        with torch.device(name):
+            yield name
+
+
+@pytest.fixture
+def backend(request, device):
+    """Each backend in turn. On a CPU, "npu" runs on the stand-in and "cuda" in Triton's interpreter."""
+    if request.param == "npu" and device == "cpu":
+        request.getfixturevalue("install_npu")("A2")
+    return request.param
+
+
+@pytest.fixture
+def install_npu(monkeypatch):
+    """Puts a new stand-in for `torch_npu` in place, as in a new process on the named chip."""
+
+    def install(chip, **options):
+        stand_in = StandIn(chip, **options)
+        monkeypatch.setitem(sys.modules, "torch_npu", stand_in.module)
+        return stand_in
+
+    return install
+
+
+@pytest.fixture
+def graphs():
+    """A `torch.compile` backend that runs each graph through AOTAutograd, and lists them in `.seen`."""
+    torch.compiler.reset()
+
+    def compiler(graph, inputs):
+        compiler.seen.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiler.seen = []
+    yield compiler
+    torch.compiler.reset()

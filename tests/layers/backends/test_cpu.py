@@ -1,0 +1,173 @@
+"""The native kernels over odd sizes, strides and thread counts, in every instruction set."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layers import AscendRotaryEmbedding, SlidingWindowAttention
+from layers.backends.cpu import native
+from layers.linear import Linear, project
+from layers.norm import RMSNorm
+from tests import oracles
+from tests.layers.attention.cases import DTYPES, cases, expected, feed, qkv
+from tests.oracles import assert_matches, exact
+
+THREADS = st.sampled_from([1, 2, 3, 5])
+
+
+def test_the_kernels_are_built():
+    assert native.LOAD_ERROR is None
+    x = torch.ones(1, 1, 1, 8)
+    assert SlidingWindowAttention(1, 8).explain(x, x, x) == "uses native attention"
+    assert AscendRotaryEmbedding(8).explain(torch.tensor([[0]]), x, x) == "uses native rotary"
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instruction_set(request):
+    original, threads = native.kernels.instruction_set(), torch.get_num_threads()
+    if not native.kernels.use_instruction_set(request.param):
+        pytest.skip(f"this processor lacks {request.param}")
+    yield
+    native.kernels.use_instruction_set(original)
+    torch.set_num_threads(threads)
+
+
+@settings(max_examples=60)
+@given(case=cases("cpu"), threads=THREADS)
+def test_attention(instruction_set, case, threads):
+    torch.set_num_threads(threads)
+    tensors, options = case.arguments()
+    with torch.no_grad():
+        assert case.layer.explain(*tensors, **options) == "uses native attention"
+    case.check()
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("heads", [3, 40])
+def test_decode_split_over_threads(instruction_set, threads, heads):
+    torch.set_num_threads(threads)
+    layer = SlidingWindowAttention(heads, 72, 600, num_kv_heads=1, keep_first=2, learned_sinks=True)
+    tensors, mask = [torch.randn(1, 703, n, 72) for n in (heads, 1, 1)], torch.arange(703)[None] % 500 < 250
+    output = feed(layer, layer.new_cache(), tensors, [700, 1, 1, 1], mask)[:, -3:]
+    assert_matches(output, expected(layer, tensors[0][:, -3:], *tensors[1:], key_mask=mask))
+
+
+@settings(max_examples=60)
+@given(
+    pairs=st.integers(1, 70), tail=st.sampled_from([0, 1, 9]), tokens=st.sampled_from([1, 3, 301]),
+    dtype=st.sampled_from(DTYPES), neox=st.booleans(), inplace=st.booleans(), threads=THREADS,
+)  # fmt: skip
+def test_rotary(instruction_set, pairs, tail, tokens, dtype, neox, inplace, threads):
+    torch.set_num_threads(threads)
+    positions, x = (
+        torch.randint(0, 9, (2, tokens)),
+        torch.randn(2, 5, tokens, 2 * pairs + tail).to(dtype).transpose(1, 2),
+    )
+    truth = oracles.rotate(x, positions, oracles.frequencies(2 * pairs), neox=neox)
+    module = AscendRotaryEmbedding(x.shape[-1], 2 * pairs, is_neox_style=neox)
+    assert_matches(torch.cat(module(positions, x[:, :, :3], x[:, :, 3:], inplace=inplace), dim=2), truth)
+
+
+def unaligned(tensor):
+    """The same values one byte off, as in a mapped file with an odd header."""
+    memory = bytearray(1) + bytearray(tensor.detach().flatten().view(torch.uint8).tolist())
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@settings(max_examples=80)
+@given(
+    rows=st.sampled_from([1, 2, 3, 5, 8, 16, 17, 23, 530]), depth=st.sampled_from([1, 7, 16, 50, 129, 531]),
+    widths=st.lists(st.sampled_from([1, 3, 16, 67, 130]), min_size=1, max_size=3),
+    stored=st.sampled_from(DTYPES), dtype=st.sampled_from(DTYPES), bias=st.booleans(), normed=st.booleans(),
+    form=st.sampled_from(["plain", "gated", "residual"]), threads=THREADS,
+)  # fmt: skip
+def test_linear(instruction_set, rows, depth, widths, stored, dtype, bias, normed, form, threads):
+    torch.set_num_threads(threads)
+    widths = {"plain": widths, "gated": widths[:1] * 2, "residual": widths[:1]}[form]
+    linears = [Linear(depth, width, bias).to(stored).requires_grad_(False) for width in widths]
+    linears[0].weight.data = unaligned(linears[0].weight)
+    norm = RMSNorm(depth, 1e-3).to(stored).requires_grad_(False)
+    norm.weight.uniform_(0.5, 1.5)
+    x, residual = torch.randn(depth, rows).to(dtype).T, torch.randn(rows, widths[0]).to(dtype)
+
+    normalized = exact(x) / (exact(x).square().mean(dim=-1, keepdim=True) + 1e-3).sqrt() * exact(norm.weight)
+    assert_matches(norm(x), normalized)
+    inner = normalized if normed else exact(x)
+    truths = [inner @ exact(linear.weight).T + (exact(linear.bias) if bias else 0) for linear in linears]
+    if form != "plain":
+        truths = [F.silu(truths[0]) * truths[1] if form == "gated" else truths[0] + exact(residual)]
+    options = {
+        "norm": norm if normed else None,
+        "gated": form == "gated",
+        "residual": residual if form == "residual" else None,
+    }
+    results = project(x, *linears, **options)
+    for result, truth in zip(results, truths, strict=True):
+        assert result.dtype == dtype
+        assert_matches(result, truth)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_conversions_round_as_torch_does(instruction_set, dtype):
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    for factor in (1.0, 1.001, 0.37, 1e-3):
+        linear = Linear(1, 1).requires_grad_(False)
+        linear.weight.fill_(factor)
+        truth = (every_value.float() * linear.weight).to(dtype)
+        torch.testing.assert_close(linear(every_value), truth, rtol=0, atol=0, equal_nan=True)
+
+
+def test_swapped_weights_are_checked_before_the_kernel_reads_them():
+    linear = Linear(8, 4, bias=True).requires_grad_(False)
+    linear.bias.data = torch.ones(2)
+    with pytest.raises(ValueError, match=r"bias of \[2\]"):
+        linear(torch.ones(1, 8))
+    linear.bias, linear.weight.data = None, torch.randn(8, 4).T
+    assert_matches(linear(torch.eye(8)), linear.weight.T)
+    with pytest.raises(ValueError, match=r"input of shape \[1, 9\]"):
+        linear(torch.ones(1, 9))
+
+
+def test_wrappers_and_transforms_go_to_the_reference():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    module, positions, x = AscendRotaryEmbedding(8), torch.arange(3), torch.randn(2, 3, 1, 8)
+    truth = oracles.rotate(x, positions, oracles.frequencies(8))
+    assert "not a TwoTensor" in module.explain(positions, TwoTensor(x[0], x[1].clone()))
+    assert_matches(module(positions, TwoTensor(x[0], x[1].clone()))[0].b, truth[1])
+    assert_matches(torch.vmap(lambda x: module(positions, x)[0])(x), truth)
+    with torch.autograd.forward_ad.dual_level():
+        dual = module(positions, torch.autograd.forward_ad.make_dual(x[0], x[1]))[0]
+        assert_matches(torch.autograd.forward_ad.unpack_dual(dual).tangent, truth[1])
+
+
+def run_attention(tensors):
+    return SlidingWindowAttention(4, 16, 64, num_kv_heads=2)(*tensors[0])
+
+
+def test_in_a_forked_worker_after_the_parent_used_threads():
+    tensors = qkv(300)
+    ours = run_attention([tensors])
+    loader = torch.utils.data.DataLoader(
+        [tensors], collate_fn=run_attention, num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    assert_matches(next(iter(loader)), ours)
+
+
+def test_without_the_extension_the_reference_runs_and_says_so_once():
+    script = """
+import sys, warnings
+sys.modules["layers.backends.cpu._kernels"] = None
+import torch, layers
+warnings.simplefilter("always")
+x = torch.ones(1, 2, 1, 8)
+for _ in range(2):
+    assert torch.equal(layers.SlidingWindowAttention(1, 8)(x, x, x), x)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stderr.count("the slower PyTorch reference is running") == 1

@@ -1,0 +1,199 @@
+"""Each scaling rule against transformers, and against figures worked out from its formula."""
+
+import copy
+import importlib
+import json
+import math
+
+import pytest
+import torch
+from transformers import AutoConfig, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
+from models.deepseek import softmax_scale
+from tests import oracles
+from tests.checkpoints import PUBLISHED
+from tests.oracles import assert_matches, frequencies, phase_slack
+
+ORIGINAL = {"original_max_position_embeddings": 16}
+LONGROPE = {
+    "rope_type": "longrope",
+    **ORIGINAL,
+    "short_factor": [1.0, 1.2] * 8,
+    "long_factor": [2.0, 5.0] * 8,
+}
+RULES = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 3.0},
+    {"rope_type": "dynamic", "factor": 2.5},
+    {"rope_type": "yarn", "factor": 4.0, **ORIGINAL},
+    {"rope_type": "yarn", "factor": None, **ORIGINAL},
+    {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.6,
+        "beta_fast": 2,
+        "beta_slow": 0.1,
+    },
+    {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "attention_factor": 1.3,
+        "truncate": False,
+        "partial_rotary_factor": 0.5,
+    },
+    {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    LONGROPE,
+    {**LONGROPE, "factor": 9.0},
+    {**LONGROPE, "attention_factor": 1.5},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+]
+
+
+def modeling(config):
+    return importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+
+
+def transformers_rotary(config):
+    members = vars(modeling(config)).items()
+    return next(kind for name, kind in members if name.endswith("RotaryEmbedding") and "Vision" not in name)(
+        config
+    )
+
+
+def assert_same_rows(module, theirs, positions, *layer_type):
+    expected = theirs(torch.ones(1), positions, *layer_type)
+    expected = (expected.real, expected.imag) if isinstance(expected, torch.Tensor) else expected
+    for rows, truth in zip(module.cos_sin(positions), expected, strict=True):
+        torch.testing.assert_close(rows[..., : truth.shape[-1]], truth, rtol=0, atol=1e-6)
+        assert rows.shape[-1] in (truth.shape[-1], 2 * truth.shape[-1])
+
+
+@pytest.mark.parametrize("kind", [AscendRotaryEmbedding, TorchairRotaryEmbedding])
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["rope_type"])
+def test_rule_equals_a_fresh_transformers_module(kind, rule):
+    config = LlamaConfig(
+        head_dim=32, max_position_embeddings=64, rope_parameters={"rope_theta": 900.0, **rule}
+    )
+    module = kind.from_config(config)
+    for length in (8, 16, 17, 64, 65, 3000, 8):
+        assert_same_rows(module, LlamaRotaryEmbedding(config), torch.arange(length)[None])
+
+
+@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
+def test_published_config(path):
+    config = AutoConfig.for_model(**json.loads(path.read_text()))
+    for layer_type in set(config.layer_types) if config.model_type == "gemma3_text" else [None]:
+        module = AscendRotaryEmbedding.from_config(config, layer_type=layer_type)
+        assert module.is_neox_style == (not config.model_type.startswith("deepseek"))
+        for positions in ([[0, 1, 700]], [[5, 4096, 131_071]]):
+            assert_same_rows(
+                module, transformers_rotary(config), torch.tensor(positions), *filter(None, [layer_type])
+            )
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "llama",
+        "gpt_neox",
+        "phi",
+        "olmo2",
+        "cohere",
+        "cohere2",
+        "ernie4_5",
+        "ernie4_5_moe",
+        "glm",
+        "glm4",
+        "helium",
+    ],
+)
+def test_from_config_knows_the_pair_layout(model_type):
+    config = AutoConfig.for_model(model_type)
+    module, positions = AscendRotaryEmbedding.from_config(config), torch.tensor([[3, 50]])
+    x = torch.randn(1, 2, 1, module.head_size)
+    turned = x[..., : module.rotary_dim].transpose(1, 2)
+    expected = modeling(config).apply_rotary_pos_emb(
+        turned, turned, *transformers_rotary(config)(x, positions)
+    )[0]
+    assert_matches(module(positions, x)[0][..., : module.rotary_dim], expected.transpose(1, 2))
+
+
+def test_two_bases_need_a_layer_type():
+    config = AutoConfig.for_model("gemma3_text", rope_theta=1e6, rope_local_base_freq=1e4)
+    bases = [
+        AscendRotaryEmbedding.from_config(config, layer_type=f"{kind}_attention").base
+        for kind in ("sliding", "full")
+    ]
+    assert bases == [1e4, 1e6]
+    with pytest.raises(ValueError, match=r"sliding_attention.* got None"):
+        AscendRotaryEmbedding.from_config(config)
+
+
+def assert_rotates_by(module, length, spectrum, amplitude=1.0):
+    positions, x = torch.arange(length), torch.randn(length, 2, module.head_size)
+    expected = oracles.rotate(x, positions, spectrum, amplitude=amplitude)
+    assert_matches(module(positions, x, x)[0], expected, slack=phase_slack(x, positions))
+
+
+def test_dynamic_ntk_keeps_no_state(backend):
+    module = AscendRotaryEmbedding(
+        32, None, 16, scaling={"rope_type": "dynamic", "factor": 2.0}, backend=backend
+    )
+    for length in (8, 64, 8, 32):
+        assert_rotates_by(
+            module, length, frequencies(32, 10_000 * (2 * max(length, 16) / 16 - 1) ** (32 / 30))
+        )
+
+
+@pytest.mark.parametrize("kind", [AscendRotaryEmbedding, TorchairRotaryEmbedding])
+def test_longrope_switches_at_the_original_length(backend, kind):
+    module = kind(32, None, 64, scaling=LONGROPE, backend=backend)
+    for length, factors in ((16, "short_factor"), (17, "long_factor"), (16, "short_factor")):
+        spectrum = frequencies(32) / torch.tensor(LONGROPE[factors], device="cpu")
+        assert_rotates_by(module, length, spectrum, math.sqrt(1 + math.log(4) / math.log(16)))
+
+
+@pytest.mark.parametrize(
+    ("mscale", "all_dim", "amplitude", "scale"),
+    [(0.707, 0.707, 1.0, 0.114721), (1.0, 1.0, 1.0, 0.135234), (1.0, 0.707, 1.085726, 0.114721)],
+)
+def test_deepseek_magnitudes(mscale, all_dim, amplitude, scale):
+    rule = {
+        "type": "yarn",
+        "factor": 40,
+        "mscale": mscale,
+        "mscale_all_dim": all_dim,
+        "original_max_position_embeddings": 4096,
+    }
+    config = AutoConfig.for_model("deepseek_v3", rope_scaling=rule, max_position_embeddings=163_840)
+    module = AscendRotaryEmbedding.from_config(config)
+    assert module.cos[0].tolist() == pytest.approx([amplitude] * 64, abs=1e-6)
+    assert softmax_scale(config) == pytest.approx(scale, abs=1e-6)
+    assert_same_rows(module, transformers_rotary(config), torch.tensor([[1, 5000]]))
+
+
+def test_yarn_ramp_without_truncation(backend):
+    rule = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+    module = AscendRotaryEmbedding(64, base=150_000, scaling=rule, backend=backend)
+    ramp = ((torch.arange(32, device="cpu") - 8.093) / (17.398 - 8.093)).clamp(0, 1)
+    share = oracles.exact(module.inv_freq) / frequencies(64, 150_000)
+    assert_matches(share, 1 - ramp * 31 / 32, slack=1e-4)  # the ends are given to three decimals
+    assert_rotates_by(module, 20, module.inv_freq, 1 + 0.1 * math.log(32))
+
+
+def test_spellings_of_one_block():
+    rule = {"factor": 4.0, "original_max_position_embeddings": 512}
+    spellings = [
+        {"rope_theta": 500.0, "rope_scaling": {"type": "yarn", **rule}},
+        {"rope_theta": 500.0, "rope_scaling": {"rope_type": "yarn", **rule}},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **rule}},
+    ]
+    direct = AscendRotaryEmbedding(128, base=500, scaling={"type": "yarn", **rule})
+    for spelling in spellings:
+        assert torch.equal(
+            AscendRotaryEmbedding.from_config(LlamaConfig(**copy.deepcopy(spelling))).cos, direct.cos
+        )

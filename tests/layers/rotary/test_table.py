@@ -1,0 +1,113 @@
+"""How the table grows, and what the modules refuse."""
+
+import pytest
+import torch
+
+from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
+from tests.oracles import assert_matches, frequencies
+
+
+def turn(module, positions, **options):
+    return module(torch.as_tensor(positions), torch.ones(len(positions), module.head_size), **options)[0]
+
+
+def test_eager_table_grows_once_to_the_rows_asked_for():
+    module = AscendRotaryEmbedding(8, max_position_embeddings=16)
+    assert module.cos.shape == module.sin.shape == (16, 8)
+    for positions in (range(40), [1000]):
+        turn(module, positions)
+        table = module.cos
+        assert len(table) > max(positions)
+        turn(module, positions)
+        assert module.cos is table
+
+
+@pytest.mark.parametrize("length", [40, torch.tensor(40)])
+def test_max_seq_len_grows_the_graph_table(length):
+    module = TorchairRotaryEmbedding(8, max_position_embeddings=16)
+    turn(module, range(40), max_seq_len=length)
+    table = module.cos
+    assert module.max_position_embeddings == len(table) == len(module.sin) == len(module.cos_sin_cache) == 40
+    assert_matches(table, (torch.arange(40)[:, None] * frequencies(8).repeat(2)).cos())
+    turn(module, range(40), max_seq_len=length)
+    turn(module, range(4), max_seq_len=4)
+    assert module.cos is table
+
+
+def test_eager_table_costs_nothing_until_used_and_has_a_cap():
+    module = AscendRotaryEmbedding(8, max_position_embeddings=10**6)
+    turn(module, [50_000])
+    turn(module, [999_999])
+    assert len(module.cos) == 1024
+    turn(module, range(65_536))
+    turn(module, range(200_000))
+    assert len(module.cos) == 65_536
+
+
+def test_table_size_never_changes_a_value():
+    small, large = AscendRotaryEmbedding(24), TorchairRotaryEmbedding(24, max_position_embeddings=50_000)
+    assert torch.equal(turn(small, [49_999]), turn(large, [49_999]))
+
+
+def test_cos_sin_cache_is_in_the_form_of_vllm():
+    cache = AscendRotaryEmbedding(16, 8, 3000, dtype=torch.float16).cos_sin_cache
+    angles = torch.arange(3000)[:, None] * frequencies(8)
+    assert cache.dtype == torch.float16
+    assert_matches(cache, torch.cat((angles.cos(), angles.sin()), dim=1), slack=3000 * 2**-23)
+
+
+@pytest.mark.parametrize("kind", [AscendRotaryEmbedding, TorchairRotaryEmbedding])
+class TestRefusals:
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"head_size": 0}, "head_size .* got 0"),
+            ({"head_size": 10**9}, "head_size must be at most"),
+            ({"rotary_dim": 5}, "even .* got 5"),
+            ({"rotary_dim": 10}, "at most head_size 8, got 10"),
+            ({"base": float("nan")}, "base .* got nan"),
+            ({"dtype": torch.int8}, "got torch.int8"),
+            ({"backend": "tpu"}, "'npu', got 'tpu'"),
+            ({"scaling": "yarn"}, "mapping"),
+            ({"scaling": {"rope_type": "spiral"}}, "'linear', 'dynamic', 'yarn'.* got 'spiral'"),
+            ({"scaling": {"rope_type": "linear"}}, "needs 'factor'"),
+            ({"scaling": {"factor": 4}}, "needs a rope_type"),
+            ({"scaling": {"rope_type": "yarn", "factor": -1}}, "got -1"),
+            ({"scaling": {"mrope_section": [1, 1, 2]}}, "got 'mrope_section'"),
+            ({"scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "4 entries, got 1"),
+            ({"base": 100, "scaling": {"rope_theta": 200}}, "base is 100.* implies 200"),
+            ({"rotary_dim": 8, "scaling": {"partial_rotary_factor": 0.5}}, "rotary_dim is 8.* implies 4"),
+        ],
+    )
+    def test_construction(self, kind, options, message):
+        with pytest.raises(ValueError, match=message):
+            kind(**{"head_size": 8, **options})
+
+    @pytest.mark.parametrize(
+        ("changes", "message"),
+        [
+            ({"positions": torch.tensor([0, -3])}, "negative, got -3"),
+            ({"offsets": torch.tensor([-2, 0])}, "negative, got -2"),
+            ({"positions": torch.tensor([0.5, 1])}, "integers, got torch.float32.* 0.5"),
+            ({"positions": [0, 1]}, "got list"),
+            ({"positions": torch.zeros(1, 1, 2, dtype=torch.long)}, r"got \[1, 1, 2\]"),
+            ({"offsets": torch.arange(3)}, r"broadcast to \[2\], got \[3\]"),
+            ({"query": torch.ones(3, 8)}, r"got \[3, 8\]"),
+            ({"query": torch.ones(2, 12)}, r"got \[2, 12\]"),
+            ({"key": torch.ones(2, 2, 4)}, r"key must .* got \[2, 2, 4\]"),
+            ({"key": torch.ones(2, 8, dtype=torch.long)}, "got torch.int64"),
+            ({"key": torch.ones(2, 8, device="meta")}, "key is on meta"),
+        ],
+    )
+    def test_call(self, kind, changes, message):
+        with pytest.raises(ValueError, match=message):
+            kind(8)(**{"positions": torch.arange(2), "query": torch.ones(2, 8), **changes})
+
+    def test_rows_of_another_width(self, kind):
+        with pytest.raises(ValueError, match=r"\[T, 8\].* \[2, 4\]"):
+            kind(8).rotate(torch.ones(2, 8), None, torch.ones(2, 4), torch.ones(2, 4))
+
+
+def test_a_huge_fixed_table_is_refused():
+    with pytest.raises(ValueError, match="at most 16,777,216"):
+        TorchairRotaryEmbedding(8, max_position_embeddings=10**12)

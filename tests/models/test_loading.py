@@ -1,0 +1,224 @@
+"""Checkpoints as they come, and damaged ones."""
+
+import copy
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import models
+from tests.checkpoints import assert_same_logits, padded_batch, small_model
+
+WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def copy_of(saved, tmp_path):
+    return lambda family: shutil.copytree(saved(family)[1], tmp_path / family)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def edit_tensors(folder, changes):
+    tensors = {**{name: x.clone() for name, x in load_file(folder / WEIGHTS).items()}, **changes}
+    (folder / WEIGHTS).unlink()
+    save_file({name: x.contiguous() for name, x in tensors.items() if x is not None}, folder / WEIGHTS)
+
+
+def assert_loads_as(folder, peer, **options):
+    ids = padded_batch(12)[0]
+    assert_same_logits(models.load(folder, **options)(ids), peer(ids).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("fused", [True, False])
+def test_shards_with_fused_or_separate_experts(saved, tmp_path, family, fused):
+    peer = saved(family)[0]
+    peer.save_pretrained(tmp_path, max_shard_size="60KB", save_original_format=not fused)
+    weight_map = json.loads((tmp_path / INDEX).read_text())["weight_map"]
+    assert len(set(weight_map.values())) > 2
+    assert any(name.endswith("gate_up_proj") for name in weight_map) == fused
+    assert_loads_as(tmp_path, peer)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_weights_give_float32_answers(tmp_path, dtype):
+    small_model("qwen3").to(dtype).save_pretrained(tmp_path)
+    peer, model = small_model("qwen3"), models.load(tmp_path)
+    peer.load_state_dict(model.state_dict())
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+    assert not model.training and not any(parameter.requires_grad for parameter in model.parameters())
+    assert_loads_as(tmp_path, peer)
+    assert_loads_as(tmp_path, peer, dtype=torch.float32)
+    ids = padded_batch(12)[0]
+    narrow, expected = models.load(tmp_path, dtype=dtype)(ids), peer(ids).logits
+    theirs = type(peer).from_pretrained(tmp_path, dtype=dtype)(ids).logits
+    assert narrow.dtype == dtype
+    assert (narrow - expected).norm() < 1.5 * (theirs - expected).norm()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_weights_are_mapped_and_never_written_back(saved, tmp_path):
+    saved("deepseek_v3")[0].save_pretrained(tmp_path, max_shard_size="60KB", save_original_format=False)
+    files, model = {path: path.read_bytes() for path in tmp_path.iterdir()}, models.load(tmp_path)
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    mapped = [range(*(int(address, 16) for address in line.split()[0].split("-"))) for line in lines]
+    for parameter in model.parameters():
+        assert any(parameter.data_ptr() in addresses for addresses in mapped)
+        parameter.zero_()
+    assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_tied_embeddings(saved, copy_of):
+    peer, folder = copy.deepcopy(saved("qwen2")[0]), copy_of("qwen2")
+    model = models.load(folder, dtype=torch.float16)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    edit_tensors(folder, {"model.embed_tokens.weight": None, "lm_head.weight": peer.lm_head.weight})
+    assert_loads_as(folder, peer)
+    edit_tensors(folder, {"model.embed_tokens.weight": peer.lm_head.weight * 2})
+    assert_loads_as(folder, type(peer).from_pretrained(folder))
+
+
+def test_prediction_layer_and_remote_code_are_ignored(saved, copy_of):
+    folder = copy_of("deepseek_v3")
+    edit_tensors(folder, {"model.layers.3.eh_proj.weight": torch.ones(2, 2)})
+    edit_json(
+        folder / CONFIG, auto_map={"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}
+    )
+    (folder / "remote.py").write_text("raise SystemExit('remote code ran')")
+    (folder / CONFIG).write_bytes(b"\xef\xbb\xbf" + (folder / CONFIG).read_bytes())
+    assert_loads_as(folder, saved("deepseek_v3")[0])
+
+
+def test_block_scaled_fp8(saved, copy_of, tmp_path):
+    folder, quantized, restored = copy_of("deepseek_v3"), {}, {}
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    for name, weight in load_file(folder / WEIGHTS).items():
+        if "_proj" in name:  # blocks of 16 x 32, which do not divide these sizes
+            scales = (1 + torch.rand(-(-weight.shape[0] // 16), -(-weight.shape[1] // 32))) / 300
+            spread = torch.kron(scales, torch.ones(16, 32))[: weight.shape[0], : weight.shape[1]]
+            quantized[name], quantized[name + "_scale_inv"] = (
+                (weight / spread).to(torch.float8_e4m3fn),
+                scales,
+            )
+            restored[name] = quantized[name].float() * spread
+    edit_tensors(folder, quantized)
+    edit_tensors(plain, restored)
+    with pytest.raises(ValueError, match="float8_e4m3fn"):
+        models.load(folder)
+    edit_json(
+        folder / CONFIG,
+        quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]},
+    )
+    assert_loads_as(folder, type(saved("deepseek_v3")[0]).from_pretrained(plain))
+    edit_tensors(folder, {UP + "_scale_inv": None})
+    with pytest.raises(ValueError, match="up_proj.weight_scale_inv must have shape"):
+        models.load(folder)
+
+
+def test_stop_tokens_come_from_both_configs(copy_of):
+    folder = copy_of("llama")
+    edit_json(folder / CONFIG, eos_token_id=7)
+    edit_json(folder / "generation_config.json", eos_token_id=[9, 7])
+    assert models.load(folder).stop_token_ids == (7, 9)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / CONFIG).unlink(), "no config.json"),
+        (lambda folder: truncate(folder / CONFIG), "config.json is not valid JSON"),
+        (lambda folder: (folder / CONFIG).write_text("[]"), "JSON object"),
+        (lambda folder: edit_json(folder / CONFIG, model_type="gpt2"), "'llama'.* got 'gpt2'"),
+        (
+            lambda folder: edit_json(folder / CONFIG, num_hidden_layers=10**9),
+            "at most 1,024, got 1,000,000,000",
+        ),
+        (lambda folder: edit_json(folder / CONFIG, num_experts=10**9), "num_experts must be at most"),
+        (lambda folder: edit_json(folder / CONFIG, num_attention_heads=0), "num_attention_heads .* got 0"),
+        (lambda folder: edit_json(folder / CONFIG, head_dim=-4), "head_dim .* got -4"),
+        (lambda folder: edit_json(folder / CONFIG, rms_norm_eps="small"), "rms_norm_eps"),
+        (lambda folder: edit_json(folder / CONFIG, hidden_act="gelu"), "got 'gelu'"),
+        (
+            lambda folder: edit_json(folder / CONFIG, quantization_config={"quant_method": "awq"}),
+            "quantized with 'awq'",
+        ),
+        (lambda folder: edit_json(folder / CONFIG, num_hidden_layers=4), "lacks the tensor model.layers.3"),
+        (lambda folder: edit_json(folder / CONFIG, num_hidden_layers=2), "has the tensor model.layers.2"),
+        (lambda folder: edit_json(folder / CONFIG, mlp_bias=False), r"has the tensor .*_proj\.bias"),
+        (lambda folder: edit_tensors(folder, {UP: None}), f"lacks the tensor {UP}"),
+        (
+            lambda folder: edit_tensors(folder, {UP: torch.ones(48, 72)}),
+            rf"{UP} has shape \[48, 72\].* \[72, 48\]",
+        ),
+        (
+            lambda folder: edit_tensors(folder, {UP: torch.ones(72, 48, dtype=torch.int8)}),
+            f"{UP} is stored as torch.int8",
+        ),
+        (lambda folder: truncate(folder / WEIGHTS), "model.safetensors is truncated"),
+        (lambda folder: (folder / WEIGHTS).write_text("version https://git-lfs"), "not a safetensors file"),
+        (
+            lambda folder: (folder / WEIGHTS).rename(folder / "pytorch_model.bin"),
+            "pickled weights are never read",
+        ),
+    ],
+)
+def test_damaged_checkpoint(copy_of, damage, message):
+    folder = copy_of("llama")
+    damage(folder)
+    with pytest.raises((ValueError, OSError), match=message):
+        models.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate, "00002-of.* is truncated"),
+        (Path.unlink, "shard model-00002-of.* is missing"),
+        (
+            lambda shard: edit_json(shard.parent / INDEX, weight_map={UP: f"../{shard.name}"}),
+            "outside the checkpoint",
+        ),
+        (
+            lambda shard: edit_json(shard.parent / INDEX, weight_map={UP: str(shard)}),
+            "outside the checkpoint",
+        ),
+        (lambda shard: edit_json(shard.parent / INDEX, weight_map=None), "must have a weight_map"),
+    ],
+)
+def test_damaged_shards(saved, tmp_path, damage, message):
+    saved("llama")[0].save_pretrained(tmp_path, max_shard_size="60KB")
+    damage(next(tmp_path.glob("model-00002-*")))
+    with pytest.raises((ValueError, OSError), match=message):
+        models.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "bfloat16"}, "got 'bfloat16'"),
+        ({"device": "cuda:99"}, "'cuda:99' is not available"),
+        ({"device": "abacus"}, "'abacus' is not available"),
+        ({"rotary": "graph"}, "'torchair', got 'graph'"),
+        ({"window": 0}, "got 0"),
+        ({"keep_first": 4}, "needs a window"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "got 'spiral'"),
+        ({"rope_scaling": "yarn"}, "mapping"),
+        ({"revision": "main"}, "is a folder"),
+        ({"device_mesh": 2}, "DeviceMesh"),
+    ],
+)
+def test_bad_options(saved, options, message):
+    with pytest.raises(ValueError, match=message):
+        models.load(saved("llama")[1], **options)

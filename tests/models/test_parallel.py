@@ -1,0 +1,93 @@
+"""Models sharded over gloo ranks on loopback, against one rank."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import models
+from tests.checkpoints import DECODERS, assert_same_logits, padded_batch, small_model
+from tests.npu_stand_in import StandIn
+
+
+def on_ranks(work, ranks, tmp_path, *arguments):
+    torch.multiprocessing.spawn(join_and_run, (ranks, tmp_path / "store", work, arguments), ranks)
+
+
+def join_and_run(rank, ranks, store, work, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
+    work(init_device_mesh("cpu", (ranks,)), *arguments)
+    dist.destroy_process_group()
+
+
+def stored_bytes(model):
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def compare_with_one_rank(mesh, folders, uneven, wide):
+    for family, folder in folders.items():
+        torch.manual_seed(0)
+        whole, part = models.load(folder), models.load(folder, device_mesh=mesh)
+        ids, mask, _ = padded_batch(20, 11)
+        caches = whole.new_cache(), part.new_cache()
+        for chunk, real in zip(ids.split([18, 1, 1], dim=1), mask.split([18, 1, 1], dim=1), strict=True):
+            assert_same_logits(
+                part(chunk, attention_mask=real, cache=caches[1]),
+                whole(chunk, attention_mask=real, cache=caches[0]),
+            )
+        assert stored_bytes(part) <= 0.7 * stored_bytes(whole)
+        # Two KV heads are split over two ranks and replicated over four. A latent is always replicated.
+        assert caches[1].nbytes / caches[0].nbytes == pytest.approx(
+            1 if "deepseek" in family else 0.5, abs=0.01
+        )
+
+        torch.manual_seed(dist.get_rank())
+        sampled = [None] * mesh.size()
+        dist.all_gather_object(sampled, models.generate(part, [[3, 4]], max_new_tokens=6, temperature=2.0))
+        assert sampled == sampled[:1] * mesh.size()
+
+    with pytest.raises(ValueError, match="for inference"):
+        part.requires_grad_()(ids)
+    with pytest.raises(ValueError, match=f"3 attention heads cannot be divided over {mesh.size()} ranks"):
+        models.load(uneven, device_mesh=mesh)
+
+    with pytest.MonkeyPatch.context() as patch:
+        npu, used = StandIn("A3"), []
+        patch.setitem(sys.modules, "torch_npu", npu.module)
+        for options in ({}, {"device_mesh": mesh}):
+            model = models.load(wide, dtype=torch.bfloat16, backend="npu", **options)
+            model.model.layers[0].self_attn.attention.register_forward_pre_hook(
+                lambda *_: used.append(npu.last_call)
+            )
+            model(ids)
+        assert used == ["npu_mrope", "npu_apply_rotary_pos_emb"]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_sharded_models_equal_one_rank(saved, tmp_path, ranks):
+    small_model("llama", num_attention_heads=3, num_key_value_heads=3).config.save_pretrained(
+        tmp_path / "uneven"
+    )
+    wide = {"num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
+    small_model("qwen3", **wide).save_pretrained(tmp_path / "wide")
+    folders = {family: saved(family)[1] for family in DECODERS}
+    on_ranks(compare_with_one_rank, ranks, tmp_path, folders, tmp_path / "uneven", tmp_path / "wide")
+
+
+def lose_a_rank(mesh, folder):
+    model = models.load(folder, device_mesh=mesh)
+    steps = models.stream(model, [[3, 4]], max_new_tokens=50)
+    next(steps)
+    if dist.get_rank() == 1:
+        os._exit(0)  # a status of 0, so that the launcher does not end the other rank
+    with pytest.raises(RuntimeError, match="peer"):
+        list(steps)
+
+
+def test_a_rank_that_dies_gives_the_others_an_error(saved, tmp_path):
+    on_ranks(lose_a_rank, 2, tmp_path, saved("llama")[1])
