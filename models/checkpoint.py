@@ -40,7 +40,7 @@ def read_tensors(source: Source) -> dict[str, Tensor]:
                 if twice := tensors.keys() & names:
                     raise ValueError(f"{path} repeats the tensor {min(twice)} of another shard")
                 for name in names:
-                    tensors.update(_per_expert(name, file.get_tensor(name)))
+                    tensors.update(per_expert(name, file.get_tensor(name)))
         except SafetensorError as error:
             raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
     return tensors
@@ -68,7 +68,7 @@ def _weight_files(source: Source) -> list[Path]:
     return [folder / shard for shard in shards]
 
 
-def _per_expert(name: str, tensor: Tensor) -> dict[str, Tensor]:
+def per_expert(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Views of each expert's matrices, if `tensor` stacks those of all experts."""
     match = _FUSED_EXPERTS.fullmatch(name)
     if match is None or tensor.dim() != 3:

@@ -11,7 +11,10 @@ from layers import checks
 
 MOST_LAYERS = 1024
 MOST_EXPERTS = 2**17  # over all layers
-_SIZES = ("hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+_SIZES = (
+    "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size",
+    "moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
+)  # fmt: skip
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,6 +47,7 @@ def read_config(folder: Path, model_types: Collection[str], rope_scaling: Mappin
             f"{path} is not a valid {values['model_type']} config: {' '.join(str(error).split())}"
         ) from error
 
+    checks.positive("rms_norm_eps", config.rms_norm_eps, or_zero=True)
     checks.one_of("hidden_act", config.hidden_act, ("silu", "swish"))
     checks.one_of("is_causal", getattr(config, "is_causal", True), (True,))
     if rope_scaling is not None:

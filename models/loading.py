@@ -78,7 +78,7 @@ def load(
         block = checkpoint.fp8_block_size(config)
         tensors = checkpoint.read_tensors(source)
         _settle_tie(model, tensors)
-        _check_tensors(tensors, shapes, config.num_hidden_layers)
+        _check_tensors(tensors, shapes, config)
         _assign(model, tensors, cuts, block, dtype, target)
         model.model.rotary_emb.to_empty(device=target)
     elif dtype is not None:
@@ -97,7 +97,7 @@ def _settle_tie(model: CausalLM, tensors: dict[str, Tensor]) -> None:
         tensors[_EMBEDDING] = tensors[_HEAD] = stored[0]
 
 
-def _check_tensors(tensors: dict[str, Tensor], shapes: dict[str, torch.Size], layer_count: int) -> None:
+def _check_tensors(tensors: dict[str, Tensor], shapes: dict[str, torch.Size], config: Any) -> None:
     if missing := [name for name in shapes if name not in tensors]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ValueError(f"the checkpoint lacks the tensor {missing[0]}{more}")
@@ -108,15 +108,11 @@ def _check_tensors(tensors: dict[str, Tensor], shapes: dict[str, torch.Size], la
                     f"{name} has shape {list(tensor.shape)}, but the config needs {list(shapes[name])}"
                 )
             continue
-        # Layers past the last one are DeepSeek-V3's prediction layer. Old checkpoints stored inv_freq.
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        is_scale = name.removesuffix(checkpoint.SCALE) in shapes
-        if (
-            layer
-            and int(layer[1]) < layer_count
-            and tensor.numel()
-            and not (is_scale or name.endswith(".inv_freq"))
-        ):
+        if layer is None or tensor.numel() == 0 or name.removesuffix(checkpoint.SCALE) in shapes:
+            continue
+        prediction_layer = config.model_type == "deepseek_v3" and int(layer[1]) >= config.num_hidden_layers
+        if not prediction_layer and not name.endswith(".inv_freq"):  # which old checkpoints stored
             raise ValueError(
                 f"the checkpoint has the tensor {name}, which a model of this config would not use"
             )

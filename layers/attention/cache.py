@@ -129,7 +129,13 @@ class KVCache:
         if ring is None:
             slots = self._slots_for(tokens)
             ring = self._ring = Ring(
-                key, value, slots, keep_first, fixed=fixed, values_in_keys=self._values_in_keys
+                key,
+                value,
+                slots,
+                keep_first,
+                fixed=fixed,
+                wraps=window is not None,
+                values_in_keys=self._values_in_keys,
             )
             return ring
         held, value_size = ring.key, ring.value.shape[3]

@@ -24,10 +24,18 @@ class Ring:
     """
 
     def __init__(
-        self, key: Tensor, value: Tensor, slots: int, keep_first: int, *, fixed: bool, values_in_keys: bool
+        self,
+        key: Tensor,
+        value: Tensor,
+        slots: int,
+        keep_first: int,
+        *,
+        fixed: bool,
+        wraps: bool,
+        values_in_keys: bool,
     ) -> None:
         """An empty ring for tokens like `key` and `value`."""
-        self.values_in_keys = values_in_keys
+        self.wraps, self.values_in_keys = wraps, values_in_keys
         self.mask: Tensor | None = None
         self.kept: Kept | None = None
         self.kept_all = False
@@ -98,6 +106,13 @@ class Ring:
             if self.mask is None:
                 with _lasting():
                     self.mask = mask.new_ones(key.shape[0], slots)
+        if isinstance(end, Tensor) and not self.wraps:
+            # A compiler may run the writes before the overflow check, so they must then change nothing.
+            fits, places = end <= slots, self.slots_of(start, tokens)
+            key, value = key.where(fits, self.key[:, places]), value.where(fits, self.value[:, places])
+            if self.mask is not None:
+                mask = torch.where(fits, True if mask is None else mask, self.mask[:, places])
+            end = end.where(fits, start)
         if self.mask is not None:
             self.mask[:, self.slots_of(start, tokens)] = True if mask is None else mask
         backends.run(Store(key, None if self.values_in_keys else value, self.key, self.value, start), backend)

@@ -12,13 +12,29 @@ from layers.rotary.arguments import shifted_positions
 from layers.rotary.table import MOST_ROWS, RotaryBase
 
 
-class _PreviousRows(threading.local):
-    """What `positions=None` reuses. Each thread has its own, and a copy of the module starts with none."""
+class _PreviousRows:
+    """What `positions=None` reuses. A copy of the module starts with none.
 
-    rows: tuple[Tensor, Tensor] | None = None
+    Eager calls keep theirs per thread. A graph cannot, so compiled calls share the latest.
+    """
+
+    def __init__(self) -> None:
+        self.latest: tuple[Tensor, Tensor] | None = None
+        self.from_graph = False
+        self.per_thread = threading.local()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _PreviousRows, ()
+
+    def remember(self, rows: tuple[Tensor, Tensor]) -> None:
+        self.latest, self.from_graph = rows, torch.compiler.is_compiling()
+        if not torch.compiler.is_compiling():
+            self.per_thread.rows = rows
+
+    def recall(self) -> tuple[Tensor, Tensor] | None:
+        if torch.compiler.is_compiling() or self.from_graph:
+            return self.latest
+        return getattr(self.per_thread, "rows", None)
 
 
 class TorchairRotaryEmbedding(RotaryBase):
@@ -58,7 +74,7 @@ class TorchairRotaryEmbedding(RotaryBase):
         if torch.compiler.is_exporting():
             self._exported_rows = call.cos, call.sin
         else:
-            self._previous.rows = call.cos, call.sin
+            self._previous.remember((call.cos, call.sin))
         return backends.run(call, self.backend)
 
     def explain(
@@ -93,7 +109,7 @@ class TorchairRotaryEmbedding(RotaryBase):
             )
         if offsets is not None:
             raise ValueError("offsets need positions to be added to, got positions=None")
-        rows = self._exported_rows if torch.compiler.is_exporting() else self._previous.rows
+        rows = self._exported_rows if torch.compiler.is_exporting() else self._previous.recall()
         if rows is None:
             raise ValueError(
                 "positions=None reuses the rows of an earlier call with positions, but there was none "

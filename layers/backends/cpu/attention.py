@@ -92,7 +92,13 @@ def store_refusal(call: Store) -> str | None:
 def store(call: Store) -> None:
     key, strides = adjacent_channels(call.key)
     batch, tokens, heads, channels = key.shape
-    arguments: list[int | tuple[int, ...]] = [key.data_ptr(), strides, call.key_ring.data_ptr(), call.key_ring.stride(), channels]
+    arguments: list[int | tuple[int, ...]] = [
+        key.data_ptr(),
+        strides,
+        call.key_ring.data_ptr(),
+        call.key_ring.stride(),
+        channels,
+    ]
     if call.value is not None:
         value, strides = adjacent_channels(call.value)
         arguments += (
