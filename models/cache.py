@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from layers import KVCache
+from models.replay import Replayer
 
 
 class DecoderCache:
@@ -17,6 +18,7 @@ class DecoderCache:
         self._layers = layers
         self._padding: Tensor | None = None  # [B]: masked tokens so far, which take no position
         self._broken = False
+        self._replayer = Replayer()
 
     @property
     def length(self) -> int:
@@ -46,7 +48,7 @@ class DecoderCache:
 
     def clone(self) -> Self:
         other = copy.copy(self)
-        other._layers = [layer.clone() for layer in self._layers]
+        other._layers, other._replayer = [layer.clone() for layer in self._layers], Replayer()
         return other
 
     def __repr__(self) -> str:
@@ -63,6 +65,11 @@ class DecoderCache:
             raise ValueError(f"the cache holds batch size {ring.key.shape[0]}, got {batch}")
         # Only layers without a window fill up, and they all do so together.
         next((layer for layer in self._layers if layer._window is None), self._layers[0])._check_room(tokens)
+
+    def _expect(self, tokens: int) -> None:
+        """Lets the layers allocate once for this many more tokens, rather than grow step by step."""
+        for layer in self._layers:
+            layer._expected = layer.length + tokens
 
     def _next_position(self) -> int | Tensor:
         ring = self._layers[0]._ring

@@ -1,5 +1,6 @@
 """What every decoder shares: the embedding, pre-norm residual layers, positions and the output head."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,13 +70,19 @@ class Decoder(nn.Module):
         hidden = hidden.to(self.activation_dtype(hidden))
         # Only the angles for kept tokens depend on a layer's window.
         kinds = self.windows if self.keep_first else [None] * len(self.windows)
-        angles = {
-            kind: Angles.gather(self.rotary_emb, positions, kind, self.keep_first)
-            for kind in dict.fromkeys(kinds)
-        }
-        for i, layer in enumerate(self.layers):
-            hidden = layer(hidden, angles[kinds[i]], None if cache is None else cache._layers[i], mask)
-        return self.norm(hidden)
+        angles = {kind: Angles.gather(self.rotary_emb, positions, kind, self.keep_first) for kind in dict.fromkeys(kinds)}
+        caches: Sequence[KVCache | None] = [None] * len(kinds) if cache is None else cache._layers
+
+        def run_layers() -> Tensor:
+            output = hidden
+            for layer, kind, layer_cache in zip(self.layers, kinds, caches, strict=True):
+                output = layer(output, angles[kind], layer_cache, mask)
+            return output
+
+        if cache is None or mask is not None or hidden.shape[1] > 1 or not checks.readable(hidden):
+            return self.norm(run_layers())
+        inputs = [hidden, *(rows for each in angles.values() for rows in each.tensors())]
+        return self.norm(cache._replayer.decode(self, cache._layers, inputs, run_layers))
 
     def activation_dtype(self, embeddings: Tensor) -> torch.dtype:
         widen = self.float32_on_cpu and embeddings.is_cpu

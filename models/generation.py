@@ -14,6 +14,7 @@ from models.parallel import agree_on
 from models.sampling import Sampler
 
 PREFILL_CHUNK = 512  # tokens per row; bounds the activations of a long prompt
+_RESERVED_TOKENS = 1024  # of an answer, which may well end long before max_new_tokens
 
 
 class Step(NamedTuple):
@@ -158,6 +159,7 @@ def _steps(
     decode: Decode,
 ) -> Iterator[Step]:
     running, device = [True] * len(rows), model.device
+    cache._expect(max(map(len, rows)) + min(max_new_tokens, _RESERVED_TOKENS))
     logits = _prefill(model, rows, cache)
     for count in range(1, max_new_tokens + 1):
         tokens = agree_on(sampler.choose(logits), model).tolist()

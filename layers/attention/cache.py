@@ -35,6 +35,7 @@ class KVCache:
         self._max_length = None if max_length is None else checks.integer("max_length", max_length)
         self._most_slots = self._max_length if window is None else -(-(window + rollback) // BLOCK) * BLOCK
         self._ring: Ring | None = None
+        self._expected = 0  # a length worth making room for at once
         self._peak = 0  # the greatest length before the latest rewind
 
     @property
@@ -83,8 +84,22 @@ class KVCache:
         """How much of the storage would be in use after `tokens`, judging by the tokens so far."""
         if self._ring is None:
             return 0
-        slots = self._ring.key.shape[1] + self._keep_first
+        slots = self._ring.slots + self._keep_first
         return self.nbytes // slots * min(tokens, (self._most_slots or tokens) + self._keep_first)
+
+    def _steady_storage(self) -> tuple[object, ...] | None:
+        """Where the tokens lie, if storing one more would take nothing but a write of its key and value."""
+        ring = self._ring
+        if ring is None or ring.counter is not None or (ring.kept is not None and not ring.kept_all):
+            return None
+        slots = ring.slots
+        if ring.length >= slots and (slots != self._most_slots or ring.mask is not None):
+            return None
+        return ring.generation, ring.mask is None
+
+    def _count_replayed_token(self) -> None:
+        assert self._ring is not None
+        self._ring.set_length(self._ring.length + 1)
 
     def _check_rewind(self, n: int) -> None:
         length = self.length
@@ -153,15 +168,16 @@ class KVCache:
         return ring
 
     def _slots_for(self, tokens: int) -> int:
+        roomy = max(self._expected, tokens + tokens // 2)
         if self._most_slots is None:
-            return max(_FIRST_SLOTS, tokens + tokens // 2)
+            return max(_FIRST_SLOTS, roomy)
         if self._max_length is not None:
             return self._most_slots
-        return min(self._most_slots, max(_FIRST_WINDOW_SLOTS, tokens + tokens // 2))
+        return min(self._most_slots, max(_FIRST_WINDOW_SLOTS, roomy))
 
     def _can_write_first(self, ring: Ring, tokens: int) -> bool:
         """Whether appending leaves in place all that the first of the new tokens sees."""
-        slots = ring.key.shape[1]
+        slots = ring.slots
         if self._window is None or tokens <= slots - self._window + 1:
             return True
         end = ring.end()
@@ -173,7 +189,7 @@ class KVCache:
         if not isinstance(end, Tensor) and end == 0:
             return Keys(key, value, mask, key.shape[1])
         parts = [
-            *ring.history(ring.key.shape[1] if self._window is None else self._window - 1),
+            *ring.history(ring.slots if self._window is None else self._window - 1),
             (key, value, mask),
         ]
         key, value = (

@@ -42,7 +42,7 @@ class Ring:
         self._length: int | None = 0  # None while only the counter knows it
         with _lasting():
             self.counter = key.new_zeros((), dtype=torch.long) if fixed else None
-            self.key, self.value = self._allocate(key, value, slots)
+            self._adopt(*self._allocate(key, value, slots))
             if keep_first:
                 nowhere = key.new_full((key.shape[0], keep_first), -1, dtype=torch.long)
                 keys, values = (x.new_zeros(x.shape[0], keep_first, *x.shape[2:]) for x in (key, value))
@@ -59,6 +59,11 @@ class Ring:
         keys = storage(key)
         return keys, keys[..., : value.shape[3]] if self.values_in_keys else storage(value)
 
+    def _adopt(self, key: Tensor, value: Tensor) -> None:
+        self.key, self.value = key, value
+        self.slots: int = key.shape[1]
+        self.generation = object()  # tells this storage from any other that comes to have its address
+
     @property
     def length(self) -> int:
         if self._length is None:
@@ -72,7 +77,7 @@ class Ring:
             return self.counter.clone()
         return self.length
 
-    def _set_length(self, length: int | Tensor) -> None:
+    def set_length(self, length: int | Tensor) -> None:
         if self.counter is not None:
             self.counter.fill_(length)
         self._length = None if isinstance(length, Tensor) else length
@@ -89,10 +94,10 @@ class Ring:
             key[:, :length], value[:, :length] = self.key[:, :length], self.value[:, :length]
             if self.mask is not None:
                 self.mask = torch.nn.functional.pad(self.mask, (0, slots - self.mask.shape[1]), value=True)
-        self.key, self.value = key, value
+        self._adopt(key, value)
 
     def append(self, key: Tensor, value: Tensor, mask: Tensor | None, backend: str | None) -> None:
-        start, tokens, slots = self.end(), key.shape[1], self.key.shape[1]
+        start, tokens, slots = self.end(), key.shape[1], self.slots
         end = start + tokens
         if self.kept is not None and (isinstance(start, Tensor) or not self.kept_all):
             record_kept(self.kept, key, value, mask, start)
@@ -113,13 +118,14 @@ class Ring:
             if self.mask is not None:
                 mask = torch.where(fits, True if mask is None else mask, self.mask[:, places])
             end = end.where(fits, start)
-        if self.mask is not None:
+        # Slots that were never used, or were rewound, are marked real already.
+        if self.mask is not None and (mask is not None or isinstance(end, Tensor) or end > slots):
             self.mask[:, self.slots_of(start, tokens)] = True if mask is None else mask
         backends.run(Store(key, None if self.values_in_keys else value, self.key, self.value, start), backend)
-        self._set_length(end)
+        self.set_length(end)
 
     def slots_of(self, start: int | Tensor, tokens: int) -> Tensor:
-        return (start + torch.arange(tokens, device=self.key.device)) % self.key.shape[1]
+        return (start + torch.arange(tokens, device=self.key.device)) % self.slots
 
     def view(self) -> Keys:
         return Keys(self.key, self.value, self.mask, self.end(), self.kept, True)
@@ -144,24 +150,26 @@ class Ring:
         return [(key, value, (positions >= 0) & (positions < start)), recent]
 
     def truncate(self, length: int) -> None:
-        slots = self.slots_of(length, min(self.length - length, self.key.shape[1]))
+        slots = self.slots_of(length, min(self.length - length, self.slots))
         self.key[:, slots] = self.value[:, slots] = 0
+        if self.mask is not None:
+            self.mask[:, slots] = True
         if self.kept is not None:
             dropped = self.kept.positions >= length
             self.kept.positions.masked_fill_(dropped, -1)
             self.kept.value.masked_fill_(dropped[:, :, None, None], 0)
             self.kept_all = False
-        self._set_length(length)
+        self.set_length(length)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Ring":
         """A ring of `function(tensor)` for each tensor that has a batch axis."""
         other = copy.copy(self)
         with _lasting():
-            other.key = function(self.key.transpose(1, 2)).transpose(1, 2)
+            key = function(self.key.transpose(1, 2)).transpose(1, 2)
             if self.values_in_keys:
-                other.value = other.key[..., : self.value.shape[3]]
+                other._adopt(key, key[..., : self.value.shape[3]])
             else:
-                other.value = function(self.value.transpose(1, 2)).transpose(1, 2)
+                other._adopt(key, function(self.value.transpose(1, 2)).transpose(1, 2))
             other.mask = None if self.mask is None else function(self.mask)
             other.kept = None if self.kept is None else Kept(*map(function, self.kept))
             other.counter = None if self.counter is None else self.counter.clone()

@@ -1,7 +1,7 @@
 """What a kernel that works on raw memory must know about the ways PyTorch may be watching a call."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def current_mode() -> Any:
+    return torch.utils._python_dispatch._get_current_dispatch_mode()
+
+
 def raw_memory_refusal() -> str | None:
     """Why no kernel may bypass the dispatcher now. Under `torch.compile` they go through custom ops."""
     if torch.compiler.is_compiling():
@@ -20,7 +24,7 @@ def raw_memory_refusal() -> str | None:
             "an exported program should run without this library" if torch.compiler.is_exporting() else None
         )
     if (
-        torch._C._len_torch_dispatch_stack()
+        (torch._C._len_torch_dispatch_stack() and not getattr(current_mode(), "admits_raw_kernels", False))
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0

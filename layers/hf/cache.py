@@ -28,7 +28,7 @@ class _Tape:
     def extend(self, held: Tensor, new: Tensor) -> Tensor:
         """`cat((held, new))` along the tokens. `held` is not copied if it is the end of this tape."""
         if held.dim() != 4:  # transformers' placeholder for no tokens
-            held = new[:, :, :0]
+            return new
         alike = held.dtype == new.dtype and held.shape[:2] == new.shape[:2]
         if needs_gradient(held, new) or not alike or torch.compiler.is_compiling():
             self.buffer = None

@@ -1,6 +1,5 @@
 """Reads the mask that transformers asks for into a few integers, or refuses it. None is ever built."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +49,11 @@ def describe_mask(
     return pattern
 
 
+def _captured(function: Any) -> dict[str, Any]:
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    return dict(zip(function.__code__.co_freevars, cells, strict=True))
+
+
 def _read(function: Callable[..., Any], pattern: MaskPattern) -> None:
     """transformers composes a mask from closures, so each is known by the function that made it."""
     if function is masking_utils.causal_mask_function:
@@ -57,7 +61,7 @@ def _read(function: Callable[..., Any], pattern: MaskPattern) -> None:
         return
     known = getattr(function, "__module__", None) == masking_utils.__name__
     maker = function.__qualname__.partition(".")[0] if known else None
-    captured = inspect.getclosurevars(function).nonlocals if known else {}
+    captured = _captured(function) if known else {}
     if maker == "and_masks":
         for part in captured["mask_functions"]:
             _read(part, pattern)

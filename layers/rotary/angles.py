@@ -22,6 +22,9 @@ class Angles(NamedTuple):
         cos, sin = rotary.cos_sin(torch.stack((positions, positions.clamp(max=window + keep_first - 1))))
         return Angles(rotary, (cos[0], sin[0]), (cos[1], sin[1]))
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.rows, *(self.kept_rows or ())
+
     def apply(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rotated query and key, and the query to score kept tokens with."""
         rotary, rows, kept_rows = self

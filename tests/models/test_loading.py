@@ -119,7 +119,7 @@ def test_block_scaled_fp8(saved, copy_of, tmp_path):
     )
     assert_loads_as(folder, type(saved("deepseek_v3")[0]).from_pretrained(plain))
     edit_tensors(folder, {UP + "_scale_inv": None})
-    with pytest.raises(ValueError, match="up_proj.weight_scale_inv must have shape"):
+    with pytest.raises(ValueError, match=r"up_proj\.weight_scale_inv must have shape"):
         models.load(folder)
 
 

@@ -6,7 +6,10 @@ from torch import Tensor
 from layers.backends.calls import Attention, Kept, Keys, Store
 from layers.backends.cpu import native
 from layers.backends.cpu.native import address, adjacent_channels
+from layers.backends.cpu.recording import Length
 from layers.backends.tracing import PLAIN_TYPES
+
+_FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
 
 
 def refusal(call: Attention) -> str | None:
@@ -62,7 +65,6 @@ def _launch(call: Attention) -> Tensor:
     mask = None if mask is None else mask.contiguous()
     sinks = None if call.sinks is None else call.sinks.float().contiguous()
     bounds = None if call.bounds is None else torch.tensor(call.bounds, device="cpu")
-    length = int(length)
     behind, ahead = call.reach()
 
     kept_arguments: list[int | tuple[int, ...]] = []
@@ -73,11 +75,11 @@ def _launch(call: Attention) -> Tensor:
         pointers = [item for tensor, strides in held for item in (tensor.data_ptr(), strides)]
         kept_arguments = [positions.shape[1], *pointers, positions.data_ptr()]
 
-    native.kernels.attend(
-        native.DTYPES[query.dtype], query.data_ptr(), query_strides, key.data_ptr(), key_strides,
+    native.launch(
+        native.kernels.attend, native.DTYPES[query.dtype], query.data_ptr(), query_strides, key.data_ptr(), key_strides,
         value.data_ptr(), value_strides, output.data_ptr(), address(mask), address(sinks), address(bounds),
-        batch if bounds is None else len(bounds) - 1, queries, length, slots,
-        heads, kv_heads, head_size, value_size, min(behind, length), min(ahead, length), call.causal,
+        batch if bounds is None else len(bounds) - 1, queries, Length(length), slots,
+        heads, kv_heads, head_size, value_size, min(behind, _FARTHEST), min(ahead, _FARTHEST), call.causal,
         call.scale, call.softcap or 0.0, torch.get_num_threads(), *kept_arguments,
     )  # fmt: skip
     return output
@@ -108,6 +110,6 @@ def store(call: Store) -> None:
             call.value_ring.stride(),
             value.shape[3],
         )
-    native.kernels.store(
-        native.DTYPES[key.dtype], batch, tokens, heads, int(call.start), call.key_ring.shape[1], *arguments
+    native.launch(
+        native.kernels.store, native.DTYPES[key.dtype], batch, tokens, heads, Length(call.start), call.key_ring.shape[1], *arguments
     )

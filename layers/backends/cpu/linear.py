@@ -51,8 +51,8 @@ def _project(
         if not (gated and outputs):
             outputs.append(x.new_empty((*tokens, width)))
         parts += weight.data_ptr(), address(bias), outputs[-1].data_ptr(), width
-    native.kernels.project(
-        *_rows(x, depth, norm_weight, epsilon), DTYPES[weights[0].dtype], gated, address(residual),
+    native.launch(
+        native.kernels.project, *_rows(x, depth, norm_weight, epsilon), DTYPES[weights[0].dtype], gated, address(residual),
         torch.get_num_threads(), *parts,
     )  # fmt: skip
     return outputs
@@ -82,7 +82,7 @@ def norm_refusal(call: Normalization) -> str | None:
 def normalize(call: Normalization) -> Tensor:
     x, weight = call.input.contiguous(), call.weight.contiguous()
     output = x.new_empty(x.shape)
-    native.kernels.normalize(
-        *_rows(x, x.shape[-1], weight, call.epsilon), output.data_ptr(), torch.get_num_threads()
+    native.launch(
+        native.kernels.normalize, *_rows(x, x.shape[-1], weight, call.epsilon), output.data_ptr(), torch.get_num_threads()
     )
     return output

@@ -2,12 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from layers.backends.tracing import PLAIN_TYPES, constant_in_graphs, raw_memory_refusal
+from layers.backends.tracing import PLAIN_TYPES, current_mode, constant_in_graphs, raw_memory_refusal
 
 try:
     import layers.backends.cpu._kernels as kernels
@@ -16,7 +17,7 @@ except ImportError as error:
 else:
     LOAD_ERROR = None
 
-__all__ = ["DTYPES", "LOAD_ERROR", "address", "adjacent_channels", "kernels", "refusal"]
+__all__ = ["DTYPES", "LOAD_ERROR", "address", "adjacent_channels", "kernels", "launch", "refusal"]
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -51,6 +52,12 @@ def refusal(tensors: Iterable[Tensor | None], *, differentiable: bool = False) -
         if recording and tensor.requires_grad:
             return "it has no backward"
     return raw_memory_refusal()
+
+
+def launch(kernel: Callable[..., None], *arguments: Any) -> None:
+    if torch._C._len_torch_dispatch_stack():  # only a `Recording` gets past `refusal`
+        current_mode().add(kernel, arguments)
+    kernel(*arguments)
 
 
 def address(tensor: Tensor | None) -> int | None:

@@ -9,20 +9,21 @@ from layers.backends.rotation_op import operand_refusal, with_autograd
 
 
 def refusal(call: Rotation) -> str | None:
-    if call.positions is not None and not call.covered:
+    if call.covered:  # the table is the module's own, plain float32, on the device of the operands
+        return native.refusal(call[:2], differentiable=True) or operand_refusal(call)
+    if call.positions is not None:
         return "the positions are not known to lie in the table"
-    tensors = call.query, call.key, call.cos, call.sin
-    return native.refusal(tensors, differentiable=True) or operand_refusal(call)
+    return native.refusal((call.query, call.key, call.cos, call.sin), differentiable=True) or operand_refusal(call)
 
 
 def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
     query, key, head_size, interleaved, inplace, cos, sin, positions, _, _ = call
     if positions is None:
         cos, sin = cos.float().contiguous(), sin.float().contiguous()
-        *angles, rotary_dim = cos.shape
+        angles, lookup = cos.shape[:-1], None
     else:
         positions = positions.contiguous()
-        angles, rotary_dim = list(positions.shape), cos.shape[1]
+        angles, lookup = positions.shape, positions.data_ptr()
     axes, tokens = len(angles), angles[-1]
     batch = query.shape[0] if axes == 2 else 1
 
@@ -33,18 +34,13 @@ def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
         output = operand if inplace else torch.empty_like(operand, memory_format=torch.contiguous_format)
         head_stride = strides[axes] if len(strides) > axes + 1 else head_size
         heads = operand.numel() // (batch * tokens * head_size)
-        arguments += (
-            operand.data_ptr(),
-            (strides[0], strides[axes - 1], head_stride),
-            output.data_ptr(),
-            heads,
-        )
+        arguments += operand.data_ptr(), (strides[0], strides[axes - 1], head_stride), output.data_ptr(), heads
         inputs.append(operand)
         outputs.append(output)
 
-    native.kernels.rotate(
-        native.DTYPES[query.dtype], cos.data_ptr(), sin.data_ptr(), native.address(positions),
-        batch, tokens, tokens if angles[0] == batch else 0, head_size, rotary_dim, interleaved,
+    native.launch(
+        native.kernels.rotate, native.DTYPES[query.dtype], cos.data_ptr(), sin.data_ptr(), lookup,
+        batch, tokens, tokens if angles[0] == batch else 0, head_size, cos.shape[-1], interleaved,
         torch.get_num_threads(), *arguments,
     )  # fmt: skip
     return outputs[0], None if key is None else outputs[1]

@@ -93,7 +93,7 @@ def test_a_cache_of_the_caller_passes_between_models(family, configured):
 @torch.no_grad()
 def test_decode_appends_in_place():
     model, ids = patch(small_model("qwen2")), padded_batch(30)[0]
-    cache = model(ids).cache
+    cache = model(ids[:, :1], cache=model(ids).cache).cache
     before = [layer.keys.untyped_storage().data_ptr() for layer in cache.layers]
     model(ids[:, :1], cache=cache)
     assert [layer.keys.untyped_storage().data_ptr() for layer in cache.layers] == before
