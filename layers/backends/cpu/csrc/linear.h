@@ -20,7 +20,9 @@ struct Projector {
     const Index depth = call.input.width;
     const Stored weight{part.weight + first * depth * T::size, depth * T::size};
     const Floats output{product, ROW_STRIDE, 1};
-    if (rows <= FEW_ROWS) {
+    if (rows == 1) {
+      for (Index i = 0; i < count; i++) product[i] = dot<T>(input.data, weight.at(i), depth);
+    } else if (rows <= FEW_ROWS) {
       dot_products<T>(input, weight, output, rows, count, depth);
     } else {
       for (Index k = 0; k < depth; k += DEPTH_CHUNK) {

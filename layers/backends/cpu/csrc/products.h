@@ -4,7 +4,7 @@ constexpr int TILE_ROWS = 6;
 constexpr int TILE_VECTORS = REGISTERS / 8;
 constexpr Index PANEL = TILE_VECTORS * LANES;
 // How far to read ahead in memory that is streamed once.
-constexpr Index LOOKAHEAD_BYTES = 4096;
+constexpr Index LOOKAHEAD_BYTES = 8192;
 
 // A float matrix in scratch memory, with strides in elements.
 struct Floats {
@@ -25,6 +25,12 @@ struct Stored {
 
 inline Stored panel_at(const float* data) { return {reinterpret_cast<const char*>(data), PANEL * 4}; }
 
+// Memory streams fastest when it is asked for in order of address.
+template <Index bytes>
+INLINE void prefetch(const char* from) {
+  UNROLL for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
+}
+
 // Calls body(constant) with min(count, most) known at compile time.
 template <int most, class Body>
 INLINE void with_count(Index count, Body body) {
@@ -34,7 +40,7 @@ INLINE void with_count(Index count, Body body) {
   body(std::integral_constant<int, most>{});
 }
 
-template <class T, int rows, int vectors, bool prefetch>
+template <class T, int rows, int vectors, bool streaming>
 void multiply_tile(Floats a, Stored b, Floats c, Index depth, bool accumulate, Index lookahead) {
   Vec sums[rows][vectors];
   UNROLL for (int r = 0; r < rows; r++) {
@@ -42,11 +48,8 @@ void multiply_tile(Floats a, Stored b, Floats c, Index depth, bool accumulate, I
   }
   for (Index k = 0; k < depth; k++) {
     Vec right[vectors];
-    UNROLL for (int v = 0; v < vectors; v++) {
-      const char* from = b.at(k) + v * LANES * T::size;
-      if (prefetch && v * LANES * T::size % 64 == 0) __builtin_prefetch(from + lookahead);
-      right[v] = T::load(from);
-    }
+    if (streaming) prefetch<vectors * LANES * T::size>(b.at(k) + lookahead);
+    UNROLL for (int v = 0; v < vectors; v++) right[v] = T::load(b.at(k) + v * LANES * T::size);
     UNROLL for (int r = 0; r < rows; r++) {
       const Vec left = splat(*a.at(r, k));
       UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += left * right[v];
@@ -58,11 +61,11 @@ void multiply_tile(Floats a, Stored b, Floats c, Index depth, bool accumulate, I
 }
 
 // c[rows, vectors * LANES] (+)= a[rows, depth] @ b[depth, vectors * LANES]
-template <class T, int vectors = TILE_VECTORS, bool prefetch = false>
+template <class T, int vectors = TILE_VECTORS, bool streaming = false>
 void multiply(Floats a, Stored b, Floats c, Index rows, Index depth, bool accumulate, Index lookahead = 0) {
   for (Index r = 0; r < rows; r += TILE_ROWS) {
     with_count<TILE_ROWS>(rows - r, [&](auto count) {
-      multiply_tile<T, count.value, vectors, prefetch>(a.from(r), b, c.from(r), depth, accumulate, lookahead);
+      multiply_tile<T, count.value, vectors, streaming>(a.from(r), b, c.from(r), depth, accumulate, lookahead);
     });
   }
 }
@@ -78,10 +81,8 @@ INLINE void dot_tile(Floats a, Stored b, Floats c, Index depth, Index lookahead)
   };
   Index k = 0;
   for (; k + LANES <= depth; k += LANES) {
-    add(k, [&](const char* row) __attribute__((always_inline)) {
-      __builtin_prefetch(row + k * T::size + lookahead);
-      return T::load(row + k * T::size);
-    });
+    prefetch<columns * LANES * T::size>(b.data + k * columns * T::size + lookahead);
+    add(k, [&](const char* row) __attribute__((always_inline)) { return T::load(row + k * T::size); });
   }
   if (k < depth) {
     Vec tails[columns];
@@ -92,6 +93,19 @@ INLINE void dot_tile(Floats a, Stored b, Floats c, Index depth, Index lookahead)
   float totals[round_up(rows * columns, LANES)];
   sum_each(sums, totals);
   UNROLL for (int r = 0; r < rows; r++) std::memcpy(c.at(r), totals + r * columns, columns * 4);
+}
+
+// One row at a time is the order in which the matrix lies in memory.
+template <class T>
+INLINE float dot(const float* a, const char* b, Index depth) {
+  Vec sums[4] = {};
+  Index k = 0;
+  for (; k + 4 * LANES <= depth; k += 4 * LANES) {
+    prefetch<4 * LANES * T::size>(b + k * T::size + LOOKAHEAD_BYTES);
+    UNROLL for (int i = 0; i < 4; i++) sums[i] += vec(a + k + i * LANES) * T::load(b + (k + i * LANES) * T::size);
+  }
+  for (; k < depth; k += LANES) sums[0] += vec(a + k) * load<T>(b, k, depth);
+  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
 // c[rows, columns] = a[rows, depth] @ b[columns, depth].T, for few rows, reading b once as it lies.
