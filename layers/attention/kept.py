@@ -7,7 +7,7 @@ from layers.backends.calls import Kept, Keys
 
 
 def _pick(key: Tensor, value: Tensor, mask: Tensor | None, ranks: Tensor, ends: Tensor | int) -> Kept:
-    """The real tokens of the given `ranks`, `[B, n]`, counted from 0; none where that is not before `ends`."""
+    """The real tokens of the given `ranks`, `[B, n]`, counted from 0, if they lie before `ends`."""
     positions = ranks if mask is None else torch.searchsorted(mask.cumsum(dim=1), ranks + 1)
     found = (ranks >= 0) & (positions < ends)
     rows, tokens = torch.arange(key.shape[0], device=key.device)[:, None], positions.where(found, 0)

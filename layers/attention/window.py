@@ -130,7 +130,8 @@ class SlidingWindowAttention(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"num_heads={self.num_heads}, head_size={self.head_size}, window={self.window}, num_kv_heads={self.num_kv_heads}"
+        names = "num_heads", "head_size", "window", "num_kv_heads"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _kept_count(self) -> int:
         return 0 if self.window is None else self.keep_first

@@ -14,7 +14,7 @@ def shifted_positions(positions: Tensor, offsets: Tensor | None) -> Tensor:
     if positions.dim() not in (1, 2):
         raise ValueError(f"positions must have shape [T] or [B, S], got {list(positions.shape)}")
     if offsets is None:
-        return positions.long()
+        return positions if positions.dtype is torch.int64 else positions.long()
     checks.integer_tensor("offsets", offsets)
     sizes = zip(offsets.shape[::-1], positions.shape[::-1], strict=False)
     if offsets.dim() > positions.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
@@ -51,26 +51,22 @@ def check_rows(cos: Tensor, sin: Tensor, rotary_dim: int) -> Sequence[int]:
 
 def check_operands(
     query: Tensor, key: Tensor | None, tokens: Sequence[int], head_size: int, device: torch.device
-) -> None:
-    batch = _check_operand("query", query, tokens, head_size, device)
-    if key is not None and _check_operand("key", key, tokens, head_size, device) != batch:
-        raise ValueError(f"key must have the query's batch size {batch}, got shape {list(key.shape)}")
-
-
-def _check_operand(name: str, x: Tensor, tokens: Sequence[int], head_size: int, device: torch.device) -> int:
-    checks.float_tensor(name, x)
-    shape, axes = x.shape, len(tokens)
-    if len(shape) == axes + 1:
-        fits = shape[-1] % head_size == 0
-    else:
-        fits = len(shape) == axes + 2 and shape[-1] == head_size
-    # One row of positions may serve a whole batch.
-    if not (fits and shape[axes - 1] == tokens[-1] and (shape[0] == tokens[0] or tokens[0] == 1)):
-        lead = ", ".join(map(str, tokens))
-        raise ValueError(
-            f"{name} must have shape [{lead}, heads * {head_size}] or [{lead}, heads, {head_size}] "
-            f"for positions of shape [{lead}], got {list(shape)}"
-        )
-    if x.device != device:
-        raise ValueError(f"{name} is on {x.device}, but the rotary angles are on {device}")
-    return shape[0]
+) -> int:
+    """Gives the size of the first axis."""
+    axes, batch = len(tokens), tokens[0]
+    for name, x in (("query", query),) if key is None else (("query", query), ("key", key)):
+        checks.float_tensor(name, x)
+        shape = x.shape
+        extra = len(shape) - axes
+        fits = shape[-1] == head_size if extra == 2 else extra == 1 and shape[-1] % head_size == 0
+        if fits and batch == 1 and name == "query":
+            batch = shape[0]  # one row of positions may serve a whole batch
+        if not (fits and shape[0] == batch and shape[axes - 1] == tokens[-1]):
+            lead = ", ".join(map(str, [batch, tokens[-1]][-axes:]))
+            raise ValueError(
+                f"{name} must have shape [{lead}, heads * {head_size}] or [{lead}, heads, {head_size}] "
+                f"for positions of shape {list(tokens)}, got {list(shape)}"
+            )
+        if x.device != device:
+            raise ValueError(f"{name} is on {x.device}, but the rotary angles are on {device}")
+    return batch

@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers import backends
+from layers import backends, checks
 from layers.backends.calls import Rotation
+from layers.backends.cpu.rotary import rotate_token
 from layers.rotary.arguments import check_operands, highest_position, shifted_positions
 from layers.rotary.table import RotaryBase
 
 FIRST_ROWS = 1024
 CHEAP_ROWS = 8192  # any call may grow the table this far
 ROW_CAP = 65536
+_ONE_TOKEN = ((1,), (1, 1))
+_CPU = torch.device("cpu")
 
 
 class AscendRotaryEmbedding(RotaryBase):
@@ -47,6 +50,9 @@ class AscendRotaryEmbedding(RotaryBase):
         `positions` is `[T]` or `[B, S]`. `query` and `key` add `[N * D]` or `[N, D]` to that, and come
         back in the shape and dtype given.
         """
+        plain = offsets is None and is_neox_style_override is None and not inplace
+        if plain and key is not None and (turned := self._rotate_token(positions, query, key)):
+            return turned
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         return backends.run(call, self.backend)
 
@@ -63,6 +69,24 @@ class AscendRotaryEmbedding(RotaryBase):
         """Names the operator that `forward` would use, and why each faster one is passed over."""
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         return backends.explain(call, self.backend)
+
+    def _rotate_token(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor] | None:
+        """A short way to the native kernel for a decode step on the CPU; None for any other call."""
+        if (
+            type(positions) is not Tensor
+            or positions.dtype is not torch.int64
+            or not checks.readable(positions)
+        ):
+            return None
+        tokens, (cos, sin, _) = positions.shape, self._table
+        if tokens not in _ONE_TOKEN or self.backend not in (None, "cpu") or not cos.is_cpu:
+            return None
+        row = int(positions)
+        if not (0 <= row < cos.shape[0] and cos.dtype is sin.dtype is torch.float32 and self._is_steady(row)):
+            return None
+        if check_operands(query, key, tokens, self.head_size, _CPU) != 1:
+            return None
+        return rotate_token(query, key, cos, sin, row, self.head_size, not self.is_neox_style)
 
     def _plan(
         self,

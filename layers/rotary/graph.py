@@ -44,10 +44,10 @@ class TorchairRotaryEmbedding(RotaryBase):
     and a position outside it is computed in the graph, never clamped or wrapped.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _set_up(self, init_cache: bool) -> None:
         self._previous = _PreviousRows()
-        self._exported_rows: tuple[Tensor, Tensor] | None = None
+        self._exported_rows: tuple[Tensor, Tensor] | None = None  # an export puts this back when it ends
+        super()._set_up(init_cache)
 
     def forward(
         self,

@@ -62,6 +62,9 @@ class RotaryBase(nn.Module):
         self._frequencies, self.amplitude = self._scaling.spectrum(
             torch.ones((), dtype=torch.long, device="cpu")
         )
+        self._set_up(init_cache)
+
+    def _set_up(self, init_cache: bool) -> None:
         self._full_cache: Tensor | None = None
         for name in ("cos", "sin", "inv_freq"):
             self.register_buffer(name, None, persistent=False)

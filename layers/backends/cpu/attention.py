@@ -76,8 +76,9 @@ def _launch(call: Attention) -> Tensor:
         kept_arguments = [positions.shape[1], *pointers, positions.data_ptr()]
 
     native.launch(
-        native.kernels.attend, native.DTYPES[query.dtype], query.data_ptr(), query_strides, key.data_ptr(), key_strides,
-        value.data_ptr(), value_strides, output.data_ptr(), address(mask), address(sinks), address(bounds),
+        native.kernels.attend, native.DTYPES[query.dtype],
+        query.data_ptr(), query_strides, key.data_ptr(), key_strides, value.data_ptr(), value_strides,
+        output.data_ptr(), address(mask), address(sinks), address(bounds),
         batch if bounds is None else len(bounds) - 1, queries, Length(length), slots,
         heads, kv_heads, head_size, value_size, min(behind, _FARTHEST), min(ahead, _FARTHEST), call.causal,
         call.scale, call.softcap or 0.0, torch.get_num_threads(), *kept_arguments,
@@ -111,5 +112,12 @@ def store(call: Store) -> None:
             value.shape[3],
         )
     native.launch(
-        native.kernels.store, native.DTYPES[key.dtype], batch, tokens, heads, Length(call.start), call.key_ring.shape[1], *arguments
+        native.kernels.store,
+        native.DTYPES[key.dtype],
+        batch,
+        tokens,
+        heads,
+        Length(call.start),
+        call.key_ring.shape[1],
+        *arguments,
     )

@@ -52,8 +52,8 @@ def _project(
             outputs.append(x.new_empty((*tokens, width)))
         parts += weight.data_ptr(), address(bias), outputs[-1].data_ptr(), width
     native.launch(
-        native.kernels.project, *_rows(x, depth, norm_weight, epsilon), DTYPES[weights[0].dtype], gated, address(residual),
-        torch.get_num_threads(), *parts,
+        native.kernels.project, *_rows(x, depth, norm_weight, epsilon), DTYPES[weights[0].dtype],
+        gated, address(residual), torch.get_num_threads(), *parts,
     )  # fmt: skip
     return outputs
 
@@ -83,6 +83,9 @@ def normalize(call: Normalization) -> Tensor:
     x, weight = call.input.contiguous(), call.weight.contiguous()
     output = x.new_empty(x.shape)
     native.launch(
-        native.kernels.normalize, *_rows(x, x.shape[-1], weight, call.epsilon), output.data_ptr(), torch.get_num_threads()
+        native.kernels.normalize,
+        *_rows(x, x.shape[-1], weight, call.epsilon),
+        output.data_ptr(),
+        torch.get_num_threads(),
     )
     return output

@@ -30,7 +30,9 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket not in _ALLOCATIONS and (func._schema.is_mutable or not _is_view(result, args)):
+        if func.overloadpacket not in _ALLOCATIONS and (
+            func._schema.is_mutable or not _is_view(result, args)
+        ):
             self.complete = False
         self._tensors.append(result)
         return result

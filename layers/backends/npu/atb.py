@@ -89,7 +89,7 @@ def refusal(call: Rotation) -> str | None:
         return "the frequencies change with the length"
     query_heads, key_heads = head_counts(call)
     if query_heads % key_heads or key_heads * size % 16:
-        return f"{query_heads} query heads must be a multiple of {key_heads} key heads, and {key_heads} * {size} of 16"
+        return f"{query_heads} heads must be a multiple of {key_heads}, and {key_heads} * {size} of 16"
     if call.table.dtype not in (dtype, torch.float32, torch.float64):
         return f"cos_sin_cache is {call.table.dtype}, but the query is {dtype}"
     finding, highest = _finding(call), int(call.positions.max())

@@ -168,9 +168,9 @@ def fusion_refusal(call: Attention) -> str | None:
         return reason
     if torch.compiler.is_compiling():
         return "it is for eager mode only"
-    size, value_size = _sizes(call)
-    if size != value_size or size > 768 or call.query.shape[2] > 256:
-        return f"it takes up to 256 heads of one size up to 768, not {call.query.shape[2]} of {size} and {value_size}"
+    (size, value_size), heads = _sizes(call), call.query.shape[2]
+    if size != value_size or size > 768 or heads > 256:
+        return f"it takes up to 256 heads of one size up to 768, not {heads} of {size} and {value_size}"
     _, keys = packing.sequence_lengths(call)
     if max(keys) > 10**6 if call.bounds is None else len(keys) > 1000 or sum(keys) > 10**6:
         return "it takes at most a million tokens in a row, and 1,000 packed sequences"

@@ -79,7 +79,8 @@ def fused_refusal(call: Rotation) -> str | None:
         return f"it turns {'at most 1024' if chip == '950' else '64 or 128'} channels, not {size}"
     need, room = unified_buffer_need(heads, size, dtype), UNIFIED_BUFFER_BYTES[chip]
     if need > room:
-        return f"{heads} heads in {str(dtype).removeprefix('torch.')} need {need:,} bytes of {room:,} in the Unified Buffer"
+        name = str(dtype).removeprefix("torch.")
+        return f"{heads} heads in {name} need {need:,} bytes of {room:,} in the Unified Buffer"
     if heads > _MOST_FUSED_HEADS:
         return f"it takes at most {_MOST_FUSED_HEADS} heads, not {heads}"
     return None

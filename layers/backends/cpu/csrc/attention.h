@@ -15,7 +15,8 @@ inline std::vector<Tile> cut_into_tiles(const Attention& call) {
         const Index rows = std::min(QUERY_ROWS, end * group - row);
         const Index key_begin = std::max(begin, row / group - call.behind);
         const Index key_end = std::min(end, (row + rows - 1) / group + call.ahead + 1);
-        tiles.push_back({sequence, call.bounds ? 0 : sequence, kv_head, group, row, rows, key_begin, key_end, true});
+        tiles.push_back(
+            {sequence, call.bounds ? 0 : sequence, kv_head, group, row, rows, key_begin, key_end, true});
       }
     }
   }
@@ -37,7 +38,8 @@ void walk_keys(const Attention& call, const Tile& tile, Softmax softmax) {
       count = std::find(real, real + count, false) - real;
     }
     if (count > 0) {
-      softmax.absorb({rows_from(call.key, tile.batch, slot), rows_from(call.value, tile.batch, slot), position, count, false});
+      softmax.absorb({rows_from(call.key, tile.batch, slot), rows_from(call.value, tile.batch, slot),
+                      position, count, false});
     }
     position += std::max<Index>(count, 1);
   }
@@ -46,8 +48,10 @@ void walk_keys(const Attention& call, const Tile& tile, Softmax softmax) {
     const Index* positions = call.kept_positions + tile.sequence * call.kept;
     for (Index k = 0, count; k < call.kept && positions[k] >= 0; k += count) {
       count = 1;
-      while (count < KEY_BLOCK && k + count < call.kept && positions[k + count] == positions[k] + count) count++;
-      softmax.absorb({rows_from(call.kept_key, tile.sequence, k), rows_from(call.kept_value, tile.sequence, k), positions[k], count, true});
+      while (count < KEY_BLOCK && k + count < call.kept && positions[k + count] == positions[k] + count)
+        count++;
+      softmax.absorb({rows_from(call.kept_key, tile.sequence, k),
+                      rows_from(call.kept_value, tile.sequence, k), positions[k], count, true});
     }
   }
   softmax.finish();
@@ -121,7 +125,8 @@ void attend_as(const Attention& call) {
     }
   });
   for (Index i = 0; splits > 1 && i < count; i++) {
-    for (Index split = 1; split < splits; split++) merge(tiles[i], totals_at(i * splits), totals_at(i * splits + split));
+    for (Index split = 1; split < splits; split++)
+      merge(tiles[i], totals_at(i * splits), totals_at(i * splits + split));
     write_output<T>(call, tiles[i], totals_at(i * splits));
   }
 }

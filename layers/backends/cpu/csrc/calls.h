@@ -55,7 +55,7 @@ struct Attention {
   const Index* bounds;      // [sequences + 1] if batch row 0 packs them all, or null
   Index sequences, queries, length, slots;
   Index heads, kv_heads, head_size, value_size;
-  Index behind, ahead;   // the query at p sees keys p - behind to p + ahead
+  Index behind, ahead;  // the query at p sees keys p - behind to p + ahead
   bool causal;
   float scale, softcap;  // a cap of 0 is none
   int threads;

@@ -1,9 +1,9 @@
 // Linear layers over weights of any dtype, with the norm before them and the gate or residual after.
 
-constexpr Index FEW_ROWS = 16;     // up to here, transposing the weights costs more than it saves
-constexpr Index ROW_CHUNK = 516;   // rows converted at a time; a multiple of TILE_ROWS
+constexpr Index FEW_ROWS = 16;               // up to here, transposing the weights costs more than it saves
+constexpr Index ROW_CHUNK = 516;             // rows converted at a time; a multiple of TILE_ROWS
 constexpr Index DEPTH_CHUNK = 8192 / PANEL;  // a packed panel of this depth fits the first cache
-constexpr Index STRIP = 16;        // outputs in one unit of work when the rows are few
+constexpr Index STRIP = 16;                  // outputs in one unit of work when the rows are few
 
 // One worker's view of a chunk of rows, which it multiplies by one strip of outputs at a time.
 template <class T>
@@ -80,11 +80,13 @@ void project_rows(const Projection& call, Index first_row, Index rows) {
   in_parallel(threads, [&](Worker worker) {
     const Floats input{memory + threads * own_size + (shared ? 0 : worker.id * stride), stride, 1};
     const Worker loader = shared ? worker : Worker{0, 1};
-    for (Index r = loader.begin(rows); r < loader.end(rows); r++) load_row(call.input, first_row + r, input.at(r));
+    for (Index r = loader.begin(rows); r < loader.end(rows); r++)
+      load_row(call.input, first_row + r, input.at(r));
     loader.wait_for_team();
 
     float* own = memory + worker.id * own_size;
-    const Projector<T> projector{call, input, first_row, rows, own + 2 * product_size, {own, own + product_size}};
+    const Projector<T> projector{
+        call, input, first_row, rows, own + 2 * product_size, {own, own + product_size}};
     if (rows <= FEW_ROWS) {  // bound by memory, which streams best in one long run per worker
       for (Index strip = worker.begin(strips); strip < worker.end(strips); strip++) projector.run(strip);
     } else {

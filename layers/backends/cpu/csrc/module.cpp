@@ -21,7 +21,8 @@ std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
 #ifdef __x86_64__
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
     found.push_back(&avx512_kernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_kernels);
@@ -82,8 +83,9 @@ class Arguments {
 };
 
 Rotation read_rotation(Arguments& in) {
-  Rotation call{in.dtype(), {}, in.address(), in.address(), in.optional<Index>(), in.integer(), in.integer(),
-                in.integer(), in.integer(), in.integer(), in.flag(), in.threads()};
+  Rotation call{in.dtype(),           {},           in.address(), in.address(),
+                in.optional<Index>(), in.integer(), in.integer(), in.integer(),
+                in.integer(),         in.integer(), in.flag(),    in.threads()};
   for (Rotation::Operand& operand : call.operands) {
     if (!in.done()) operand = {in.heads(call.dtype), in.address(), in.integer()};
   }
@@ -92,11 +94,28 @@ Rotation read_rotation(Arguments& in) {
 
 Attention read_attention(Arguments& in) {
   const Dtype dtype = in.dtype();
-  Attention call{dtype, in.heads(dtype), in.heads(dtype), in.heads(dtype), in.address(),
-                 in.optional<bool>(), in.optional<float>(), in.optional<Index>(),
-                 in.integer(), in.integer(), in.integer(), in.integer(),
-                 in.integer(), in.integer(), in.integer(), in.integer(),
-                 in.integer(), in.integer(), in.flag(), in.real(), in.real(), in.threads()};
+  Attention call{dtype,
+                 in.heads(dtype),
+                 in.heads(dtype),
+                 in.heads(dtype),
+                 in.address(),
+                 in.optional<bool>(),
+                 in.optional<float>(),
+                 in.optional<Index>(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.integer(),
+                 in.flag(),
+                 in.real(),
+                 in.real(),
+                 in.threads()};
   if (!in.done()) {
     call.kept = in.integer();
     for (Heads* heads : {&call.kept_query, &call.kept_key, &call.kept_value}) *heads = in.heads(dtype);
@@ -134,7 +153,8 @@ void run(const Store& call) {
     for (Index b = 0; b < call.batch; b++) {
       for (Index t = 0; t < call.tokens; t++) {
         const Index slot = (call.start + t) % call.slots, bytes = call.channels[i] * size_of(call.dtype);
-        for (Index h = 0; h < call.heads; h++) std::memmove(call.ring[i].at(b, slot, h), call.source[i].at(b, t, h), bytes);
+        for (Index h = 0; h < call.heads; h++)
+          std::memmove(call.ring[i].at(b, slot, h), call.source[i].at(b, t, h), bytes);
       }
     }
   }
@@ -176,7 +196,8 @@ PyObject* use_instruction_set(PyObject*, PyObject* name) {
 
 template <auto read_call>
 PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry<read_call>)), METH_FASTCALL, nullptr};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry<read_call>)), METH_FASTCALL,
+          nullptr};
 }
 
 PyMethodDef methods[] = {
@@ -186,7 +207,8 @@ PyMethodDef methods[] = {
     method<read_projection>("project"),
     method<read_normalization>("normalize"),
     {"instruction_set", instruction_set, METH_NOARGS, "The name of the instruction set in use."},
-    {"use_instruction_set", use_instruction_set, METH_O, "Switches to a set, for tests; False if the CPU lacks it."},
+    {"use_instruction_set", use_instruction_set, METH_O,
+     "Switches to a set, for tests; False if the CPU lacks it."},
     {},
 };
 

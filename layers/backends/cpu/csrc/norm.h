@@ -3,9 +3,8 @@
 // Row `r` of the input as floats in scratch memory, normalized if the call asks for it.
 inline void load_row(const Rows& input, Index r, float* row) {
   const Index width = input.width;
-  with_type(input.dtype, [&](auto type) {
-    widen<decltype(type)>(row, input.data + r * width * type.size, width);
-  });
+  with_type(input.dtype,
+            [&](auto type) { widen<decltype(type)>(row, input.data + r * width * type.size, width); });
   if (!input.norm_weight) return;
   Vec squares{};
   for (Index i = 0; i < width; i += LANES) squares += vec(row + i) * vec(row + i);

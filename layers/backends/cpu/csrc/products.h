@@ -65,7 +65,8 @@ template <class T, int vectors = TILE_VECTORS, bool streaming = false>
 void multiply(Floats a, Stored b, Floats c, Index rows, Index depth, bool accumulate, Index lookahead = 0) {
   for (Index r = 0; r < rows; r += TILE_ROWS) {
     with_count<TILE_ROWS>(rows - r, [&](auto count) {
-      multiply_tile<T, count.value, vectors, streaming>(a.from(r), b, c.from(r), depth, accumulate, lookahead);
+      multiply_tile<T, count.value, vectors, streaming>(a.from(r), b, c.from(r), depth, accumulate,
+                                                        lookahead);
     });
   }
 }
@@ -102,7 +103,8 @@ INLINE float dot(const float* a, const char* b, Index depth) {
   Index k = 0;
   for (; k + 4 * LANES <= depth; k += 4 * LANES) {
     prefetch<4 * LANES * T::size>(b + k * T::size + LOOKAHEAD_BYTES);
-    UNROLL for (int i = 0; i < 4; i++) sums[i] += vec(a + k + i * LANES) * T::load(b + (k + i * LANES) * T::size);
+    UNROLL for (int i = 0; i < 4; i++) sums[i] +=
+        vec(a + k + i * LANES) * T::load(b + (k + i * LANES) * T::size);
   }
   for (; k < depth; k += LANES) sums[0] += vec(a + k) * load<T>(b, k, depth);
   return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));

@@ -33,9 +33,13 @@ struct Totals {
   float *peak, *sum;
   Floats values;
 
-  static Index size(const Attention& call, Index rows) { return 2 * QUERY_ROWS + rows * round_up(call.value_size, 16); }
+  static Index size(const Attention& call, Index rows) {
+    return 2 * QUERY_ROWS + rows * round_up(call.value_size, 16);
+  }
   Totals(const Attention& call, float* memory)
-      : peak(memory), sum(memory + QUERY_ROWS), values{memory + 2 * QUERY_ROWS, round_up(call.value_size, 16), 1} {}
+      : peak(memory),
+        sum(memory + QUERY_ROWS),
+        values{memory + 2 * QUERY_ROWS, round_up(call.value_size, 16), 1} {}
 
   void clear() const {
     std::fill_n(peak, QUERY_ROWS, NO_PEAK);
@@ -52,10 +56,14 @@ inline void scale_scores(const Attention& call, float* scores, Index count) {
 }
 
 // Hides scores[r, j] wherever the row `first_row + r` may not see key j of the block.
-inline void hide_scores(const Attention& call, Index group, Index first_row, Index rows, const KeyBlock& block, Floats scores) {
-  const auto first_row_at = [&](Index position) { return std::clamp<Index>(position * group - first_row, 0, rows); };
+inline void hide_scores(const Attention& call, Index group, Index first_row, Index rows,
+                        const KeyBlock& block, Floats scores) {
+  const auto first_row_at = [&](Index position) {
+    return std::clamp<Index>(position * group - first_row, 0, rows);
+  };
   const Index last = block.position + block.count - 1;
-  const bool inside = first_row_at(last - call.ahead) == 0 && first_row_at(block.position + call.behind + 1) == rows;
+  const bool inside =
+      first_row_at(last - call.ahead) == 0 && first_row_at(block.position + call.behind + 1) == rows;
   if (inside && !block.kept) return;
   for (Index j = 0; j < block.count; j++) {
     const auto hide = [&](Index from, Index to) {
@@ -86,13 +94,17 @@ struct FewRows {
   Floats scores, queries;
 
   FewRows(const Attention& call, const Tile& tile, Totals totals, float* memory)
-      : call(call), tile(tile), totals(totals), scores{memory, KEY_BLOCK, 1},
+      : call(call),
+        tile(tile),
+        totals(totals),
+        scores{memory, KEY_BLOCK, 1},
         queries{scores.at(QUERY_ROWS), round_up(call.head_size, 16), 1} {
     std::fill_n(totals.values.data, tile.rows * totals.values.row, 0.0f);
   }
 
   void load_queries(const Heads& source) {
-    for (Index r = 0; r < tile.rows; r++) widen<T>(queries.at(r), tile.row_of(call, source, r), call.head_size);
+    for (Index r = 0; r < tile.rows; r++)
+      widen<T>(queries.at(r), tile.row_of(call, source, r), call.head_size);
   }
 
   void absorb(const KeyBlock& block) {
@@ -124,7 +136,8 @@ struct FewRows {
     const auto channels = [&](Index i) { return Stored{block.value.data + i * T::size, stride}; };
     Index i = 0;
     for (; i + PANEL <= size; i += PANEL) {
-      multiply<T, TILE_VECTORS, true>(scores, channels(i), totals.values.from(0, i), tile.rows, block.count, true, KEY_BLOCK * stride);
+      multiply<T, TILE_VECTORS, true>(scores, channels(i), totals.values.from(0, i), tile.rows, block.count,
+                                      true, KEY_BLOCK * stride);
     }
     for (; i + LANES <= size; i += LANES) {
       multiply<T, 1>(scores, channels(i), totals.values.from(0, i), tile.rows, block.count, true);
@@ -150,9 +163,15 @@ struct ManyRows {
   float *queries, *weighted, *scores;
 
   ManyRows(const Attention& call, const Tile& tile, Totals totals, float* memory)
-      : call(call), tile(tile), totals(totals), key_size(round_up(call.head_size, 16)),
-        value_size(totals.values.row), keys{memory, key_size, 1}, values{keys.at(KEY_BLOCK), value_size, 1},
-        queries(values.at(KEY_BLOCK)), weighted(queries + QUERY_ROWS * key_size),
+      : call(call),
+        tile(tile),
+        totals(totals),
+        key_size(round_up(call.head_size, 16)),
+        value_size(totals.values.row),
+        keys{memory, key_size, 1},
+        values{keys.at(KEY_BLOCK), value_size, 1},
+        queries(values.at(KEY_BLOCK)),
+        weighted(queries + QUERY_ROWS * key_size),
         scores(weighted + QUERY_ROWS * value_size) {
     std::fill_n(weighted, QUERY_ROWS * value_size, 0.0f);
   }
@@ -170,7 +189,8 @@ struct ManyRows {
       widen<T>(values.at(j), block.value.at(j), call.value_size);
     }
     for (Index first = 0; first < tile.rows; first += PANEL) {
-      multiply<Float32>(keys, panel_at(queries + first * key_size), {scores, PANEL, 1}, block.count, call.head_size, false);
+      multiply<Float32>(keys, panel_at(queries + first * key_size), {scores, PANEL, 1}, block.count,
+                        call.head_size, false);
       scale_scores(call, scores, block.count * PANEL);
       const Index rows = std::min(PANEL, tile.rows - first);
       hide_scores(call, tile.group, tile.first_row + first, rows, block, {scores, 1, PANEL});
@@ -185,7 +205,8 @@ struct ManyRows {
     Vec peak[TILE_VECTORS], fade[TILE_VECTORS], sum[TILE_VECTORS] = {};
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] = vec(totals.peak + first + v * LANES);
     for (Index j = 0; j < count; j++) {
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] = larger(vec(weights + j * PANEL + v * LANES), peak[v]);
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] =
+          larger(vec(weights + j * PANEL + v * LANES), peak[v]);
     }
     for (Index j = 0; j < count; j++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
@@ -211,7 +232,8 @@ struct ManyRows {
         Vec block[LANES];
         UNROLL for (int k = 0; k < LANES; k++) block[k] = vec(source + (i + k) * PANEL);
         transpose(block);
-        for (Index r = first; r < std::min(tile.rows, first + LANES); r++) vec(totals.values.at(r, i)) = block[r - first];
+        for (Index r = first; r < std::min(tile.rows, first + LANES); r++)
+          vec(totals.values.at(r, i)) = block[r - first];
       }
     }
   }
