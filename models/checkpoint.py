@@ -25,7 +25,8 @@ def fp8_block_size(config: Any) -> tuple[int, int] | None:
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
     if method != "fp8" or not isinstance(block, list) or len(block) != 2:
         raise ValueError(
-            f"the checkpoint is quantized with {method or quantization!r}; only 'fp8' with a weight_block_size is supported"
+            f"the checkpoint is quantized with {method or quantization!r}; "
+            "only 'fp8' with a weight_block_size is supported"
         )
     return checks.integer("weight_block_size", block[0]), checks.integer("weight_block_size", block[1])
 

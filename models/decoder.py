@@ -70,7 +70,10 @@ class Decoder(nn.Module):
         hidden = hidden.to(self.activation_dtype(hidden))
         # Only the angles for kept tokens depend on a layer's window.
         kinds = self.windows if self.keep_first else [None] * len(self.windows)
-        angles = {kind: Angles.gather(self.rotary_emb, positions, kind, self.keep_first) for kind in dict.fromkeys(kinds)}
+        angles = {
+            kind: Angles.gather(self.rotary_emb, positions, kind, self.keep_first)
+            for kind in dict.fromkeys(kinds)
+        }
         caches: Sequence[KVCache | None] = [None] * len(kinds) if cache is None else cache._layers
 
         def run_layers() -> Tensor:

@@ -87,7 +87,7 @@ def load(
 
 
 def _settle_tie(model: CausalLM, tensors: dict[str, Tensor]) -> None:
-    """A tied checkpoint may store either matrix. If it stores two that differ, both count, as in transformers."""
+    """A tied checkpoint may store either matrix. Two that differ stay apart, as in transformers."""
     if not model.config.tie_word_embeddings:
         return
     stored = [tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors]

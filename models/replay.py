@@ -27,7 +27,10 @@ class _Snapshot:
         self._types = list(map(type, modules))
         self._modules = modules
         self._live: list[dict[str, Any]] = [
-            members for module in modules for members in (vars(module), module._modules, module._parameters) if members
+            members
+            for module in modules
+            for members in (vars(module), module._modules, module._parameters)
+            if members
         ]
         self._copies = [dict(members) for members in self._live]
         self._weights = [weight for module in modules for weight in module.parameters(recurse=False)]
@@ -55,7 +58,9 @@ class _Snapshot:
 
 
 class _RecordedStep:
-    def __init__(self, decoder: nn.Module, caches: list[KVCache], inputs: list[Tensor], run: Callable[[], Tensor]) -> None:
+    def __init__(
+        self, decoder: nn.Module, caches: list[KVCache], inputs: list[Tensor], run: Callable[[], Tensor]
+    ) -> None:
         self._length, self._inputs = caches[0].length, inputs
         self._storage = [cache._steady_storage() for cache in caches]
         with Recording() as self.recording:
@@ -113,4 +118,6 @@ class Replayer:
 
 def _is_ours(module: nn.Module) -> bool:
     kind = type(module)
-    return (kind in (nn.ModuleList, nn.Embedding) or kind.__module__.startswith(("layers.", "models."))) and is_plain(module, kind)
+    return (
+        kind in (nn.ModuleList, nn.Embedding) or kind.__module__.startswith(("layers.", "models."))
+    ) and is_plain(module, kind)

@@ -131,25 +131,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+_CONFLICTS = {
+    "--raw": (("--chat", "--system"), "it needs the chat template"),
+    "--chat": (("--json", "--check", "--batch-size"), "a chat has no list of prompts"),
+    "--check": (
+        ("--temperature", "--repetition-penalty", "--window", "--keep-first"),
+        "it compares plain greedy decoding",
+    ),
+}
+
+
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    conflicts = {
-        "--chat needs the chat template, so it cannot be used with --raw": arguments.chat and arguments.raw,
-        "--system is part of the chat template, so it cannot be used with --raw": arguments.raw
-        and arguments.system is not None,
-        "--chat cannot be used with --json, --check or --batch-size": arguments.chat
-        and (arguments.json or arguments.check or arguments.batch_size),
-        "--compile needs --rotary torchair": arguments.compile and arguments.rotary == "ascend",
-        "--check compares greedy tokens, so it cannot be used with --temperature or --repetition-penalty": arguments.check
-        and (arguments.temperature or arguments.repetition_penalty),
-        "--check cannot be used with --window or --keep-first, which transformers lacks": arguments.check
-        and (arguments.window or arguments.keep_first),
-        "--device meta holds no weights to generate with": arguments.device == "meta",
-    }
-    for message, applies in conflicts.items():
-        if applies:
-            parser.error(message)
+    for flag, (others, reason) in _CONFLICTS.items():
+        for other in others:
+            if all(getattr(arguments, name[2:].replace("-", "_")) for name in (flag, other)):
+                parser.error(f"{flag} cannot be used with {other}: {reason}")
+    if arguments.compile and arguments.rotary == "ascend":
+        parser.error("--compile needs --rotary torchair")
+    if arguments.device == "meta":
+        parser.error("--device meta holds no weights to generate with")
     arguments.rotary = arguments.rotary or ("torchair" if arguments.compile else "ascend")
     if arguments.keep_first is None:
         arguments.keep_first = DEFAULT_KEEP_FIRST if arguments.window else 0

@@ -1,6 +1,7 @@
 """An interactive conversation that keeps its cache between turns."""
 
 import contextlib
+import operator
 import signal
 import sys
 import threading
@@ -20,29 +21,29 @@ class Conversation:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._messages: list[Message] = engine.opening()
-        self._cache = self._new_cache()
+        self._cache: DecoderCache | None = None
         self._cached: list[int] = []
+        self._room = 0  # of the fixed cache that --compile needs
 
-    def _new_cache(self) -> DecoderCache:
-        engine = self._engine
-        max_length = (engine.context or 1) if engine.arguments.compile else None  # no limit under a window
-        return engine.model.new_cache(rollback=_ROLLBACK, max_length=max_length)
-
-    def _reuse_cache(self, tokens: list[int]) -> int:
-        """Rewinds to what the cache shares with `tokens`: a template may respell or drop earlier text."""
-        shared = sum(
-            takewhile(bool, (old == new for old, new in zip(self._cached, tokens[:-1], strict=False)))
+    def _cache_for(self, tokens: list[int]) -> DecoderCache:
+        """Rewound to what it shares with `tokens`, since a template may respell or drop earlier text."""
+        arguments, needed = self._engine.arguments, len(tokens) + self._engine.budget(len(tokens))
+        fills_up = arguments.compile and not arguments.window
+        if self._cache is not None and not (fills_up and needed > self._room):
+            shared = sum(takewhile(bool, map(operator.eq, self._cached, tokens[:-1])))
+            with contextlib.suppress(ValueError):  # too far back for a window
+                self._cache.rewind(self._cache.length - shared)
+                return self._cache
+        self._room = 2 << needed.bit_length()
+        return self._engine.model.new_cache(
+            rollback=_ROLLBACK, max_length=self._room if arguments.compile else None
         )
-        try:
-            self._cache.rewind(self._cache.length - shared)
-        except ValueError:
-            self._cache, shared = self._new_cache(), 0
-        return shared
 
     def reply(self, prompt: str, show: Callable[[str], None], interrupted: Callable[[], bool]) -> str:
         """Gives a line of statistics."""
         tokens = self._engine.encode(prompt, self._messages)
-        reused = self._reuse_cache(tokens)
+        self._cache = self._cache_for(tokens)
+        reused = self._cache.length
         (answer,) = self._engine.answer([tokens[reused:]], show, self._cache, interrupted)
         self._cached = (tokens + answer.tokens)[: self._cache.length]
         self._messages += [

@@ -45,11 +45,7 @@ class Checker:
         if first is None:
             report(f"all {len(ours)} tokens equal those of transformers")
         else:
-            report(
-                f"first different token: number {first + 1}, ours {ours[first]}, transformers' {theirs[first]}"
-            )
-        own_seconds = answer.prefill_seconds + answer.decode_seconds
-        report(
-            f"tokens/s with the prompt: ropewalk {len(ours) / own_seconds:.1f}, transformers {len(ours) / seconds:.1f}"
-        )
+            report(f"first different token: number {first + 1}, {ours[first]} instead of {theirs[first]}")
+        rate, peer_rate = len(ours) / (answer.prefill_seconds + answer.decode_seconds), len(ours) / seconds
+        report(f"tokens/s with the prompt: ropewalk {rate:.1f}, transformers {peer_rate:.1f}")
         return difference <= allowed and first is None

@@ -14,7 +14,7 @@ from tests.checkpoints import REAL_MODEL
 
 TEXT = (
     "A ropewalk is a long straight lane where strands of hemp are laid out and twisted into rope. "
-    "The spinner walks backwards, paying out fibre from a bundle around the waist, while a wheel turns the yarn. "
+    "The spinner walks backwards, paying out fibre from a bundle at the waist, as a wheel turns the yarn. "
     "Yarns are twisted into strands, and strands are twisted the other way, so that the rope holds together. "
     "The longest walks stood beside naval dockyards, because"
 )

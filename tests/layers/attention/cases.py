@@ -75,9 +75,9 @@ def cases(draw, backend, *, sizes=(1, 5, 16, 33, 64, 80), dtypes=DTYPES, longest
     packed, layout = sometimes(), pick("contiguous", "head-major", "slice", "every other")
     batch = 1 if packed else pick(1, 2)
     layer = SlidingWindowAttention(
-        kv_heads * group, size, pick(None, 1, 2, 5, 40, 100, 1000), num_kv_heads=kv_heads, scale=pick(None, 0.3),
-        causal=not sometimes(), softcap=pick(0.7, 30.0) if sometimes() else None, learned_sinks=sometimes(),
-        keep_first=pick(1, 3, 110) if sometimes() else 0, backend=backend,
+        kv_heads * group, size, pick(None, 1, 2, 5, 40, 100, 1000), num_kv_heads=kv_heads,
+        scale=pick(None, 0.3), causal=not sometimes(), softcap=pick(0.7, 30.0) if sometimes() else None,
+        learned_sinks=sometimes(), keep_first=pick(1, 3, 110) if sometimes() else 0, backend=backend,
     ).to(dtype)  # fmt: skip
     if layer.sinks is not None:
         torch.nn.init.normal_(layer.sinks)

@@ -40,33 +40,14 @@ def test_triton_with_more_heads_than_one_program_takes():
     assert_matches(torch.cat(results, dim=1), oracles.rotate(x, positions, oracles.frequencies(128)))
 
 
-COMPILE_FOR_SM90 = """
-import torch, triton
-from triton.backends.compiler import GPUTarget
-from layers import AscendRotaryEmbedding
-from layers.backends.cuda import rotary, rotary_kernel
-
-TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
-kernel = rotary_kernel.rotate
-for dtype, neox, inplace, lookup in [(torch.bfloat16, True, False, True), (torch.float16, False, True, True), (torch.float32, False, False, False)]:
-    module, x, positions = AscendRotaryEmbedding(128, 96), torch.ones(4, 8, 128, dtype=dtype), torch.arange(4)
-    call = module._plan(positions, x, x, None, neox, inplace) if lookup else module._rotation(x, None, *module.cos_sin(positions), neox, inplace)
-    signature, constants = {}, {}
-    for parameter, value in zip(kernel.params, rotary.launch_arguments(call)[1], strict=True):
-        if parameter.is_constexpr:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        else:
-            signature[parameter.name] = TYPES[value.dtype] if torch.is_tensor(value) else parameter.annotation_type
-    compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32))
-    print(len(compiled.asm["cubin"]), ".target sm_90" in compiled.asm["ptx"])
-"""
-
-
 def test_triton_kernel_compiles_for_sm_90():
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        [sys.executable, "-c", COMPILE_FOR_SM90], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "tests.layers.backends.compile_for_sm_90"],
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr
     assert [line.split()[1] for line in result.stdout.splitlines()] == ["True"] * 3

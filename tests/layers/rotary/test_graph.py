@@ -50,9 +50,9 @@ def test_one_graph_for_every_length(backend, graphs, scaling, neox):
     for tokens, start in ((5, 0), (16, 0), (17, 0), (3, 900), (9, 2)):
         arguments = inputs(tokens, start)
         before = arguments[1].clone()
-        assert_like_eager(module(*arguments), arguments, **options)
+        with torch.compiler.set_stance("fail_on_recompile" if graphs.seen else "default"):
+            assert_like_eager(module(*arguments), arguments, **options)
         assert torch.equal(arguments[1], before)
-    assert len(graphs.seen) == 1
 
 
 def test_inductor_in_place_with_positions_outside_the_table(device):

@@ -1,0 +1,136 @@
+"""The public names and signatures. They are kept for good: add to them, and change none."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import layers
+import layers.hf
+import models
+from models.cache import DecoderCache
+from models.cli.arguments import _parser
+from models.decoder import CausalLM
+
+ROOT = Path(__file__).parents[1]
+ROTARY = (
+    "head_size, rotary_dim=None, max_position_embeddings=2048, base=None, is_neox_style=True, dtype=None, "
+    "init_cache=True, *, scaling=None, backend=None"
+)
+EAGER = "positions, query, key=None, offsets=None, is_neox_style_override=None, *, inplace=False"
+GRAPH = EAGER.replace("*", "max_seq_len=None, is_prefill=True, is_qwen_torchair=False, *")
+ATTEND = "query, key, value, *, cache=None, key_mask=None, cu_seqlens=None, kept_query=None"
+GENERATE = (
+    "model, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, repetition_penalty=None, "
+    "seed=None, stop_token_ids=None, cache=None, compile=False"
+)
+SIGNATURES = [
+    (layers.AscendRotaryEmbedding, ROTARY),
+    (layers.AscendRotaryEmbedding.forward, EAGER),
+    (layers.AscendRotaryEmbedding.explain, EAGER),
+    (layers.AscendRotaryEmbedding.from_config, "config, *, layer_type=None, backend=None"),
+    (layers.AscendRotaryEmbedding.cos_sin, "positions"),
+    (layers.AscendRotaryEmbedding.rotate, "query, key, cos, sin, *, inplace=False"),
+    (layers.TorchairRotaryEmbedding, ROTARY),
+    (layers.TorchairRotaryEmbedding.forward, GRAPH),
+    (layers.TorchairRotaryEmbedding.explain, GRAPH),
+    (
+        layers.AscendDeepseekScalingRotaryEmbedding,
+        "head_size, rotary_dim, max_position_embeddings, base, is_neox_style, scaling_factor, dtype, *, "
+        "extrapolation_factor=1, attn_factor=1, beta_fast=32, beta_slow=1, mscale=1, "
+        "mscale_all_dim=0, backend=None",
+    ),
+    (layers.AscendDeepseekScalingRotaryEmbedding.forward, "positions, query, key, offsets=None"),
+    (
+        layers.SlidingWindowAttention,
+        "num_heads, head_size, window=None, *, num_kv_heads=None, scale=None, causal=True, softcap=None, "
+        "learned_sinks=False, keep_first=0, dropout=0.0, backend=None",
+    ),
+    (layers.SlidingWindowAttention.forward, ATTEND),
+    (layers.SlidingWindowAttention.explain, ATTEND),
+    *[
+        (owner.new_cache, "*, rollback=0, max_length=None")
+        for owner in (layers.SlidingWindowAttention, CausalLM)
+    ],
+    *[(owner.rewind, "n") for owner in (layers.KVCache, DecoderCache)],
+    *[(owner.select, "rows") for owner in (layers.KVCache, DecoderCache)],
+    (layers.hf.patch, "model"),
+    (layers.hf.unpatch, "model"),
+    (
+        models.load,
+        "name_or_folder, *, dtype=None, device=None, backend=None, rotary='ascend', rope_scaling=None, "
+        "window=None, keep_first=0, revision=None, device_mesh=None",
+    ),
+    (CausalLM.forward, "input_ids, *, attention_mask=None, cache=None, logits_to_keep=0"),
+    (models.stream, GENERATE),
+    (models.generate, GENERATE),
+    (models.Step, "row, token, finish_reason"),
+]
+
+
+@pytest.mark.parametrize(("function", "expected"), SIGNATURES, ids=lambda x: getattr(x, "__qualname__", ""))
+def test_signature(function, expected):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [
+        parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"
+    ]
+    assert str(inspect.Signature(bare)) == f"({expected})"
+
+
+def test_nothing_else_is_exported():
+    rotaries = ["AscendDeepseekScalingRotaryEmbedding", "AscendRotaryEmbedding", "TorchairRotaryEmbedding"]
+    assert set(layers.__all__) == {*rotaries, "KVCache", "SlidingWindowAttention"}
+    assert set(layers.hf.__all__) == {"patch", "unpatch"}
+    assert set(models.__all__) == {"load", "stream", "generate", "Step"}
+    for cache in (layers.KVCache, DecoderCache):
+        assert {name for name in dir(cache) if name[0] != "_"} == {
+            "length",
+            "nbytes",
+            "rewind",
+            "select",
+            "clone",
+        }
+
+
+def test_flags():
+    flags = (
+        "help prompt prompt-file chat system raw batch-size max-new-tokens stop json check explain "
+        "temperature top-k top-p repetition-penalty seed model revision device dtype threads backend "
+        "rotary compile rope-scaling window keep-first"
+    )
+    assert set(_parser()._option_string_actions) == {"-h", *(f"--{flag}" for flag in flags.split())}
+
+
+def test_imports_go_one_way():
+    for path in [*ROOT.glob("layers/**/*.py"), *ROOT.glob("models/**/*.py")]:
+        where, imported = path.relative_to(ROOT).as_posix(), []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imported += [prefix + alias.name for alias in node.names]
+        for name in imported:
+            assert not name.startswith(("benchmarks", "scripts", "tests")), where
+            if where.startswith("layers/"):
+                assert not name.startswith("models"), where
+                assert where.startswith("layers/hf/") or not name.startswith("transformers"), where
+            if where.startswith("layers/backends/") and name.startswith("layers"):
+                assert name.startswith(("layers.backends", "layers.checks")), where
+
+
+def test_layers_needs_torch_alone_and_works_beside_another_models_package(tmp_path):
+    (tmp_path / "models.py").write_text("MINE = True")
+    script = f"""
+import sys, torch
+sys.path.append({str(ROOT)!r})
+state = lambda: (torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype())
+before = state()
+import layers, models
+x = torch.ones(1, 2, 1, 8)
+layers.SlidingWindowAttention(1, 8)(*layers.AscendRotaryEmbedding(8)(torch.tensor([[0, 1]]), x, x), x)
+assert models.MINE and state() == before
+assert not {{"transformers", "triton", "torch_npu", "torch._dynamo"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
