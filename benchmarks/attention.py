@@ -1,0 +1,140 @@
+"""Window attention in prefill and in decode."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.measure import Row, agree, best_times, peak_bytes, race
+from layers import KVCache, SlidingWindowAttention
+
+WINDOW = 512
+LAYER = SlidingWindowAttention(8, 128, WINDOW, num_kv_heads=2)
+
+
+def prefill_inputs(tokens: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    return [torch.randn(1, tokens, heads, 128, dtype=dtype) for heads in (8, 2, 2)]
+
+
+def _band(queries: int, keys: int) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(keys - queries - WINDOW + 1)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True).transpose(1, 2)
+
+
+def dense_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return _sdpa(query, key, value, _band(query.shape[1], key.shape[1]))
+
+
+def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Blocks of 64 queries, each against the keys in its reach."""
+    mask, outputs = _band(64, 63 + WINDOW), []
+    for start in range(0, query.shape[1], 64):
+        keys = slice(max(0, start - WINDOW + 1), start + 64)
+        outputs.append(
+            _sdpa(
+                query[:, start : start + 64], key[:, keys], value[:, keys], mask[:, keys.start - keys.stop :]
+            )
+        )
+    return torch.cat(outputs, dim=1)
+
+
+def rows() -> Iterator[Row]:
+    for dtype in (torch.float32, torch.bfloat16):
+        yield from _prefill(dtype)
+    yield from _long_prefill()
+    yield from _decode()
+
+
+def _prefill(dtype: torch.dtype) -> Iterator[Row]:
+    inputs, mask, has_target = prefill_inputs(8192, dtype), _band(8192, 8192), dtype == torch.float32
+    query, key, value = inputs
+    agree(LAYER(*inputs), dense_sdpa(*inputs))
+    agree(LAYER(*inputs), blocked_sdpa(*inputs))
+    ours, dense, blocked = best_times(
+        lambda: LAYER(*inputs),
+        lambda: _sdpa(query, key, value, mask),
+        lambda: blocked_sdpa(*inputs),
+        rounds=5,
+    )
+    work, flops = (
+        f"Prefill 8,192 tokens, window 512, 8 / 2 heads of 128, {str(dtype)[6:]}",
+        4 * 8 * 128 * int(mask.sum()),
+    )
+    yield race(work, ours, "SDPA with a dense mask", dense, 8 if has_target else None, flops=flops)
+    yield race(
+        work, ours, "SDPA over blocks of 64 queries", blocked, 1.25 if has_target else None, flops=flops
+    )
+
+
+def _long_prefill() -> Iterator[Row]:
+    long, short = prefill_inputs(131_072), prefill_inputs(13_107)
+    agree(LAYER(*long)[:, -64:], blocked_sdpa(*(x[:, -1024:] for x in long))[:, -64:])
+    extra = (peak_bytes(lambda: LAYER(*long)) - long[0].nbytes) / 2**20
+    yield Row(
+        "Prefill 131,072 tokens: memory beyond inputs and output",
+        f"{extra:.0f} MiB",
+        "64 MiB",
+        max(extra, 0) / 64,
+        1,
+        at_most=True,
+    )
+    ours, theirs = best_times(lambda: LAYER(*long), lambda: LAYER(*short), rounds=5)
+    row = race(
+        "Prefill 131,072 tokens: time",
+        ours,
+        "ours at 13,107 tokens",
+        theirs,
+        11,
+        flops=4 * 8 * 128 * WINDOW * 131_072,
+    )
+    row.ratio, row.at_most = ours / theirs, True
+    yield row
+
+
+def _decode() -> Iterator[Row]:
+    layer = SlidingWindowAttention(32, 128, 4096, num_kv_heads=8)
+    query, key, value = (torch.randn(1, 1, heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
+    histories = torch.randn(8, 2, 1, 8, 4096, 128, dtype=torch.bfloat16)
+
+    def filled(history: Tensor, tokens: int) -> KVCache:
+        # Filled through a layer with one query head per KV head, which is quicker and stores the same.
+        filler, cache = SlidingWindowAttention(8, 128, 4096), layer.new_cache()
+        keys, values = history.transpose(2, 3)
+        while cache.length < tokens:
+            count = min(4096, tokens - cache.length)
+            filler(keys[:, :count], keys[:, :count], values[:, :count], cache=cache)
+        return cache
+
+    def ours(caches: list[KVCache]) -> list[Tensor]:
+        return [layer(query, key, value, cache=cache) for cache in caches]
+
+    def peer() -> list[Tensor]:
+        outputs = []
+        for keys, values in histories:
+            keys[:, :, 0], values[:, :, 0] = key[:, 0], value[:, 0]
+            outputs.append(F.scaled_dot_product_attention(query.view(1, 8, 4, 128), keys, values))
+        return outputs
+
+    early, old = [filled(history, 4096).clone() for history in histories], filled(histories[0], 100_000)
+    late = [old.clone() for _ in histories]
+    agree(ours(early)[-1], peer()[-1].reshape(query.shape))
+    first, theirs, later = (
+        t / 8 for t in best_times(lambda: ours(early), peer, lambda: ours(late), rounds=40)
+    )
+    work = "Decode step with cache write, window 4,096, 32 / 8 heads of 128, bfloat16"
+    yield race(work, first, "SDPA with each KV group as queries", theirs, 2, moved=old.nbytes)
+    row = race(
+        "The same step after 100,000 tokens",
+        later,
+        "ours just after the window filled",
+        first,
+        1.1,
+        moved=old.nbytes,
+    )
+    row.ratio, row.at_most = later / first, True
+    yield row

@@ -1,0 +1,168 @@
+"""The default model against transformers and, if it is installed, llama.cpp."""
+
+import importlib.util
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+import models
+from benchmarks.measure import Row, best_of, best_times, peak_bytes, seconds_of
+from benchmarks.perplexity import reference_tokens
+from models.cache import DecoderCache
+from models.cli.arguments import DEFAULT_MODEL
+from models.decoder import CausalLM
+
+STEPS = 64
+
+
+def _rate(work: str, tokens: int, ours: float, peer: str, theirs: float, target: float, **rates: Any) -> Row:
+    return Row(
+        f"Default model: {work}",
+        f"{tokens / ours:.0f} tokens/s",
+        f"{peer}: {tokens / theirs:.0f} tokens/s",
+        theirs / ours,
+        target,
+        **rates,
+    )
+
+
+def _generate(
+    model: CausalLM, prompts: list[list[int]], count: int, cache: DecoderCache | None = None
+) -> list[list[int]]:
+    return models.generate(model, prompts, max_new_tokens=count, stop_token_ids=(), cache=cache)
+
+
+def _decoder(model: CausalLM, prompt: list[int], batch: int = 1) -> Any:
+    """Work that decodes STEPS tokens after `prompt`, which is prefilled only once."""
+    cache = model.new_cache()
+    first = _generate(model, [prompt] * batch, 1, cache)
+
+    def timer() -> float:
+        cache.rewind(cache.length - len(prompt))
+        return seconds_of(lambda: _generate(model, first, STEPS, cache))
+
+    return timer
+
+
+def rows() -> Iterator[Row]:
+    device, text = torch.get_default_device(), reference_tokens(4096)
+    model, prompt = models.load(DEFAULT_MODEL, device=device), text[:16]
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+
+    def transformers_generate(peer: Any) -> list[int]:
+        tokens = peer.generate(
+            torch.tensor([prompt]), max_new_tokens=STEPS, do_sample=False, eos_token_id=None
+        )
+        return tokens[0, len(prompt) :].tolist()
+
+    peers = [
+        AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype) for dtype in ("auto", torch.float32)
+    ]
+    if device.type == "cpu" and _generate(model, [prompt], STEPS) != [transformers_generate(peers[1])]:
+        raise AssertionError("greedy tokens differ from those of transformers in float32")
+    ours, theirs = best_times(
+        lambda: _generate(model, [prompt], STEPS), lambda: transformers_generate(peers[0]), rounds=3
+    )
+    yield _rate(
+        "generate 64 tokens",
+        STEPS,
+        ours,
+        "transformers, default dtype",
+        theirs,
+        1.5,
+        bytes_per_second=weights * STEPS / ours,
+    )
+    peers.clear()
+
+    batched, single = best_of(_decoder(model, prompt, 8), _decoder(model, prompt), rounds=5)
+    yield _rate(
+        "decode 8 prompts together",
+        STEPS,
+        batched / 8,
+        "ours, one prompt",
+        single,
+        3,
+        bytes_per_second=weights * STEPS / batched,
+    )
+    if device.type == "cpu":
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            yield pool.apply(_memory, [text])
+        if importlib.util.find_spec("llama_cpp") is None:
+            print("llama-cpp-python is not installed, so its rows are left out", file=sys.stderr)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                yield from _against_llama_cpp(model, text, weights, Path(folder) / "model.gguf")
+
+
+def _memory(text: list[int]) -> Row:
+    """In a new process, which has done nothing but import."""
+    logging.disable_progress_bar()
+    load, needed = models.load, []
+
+    def run() -> None:
+        model = load(DEFAULT_MODEL)
+        cache = model.new_cache()
+        _generate(model, [text], STEPS, cache)
+        used = sum(layer._nbytes_for(cache.length) for layer in cache._layers)
+        needed.append(used + sum(parameter.nbytes for parameter in model.parameters()))
+
+    peak = peak_bytes(run)
+    peer = f"weights and cache: {needed[0] / 2**20:.0f} MiB"
+    return Row(
+        "Default model: peak memory at 4,160 tokens",
+        f"{peak / 2**20:.0f} MiB",
+        peer,
+        peak / needed[0],
+        1.2,
+        at_most=True,
+    )
+
+
+def _against_llama_cpp(model: CausalLM, text: list[int], weights: int, path: Path) -> Iterator[Row]:
+    from benchmarks.llama_cpp_peer import LlamaCpp
+
+    peers = [
+        LlamaCpp(model, path, flash_attention) for flash_attention in (False, True)
+    ]  # the faster one counts
+    expected = model(torch.tensor([text[:512]]), logits_to_keep=1)[0, 0]
+    for peer in peers:  # it rounds activations and its cache to float16
+        torch.testing.assert_close(
+            peer.feed(text[:512], 0), expected, rtol=0, atol=0.02 * expected.abs().max().item()
+        )
+
+    ours, *theirs = best_times(
+        lambda: _generate(model, [text[:512]], 1), *(partial(peer.feed, text[:512], 0) for peer in peers)
+    )
+    flops = 2 * 512 * sum(parameter.numel() for parameter in model.model.layers.parameters())
+    yield _rate(
+        "prefill 512 tokens", 512, ours, "llama.cpp F16", min(theirs), 1.25, flops_per_second=flops / ours
+    )
+
+    token_bytes = (
+        2 * model.config.num_hidden_layers * model.config.num_key_value_heads * model.config.head_dim * 4
+    )
+    for length, target in ((16, 0.9), (4096, 1.5)):
+        firsts = [int(peer.feed(text[:length], 0).argmax()) for peer in peers]
+        timers = [
+            partial(seconds_of, partial(peer.decode, first, length, STEPS))
+            for peer, first in zip(peers, firsts, strict=True)
+        ]
+        ours, *theirs = best_of(_decoder(model, text[:length]), *timers, rounds=9 if length == 16 else 4)
+        moved = (weights + length * token_bytes) * STEPS
+        yield _rate(
+            f"decode after {length:,} tokens",
+            STEPS,
+            ours,
+            "llama.cpp F16",
+            min(theirs),
+            target,
+            bytes_per_second=moved / ours,
+        )

@@ -1,0 +1,64 @@
+"""The same weights in llama.cpp, as F16. Needs the `llama-cpp` extra."""
+
+import re
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy
+import torch
+from torch import Tensor
+
+from models.decoder import CausalLM
+
+
+def _write_gguf(model: CausalLM, path: Path) -> None:
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("no_vocab")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        weight = parameter.data
+        if re.search(r"[qk]_proj", name):  # llama.cpp rotates adjacent channels
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        weight = weight.half() if weight.dim() == 2 else weight.float()
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class LlamaCpp:
+    def __init__(self, model: CausalLM, path: Path, flash_attention: bool) -> None:
+        if not path.exists():
+            _write_gguf(model, path)
+        threads, self._vocab_size = torch.get_num_threads(), model.config.vocab_size
+        self._llama = llama_cpp.Llama(
+            str(path),
+            n_ctx=4352,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=flash_attention,
+            verbose=False,
+        )
+
+    def feed(self, tokens: list[int], after: int) -> Tensor:
+        """Goes on from the first `after` tokens of its cache, and gives the last logits."""
+        self._llama.n_tokens = after
+        self._llama.eval(tokens)
+        return torch.from_numpy(
+            numpy.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._llama.ctx, -1), (self._vocab_size,))
+        )
+
+    def decode(self, token: int, after: int, steps: int) -> None:
+        for step in range(steps):
+            token = int(self.feed([token], after + step).numpy().argmax())
