@@ -18,7 +18,7 @@ SPAN = 2048  # tokens per figure
 
 
 def reference_tokens(count: int) -> list[int]:
-    text = "".join(topics[name] for name in sorted(topics))
+    text = "\n\n".join(topics[name] for name in sorted(topics))
     return AutoTokenizer.from_pretrained(DEFAULT_MODEL).encode(text)[:count]
 
 

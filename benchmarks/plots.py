@@ -35,7 +35,7 @@ def draw_prefill(path: Path) -> None:
         time_axes.loglog(lengths, times, "o-", color=colour, label=name, markersize=4)
         memory_axes.loglog(lengths, peaks, "o-", color=colour, markersize=4)
     _finish(time_axes, "tokens", "time (ms)")
-    _finish(memory_axes, "tokens", "peak memory beyond the inputs (MiB)")
+    _finish(memory_axes, "tokens", "memory beyond the inputs (MiB)")
     time_axes.legend(frameon=False)
     figure.suptitle("Prefill with a window of 512, 8 / 2 heads of 128, float32")
     figure.savefig(path, dpi=110)
