@@ -7,6 +7,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from layers.tracing import readable
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -49,11 +51,6 @@ def integer_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor) or value.dtype not in INTEGER_DTYPES:
         first = f" starting with {value.flatten()[0]}" if isinstance(value, Tensor) and value.numel() else ""
         raise ValueError(f"{name} must be a tensor of integers, got {describe(value)}{first}")
-
-
-def readable(tensor: Tensor) -> bool:
-    """Whether looking at the values is free: no wait for a device, and no break in a graph."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def token_mask(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:

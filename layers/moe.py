@@ -9,6 +9,7 @@ from layers import backends, checks
 from layers.backends.calls import Projection, needs_gradient
 from layers.fusion import is_plain
 from layers.linear import GatedMLP, Linear, checked_projection
+from layers.tracing import without_autocast
 
 
 class Router(nn.Module):
@@ -45,7 +46,8 @@ class Router(nn.Module):
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """`[T, hidden]` to the weights and the numbers of the chosen experts, each `[T, top_k]`."""
-        logits = backends.run(checked_projection(tokens.float(), (self,)), self.backend)[0]
+        with without_autocast(tokens):
+            logits = backends.run(checked_projection(tokens.float(), (self,)), self.backend)[0]
         bias = self.e_score_correction_bias
         scores = logits.softmax(dim=-1) if bias is None else logits.sigmoid()
         merit = scores if bias is None else scores + bias

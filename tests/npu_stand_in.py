@@ -44,12 +44,15 @@ def turn_by_cache(x, positions, cache, head_size, mode):
 
 
 class StandIn:
+    """The newest instance is the one behind `module`: Dynamo imports a name only once per process."""
+
+    module = types.ModuleType("torch_npu")
+    module.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
+
     def __init__(self, chip, *, nnal=True):
         self.chip, self.nnal = chip, nnal
         self.last_call = None
         self.first_table = None
-        self.module = types.ModuleType("torch_npu")
-        self.module.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
         self.module.npu = types.SimpleNamespace(get_soc_version=lambda: SOC_VERSIONS[chip])
         for name in dir(self):
             if name.lstrip("_").startswith("npu_"):

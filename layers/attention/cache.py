@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
-from layers.attention.ring import Ring
+from layers.attention.ring import Ring, writing
 from layers.backends.calls import Keys
 
 BLOCK = 16  # a window's storage is rounded up to this many tokens
@@ -66,8 +66,9 @@ class KVCache:
             raise ValueError(f"rows must be from 0 to {batch - 1}, got {index.tolist()}")
         index = index.to(self._ring.key.device, torch.long)
         if len(index) == batch and self._max_length is not None:
-            for tensor in self._ring.tensors():  # a captured graph holds these addresses
-                tensor.copy_(tensor[index])
+            with writing():
+                for tensor in self._ring.tensors():  # a captured graph holds these addresses
+                    tensor.copy_(tensor[index])
         else:
             self._ring = self._ring.mapped(lambda tensor: tensor.index_select(0, index))
 
@@ -112,7 +113,8 @@ class KVCache:
     def _truncate(self, length: int) -> None:
         if self._ring is not None and length < self.length:
             self._peak = max(self._peak, self.length)
-            self._ring.truncate(length)
+            with writing():
+                self._ring.truncate(length)
 
     def _still_holds(self, length: int) -> bool:
         """Whether nothing that a query at `length` would see has been overwritten."""

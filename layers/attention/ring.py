@@ -7,14 +7,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from layers import backends, checks
+from layers import backends
 from layers.attention.kept import record_kept
 from layers.backends.calls import Kept, Keys, Store
+from layers.tracing import readable
 
 
 def _lasting() -> contextlib.AbstractContextManager[object]:
     """Tensors made in inference mode could never be written to outside it."""
     return contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
+
+
+def writing() -> contextlib.AbstractContextManager[object]:
+    """A compiled step may have made its tensors in inference mode all the same."""
+    done = torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+    return contextlib.nullcontext() if done else torch.inference_mode()
+
+
+class _Generation:
+    """Tells one storage from any other that comes to have its address."""
 
 
 class Ring:
@@ -62,7 +73,7 @@ class Ring:
     def _adopt(self, key: Tensor, value: Tensor) -> None:
         self.key, self.value = key, value
         self.slots: int = key.shape[1]
-        self.generation = object()  # tells this storage from any other that comes to have its address
+        self.generation = _Generation()
 
     @property
     def length(self) -> int:
@@ -97,11 +108,15 @@ class Ring:
         self._adopt(key, value)
 
     def append(self, key: Tensor, value: Tensor, mask: Tensor | None, backend: str | None) -> None:
+        with writing():
+            self._append(key, value, mask, backend)
+
+    def _append(self, key: Tensor, value: Tensor, mask: Tensor | None, backend: str | None) -> None:
         start, tokens, slots = self.end(), key.shape[1], self.slots
         end = start + tokens
         if self.kept is not None and (isinstance(start, Tensor) or not self.kept_all):
             record_kept(self.kept, key, value, mask, start)
-            if checks.readable(self.kept.positions):
+            if readable(self.kept.positions):
                 self.kept_all = bool(self.kept.positions.min() >= 0)
         if tokens > slots:
             key, value, mask = key[:, -slots:], value[:, -slots:], None if mask is None else mask[:, -slots:]

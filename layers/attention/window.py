@@ -104,7 +104,8 @@ class SlidingWindowAttention(nn.Module):
         """
         call = self._plan(query, key, value, cache, key_mask, cu_seqlens, kept_query, self.sinks)
         if call.query.numel() == 0:
-            return query.new_zeros((*query.shape[:-1], value.shape[-1]), dtype=call.query.dtype)
+            empty = query[..., :1] * (key.sum() + value.sum())  # so that backward still reaches all three
+            return empty.expand(*query.shape[:-1], value.shape[-1]).to(call.query.dtype)
         output = self._attend(call) if cache is None else self._attend_cached(call, cache)
         return output if query.dim() == 4 else output[0]
 

@@ -34,6 +34,8 @@ class RotaryTable(Protocol):
     amplitude: float
     dtype: torch.dtype
 
+    def _full_length(self) -> int: ...
+
     def _is_steady(self, highest: int | None) -> bool: ...
 
     @property
@@ -156,14 +158,14 @@ class Attention(NamedTuple):
     def needs_gradient(self) -> bool:
         return needs_gradient(self.query, self.keys.key, self.keys.value, self.sinks, self.kept_query)
 
-    def ordered_slots(self) -> slice | None:
-        """The slots of all keys in reach if they lie in order, or None if they may wrap around."""
+    def ordered_slots(self) -> tuple[int, int] | None:
+        """The first slot and the number of the keys in reach, or None if they may wrap around."""
         length, slots = self.keys.length, self.keys.key.shape[1]
         if isinstance(length, Tensor):
             return None
         first = max(0, length - self.query.shape[1] - self.reach()[0])
         start = first % slots
-        return slice(start, start + length - first) if start + length - first <= slots else None
+        return (start, length - first) if start + length - first <= slots else None
 
     def sequences(self) -> list[tuple[int, int, int]]:
         """For each sequence, the positions of its first key, of its first query, and of its end."""

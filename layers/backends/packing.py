@@ -35,8 +35,8 @@ def in_reach(call: Attention) -> Keys:
     key, value, mask, _, kept, clean = call.keys
     slots = call.ordered_slots()
     assert slots is not None
-    mask = None if mask is None else mask[:, slots]
-    return Keys(key[:, slots], value[:, slots], mask, slots.stop - slots.start, kept, clean)
+    mask = None if mask is None else mask.narrow(1, *slots)
+    return Keys(key.narrow(1, *slots), value.narrow(1, *slots), mask, slots[1], kept, clean)
 
 
 def lone_query_keys(call: Attention) -> tuple[Keys, Tensor | None]:

@@ -12,7 +12,7 @@ from layers.hf.mask import MaskPattern
 # Arguments that transformers passes all the way down, and that have no bearing on attention.
 _PASSED_THROUGH = frozenset({
     "position_ids", "cache_position", "use_cache", "output_hidden_states", "output_router_logits",
-    "return_dict", "num_items_in_batch", "shift_labels", "ignore_index", "logits_to_keep",
+    "return_dict", "num_items_in_batch", "shift_labels", "ignore_index", "logits_to_keep", "token_type_ids",
 })  # fmt: skip
 
 

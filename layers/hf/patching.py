@@ -23,6 +23,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
 FAMILIES: dict[str, rotary.Form] = {
     "llama": rotary.full_width,
     "mistral": rotary.full_width,
+    "ministral": rotary.full_width,
     "qwen2": rotary.full_width,
     "qwen3": rotary.full_width,
     "qwen2_moe": rotary.full_width,
@@ -50,6 +51,7 @@ def patch(model: Model) -> Model:
     """
     decoder = _decoder_of(model)
     if hasattr(decoder, "_ropewalk_patch"):
+        _swap_config(model, decoder._ropewalk_patch.config, decoder.config)  # in case only its decoder was
         return model
     config = decoder.config
     _check_supported(decoder)

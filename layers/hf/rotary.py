@@ -48,4 +48,6 @@ class RotaryAdapter(nn.Module):
         table = self.tables[layer_type]
         if table.cos.device != x.device:
             table.to_empty(device=x.device)
-        return self.form(*table.cos_sin(position_ids), x.dtype)
+        # transformers takes negative positions, which `mask.cumsum(-1) - 1` gives to left padding.
+        cos, sin = table.cos_sin(position_ids.abs())
+        return self.form(cos, sin * position_ids.sign()[..., None], x.dtype)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
+from layers.tracing import readable
 
 
 def shifted_positions(positions: Tensor, offsets: Tensor | None) -> Tensor:
@@ -24,7 +25,7 @@ def shifted_positions(positions: Tensor, offsets: Tensor | None) -> Tensor:
 
 def highest_position(positions: Tensor) -> int | None:
     """The highest position, with a check that none is negative; None where reading them is not free."""
-    if not checks.readable(positions):
+    if not readable(positions):
         return None
     count = positions.numel()
     if count == 1:

@@ -10,6 +10,7 @@ from layers.backends.calls import Rotation
 from layers.backends.cpu.rotary import rotate_token
 from layers.rotary.arguments import check_operands, highest_position, shifted_positions
 from layers.rotary.table import RotaryBase
+from layers.tracing import readable
 
 FIRST_ROWS = 1024
 CHEAP_ROWS = 8192  # any call may grow the table this far
@@ -72,14 +73,15 @@ class AscendRotaryEmbedding(RotaryBase):
 
     def _rotate_token(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor] | None:
         """A short way to the native kernel for a decode step on the CPU; None for any other call."""
-        if (
-            type(positions) is not Tensor
-            or positions.dtype is not torch.int64
-            or not checks.readable(positions)
-        ):
+        if type(positions) is not Tensor or positions.dtype is not torch.int64 or not readable(positions):
             return None
         tokens, (cos, sin, _) = positions.shape, self._table
-        if tokens not in _ONE_TOKEN or self.backend not in (None, "cpu") or not cos.is_cpu:
+        if (
+            tokens not in _ONE_TOKEN
+            or self.backend not in (None, "cpu")
+            or not cos.is_cpu
+            or self._buffers["cos"] is not cos
+        ):
             return None
         row = int(positions)
         if not (0 <= row < cos.shape[0] and cos.dtype is sin.dtype is torch.float32 and self._is_steady(row)):
@@ -99,13 +101,14 @@ class AscendRotaryEmbedding(RotaryBase):
     ) -> Rotation:
         positions = shifted_positions(positions, offsets)
         highest = highest_position(positions)
-        cos, sin = self._table_for(highest, positions.numel(), positions.device)
+        checks.float_tensor("query", query)
+        cos, sin = self._table_for(highest, positions.numel(), query.device)
         covered = highest is not None and highest < cos.shape[0]
         if not self._is_steady(highest) or (positions.is_cpu and not covered):
             return self._rotation(query, key, *self.cos_sin(positions), neox, inplace)
         # Leave the lookup to the operator, which may fuse it with the rotation.
         check_operands(query, key, positions.shape, self.head_size, cos.device)
-        interleaved = not (self.is_neox_style if neox is None else neox)
+        interleaved = self._interleaved(neox)
         return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin, positions, self, covered)
 
     def _initial_rows(self) -> int:

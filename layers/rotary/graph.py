@@ -64,9 +64,9 @@ class TorchairRotaryEmbedding(RotaryBase):
     ) -> tuple[Tensor, Any]:
         """As `AscendRotaryEmbedding.forward`, with three additions.
 
-        `positions=None` reuses the rows of this thread's previous call. `max_seq_len` grows the table.
-        `is_prefill` and `is_qwen_torchair` are there for vLLM's callers: the operator is chosen from the
-        tensors themselves, so they change nothing.
+        `positions=None` reuses the rows of this thread's previous call. `max_seq_len` grows the table,
+        outside graphs. `is_prefill` and `is_qwen_torchair` are there for vLLM's callers: the operator is
+        chosen from the tensors themselves, so they change nothing.
         """
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         if max_seq_len is not None:
@@ -118,10 +118,7 @@ class TorchairRotaryEmbedding(RotaryBase):
         return self._rotation(query, key, *rows, neox, inplace)
 
     def _grow(self, max_seq_len: int | Tensor) -> None:
-        # An export cannot resize a buffer, and a graph cannot read a tensor. Values are right regardless.
-        if torch.compiler.is_exporting() or (
-            isinstance(max_seq_len, Tensor) and torch.compiler.is_compiling()
-        ):
+        if torch.compiler.is_compiling():  # new buffers would need a new graph; values are right regardless
             return
         length = max_seq_len.tolist() if isinstance(max_seq_len, Tensor) else max_seq_len
         if isinstance(length, list) and len(length) == 1:

@@ -37,6 +37,10 @@ class Scaling:
                 raise ValueError(f"{self.kind} scaling needs {name!r}, got only {sorted(given)}")
         if self.kind == "default" and given.get("factor", 1) != 1:
             raise ValueError(f"a factor of {given['factor']} needs a rope_type that scales, such as 'yarn'")
+        if self.kind == "yarn" and not {"factor", "original_max_position_embeddings"} & given.keys():
+            raise ValueError(f"yarn scaling needs 'factor' or an original length, got only {sorted(given)}")
+        if given.get("factor", 1) > 2**32:
+            raise ValueError(f"factor must be at most 2**32, got {given['factor']}")
 
         self.trained_length: int = trained_length
         self.original_length: int = int(given.get("original_max_position_embeddings", trained_length))
@@ -180,6 +184,8 @@ _OTHERS = ("rope_type", "type", "truncate", "finetuned", "max_position_embedding
 def _checked(name: str, value: Any) -> Any:
     if name == "original_max_position_embeddings":
         return checks.integer(name, value)
+    if name == "truncate":
+        checks.one_of(name, value, (True, False))
     if name in _PER_PAIR:
         if not isinstance(value, list | tuple):
             raise ValueError(f"{name} must be a list of numbers, got {value!r}")

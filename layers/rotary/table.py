@@ -137,9 +137,11 @@ class RotaryBase(nn.Module):
     def _table_for(self, highest: int | None, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The table, grown if the call calls for it. Only one left on `meta` moves to `device`."""
         cos, sin, _ = self._table
-        if not cos.dtype == sin.dtype == torch.float32 or (cos.is_meta and device.type != "meta"):
-            # Loading with `assign=True` and casting through `.data` both go past `_apply`.
-            cos, sin = self._build(cos.shape[0], device if cos.is_meta else cos.device)
+        # Loading with `assign=True`, DataParallel and casts through `.data` all go past `_apply`.
+        home = self._buffers["cos"].device  # type: ignore[union-attr]
+        home = device if home.type == "meta" else home
+        if cos.device != home or not cos.dtype == sin.dtype == torch.float32:
+            cos, sin = self._build(cos.shape[0], home)
         rows = cos.shape[0]
         if highest is not None and highest >= rows and self._is_steady(highest):
             wanted = self._rows_wanted(rows, highest, tokens)
@@ -152,8 +154,14 @@ class RotaryBase(nn.Module):
     ) -> Rotation:
         tokens = check_rows(cos, sin, self.rotary_dim)
         check_operands(query, key, tokens, self.head_size, cos.device)
-        interleaved = not (self.is_neox_style if neox is None else neox)
+        interleaved = self._interleaved(neox)
         return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin, None, self)
+
+    def _interleaved(self, neox_override: bool | None) -> bool:
+        if neox_override is None:
+            return not self.is_neox_style
+        checks.one_of("is_neox_style_override", neox_override, (True, False))
+        return not neox_override
 
     def _leading_rows(self, rows: int, frequencies: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         # Computed on the host, so that the values are the same on every device.
@@ -171,8 +179,11 @@ class RotaryBase(nn.Module):
         self.cos, self.sin, self.inv_freq = cos, sin, frequencies
         return cos, sin
 
+    def _full_length(self) -> int:
+        return max(self.max_position_embeddings, self._scaling.context_length)
+
     def _full_rows(self) -> tuple[Tensor, Tensor]:
-        rows = max(self.max_position_embeddings, self._scaling.context_length)
+        rows = self._full_length()
         frequencies, _ = self._scaling.spectrum(torch.tensor(rows, device="cpu"))
         return self._leading_rows(rows, frequencies, self._table[0].device)
 

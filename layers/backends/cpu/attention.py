@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Attention, Kept, Keys, Store
+from layers.backends.attention_op import opaque_in_graphs
+from layers.backends.calls import Attention, Store
 from layers.backends.cpu import native
 from layers.backends.cpu.native import address, adjacent_channels
 from layers.backends.cpu.recording import Length
-from layers.backends.tracing import PLAIN_TYPES
+from layers.tracing import PLAIN_TYPES
 
 _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
 
@@ -19,39 +20,6 @@ def refusal(call: Attention) -> str | None:
     if keys.mask is not None and type(keys.mask) not in PLAIN_TYPES:
         return f"it takes a plain tensor as the mask, not a {type(keys.mask).__name__}"
     return native.refusal((call.query, keys.key, keys.value, call.sinks, call.kept_query))
-
-
-def attend(call: Attention) -> Tensor:
-    if not torch.compiler.is_compiling():
-        return _launch(call)
-    key, value, mask, length, kept, _ = call.keys
-    counter = length if isinstance(length, Tensor) else torch.full((), length, device="cpu")
-    return _attend_op(call.query, key, value, mask, counter, list(kept or ()), *call[2:6], *call[7:])
-
-
-@torch.library.custom_op("ropewalk::attend_cpu", mutates_args=())
-def _attend_op(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    length: Tensor,
-    kept: list[Tensor],
-    window: int | None,
-    causal: bool,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-    kept_query: Tensor | None,
-    bounds: list[int] | None,
-) -> Tensor:
-    keys = Keys(key, value, mask, max(int(length), query.shape[1]), Kept(*kept) if kept else None)
-    return _launch(Attention(query, keys, window, causal, scale, softcap, 0.0, sinks, kept_query, bounds))
-
-
-@_attend_op.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *options: object) -> Tensor:
-    return query.new_empty((*query.shape[:3], value.shape[3]))
 
 
 def _launch(call: Attention) -> Tensor:
@@ -84,6 +52,9 @@ def _launch(call: Attention) -> Tensor:
         call.scale, call.softcap or 0.0, torch.get_num_threads(), *kept_arguments,
     )  # fmt: skip
     return output
+
+
+attend = opaque_in_graphs("attend_cpu", _launch)
 
 
 def store_refusal(call: Store) -> str | None:

@@ -7,6 +7,9 @@ from layers.backends.calls import Normalization, Projection
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, address
 
+_FEW_ROWS = 16  # up to here a product is bound by reading the weights
+_HAS_BFLOAT16_UNITS = any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16"))
+
 
 def refusal(call: Projection) -> str | None:
     x, weights, biases, norm_weight, _, _, residual = call
@@ -17,6 +20,8 @@ def refusal(call: Projection) -> str | None:
     if x.numel() == 0:
         return "the input is empty"
     dtype = weights[0].dtype
+    if _HAS_BFLOAT16_UNITS and x.dtype == dtype == torch.bfloat16 and x.numel() > _FEW_ROWS * x.shape[-1]:
+        return "PyTorch's product is faster on this processor's bfloat16 units"
     for weight, bias in zip(weights, biases, strict=True):
         if weight.dtype != dtype or not weight.is_contiguous():
             return "the weights must be contiguous and of one dtype"

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from layers.backends import packing
 from layers.backends.calls import Attention
-from layers.backends.tracing import constant_in_graphs
+from layers.tracing import constant_in_graphs
 
 
 def decode_refusal(call: Attention) -> str | None:

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers.backends import packing
+from layers.backends.attention_op import opaque_in_graphs
 from layers.backends.calls import Attention
+from layers.tracing import raw_memory_refusal
 
 _BLOCK = 128
 _MOST_KERNELS = 1024
@@ -21,9 +23,9 @@ _MOST_KERNELS = 1024
 
 def refusal(call: Attention) -> str | None:
     query, sizes = call.query, (call.query.shape[3], call.keys.value.shape[3])
-    if torch.compiler.is_compiling():
-        return "its block mask is built outside graphs"
-    if reason := packing.option_refusal(call._replace(softcap=None), sinks=True):
+    if torch.compiler.is_compiling() and call.needs_gradient():
+        return "in a graph it runs as one operator, which has no backward"
+    if reason := raw_memory_refusal() or packing.option_refusal(call._replace(softcap=None), sinks=True):
         return reason
     if query.shape[1] == 1 or call.ordered_slots() is None:
         return "a decode step has no blocks to skip"
@@ -61,7 +63,9 @@ def _key_ranges(call: Attention, keys: int) -> tuple[Tensor, Tensor]:
     return (positions - behind).maximum(edges[sequence - 1]), (positions + ahead).minimum(edges[sequence] - 1)
 
 
-def block_mask(first: Tensor, last: Tensor, real: Tensor, sink_slot: int | None) -> Any:
+def block_mask(
+    first: Tensor, last: Tensor, real: Tensor, sink_slot: int | None, backward: bool = False
+) -> Any:
     """`first` and `last` are `[Sq]` and `real` is `[B, Sk]`, all padded. Every query also sees the sink."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -82,11 +86,12 @@ def block_mask(first: Tensor, last: Tensor, real: Tensor, sink_slot: int | None)
         order[None, None],
         BLOCK_SIZE=_BLOCK,
         mask_mod=sees,
+        compute_q_blocks=backward,
         seq_lengths=(len(first), real.shape[1]),
     )
 
 
-def attend(call: Attention) -> Tensor:
+def _attend(call: Attention) -> Tensor:
     key, value, mask = packing.in_reach(call).cleaned()[:3]
     queries, keys = call.query.shape[1], key.shape[1]
     # A sink is one more key, in the first padding slot: its value is zero and its score is replaced.
@@ -112,8 +117,13 @@ def attend(call: Attention) -> Tensor:
         padded(key, key_slots),
         padded(value, key_slots),
         score_mod=adjust,
-        block_mask=block_mask(first, last, real.contiguous(), None if sinks is None else keys),
+        block_mask=block_mask(
+            first, last, real.contiguous(), None if sinks is None else keys, call.needs_gradient()
+        ),
         scale=call.scale,
         enable_gqa=True,
     )
     return output[:, :, :queries].transpose(1, 2).to(call.query.dtype)
+
+
+attend = opaque_in_graphs("attend_flex", _attend)

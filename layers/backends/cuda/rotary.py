@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layers.backends.calls import Rotation
 from layers.backends.rotation_op import operand_refusal, with_autograd
-from layers.backends.tracing import PLAIN_TYPES, constant_in_graphs, raw_memory_refusal
+from layers.tracing import PLAIN_TYPES, constant_in_graphs, raw_memory_refusal
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PAIRS_PER_PROGRAM = 1024

@@ -15,6 +15,7 @@ from layers.backends.calls import Rotation
 from layers.backends.npu import chips
 from layers.backends.npu.rotary import deliver_parts, head_counts, pair_refusal, writable_parts
 
+_MOST_ROWS = 2**20  # it keeps several copies of the whole table on the device
 _PROBE_ROWS = 256
 _PROBE_HEADS = 8  # makes heads * channels a multiple of 16
 
@@ -92,6 +93,8 @@ def refusal(call: Rotation) -> str | None:
         return f"{query_heads} heads must be a multiple of {key_heads}, and {key_heads} * {size} of 16"
     if call.table.dtype not in (dtype, torch.float32, torch.float64):
         return f"cos_sin_cache is {call.table.dtype}, but the query is {dtype}"
+    if call.table._full_length() > _MOST_ROWS:
+        return f"it would have to hold {call.table._full_length():,} rows, past our limit of {_MOST_ROWS:,}"
     finding, highest = _finding(call), int(call.positions.max())
     if finding.reason is None and highest >= finding.rows:
         return f"position {highest} is past the {finding.rows} rows that it holds"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from layers.backends.tracing import constant_in_graphs
+from layers.tracing import constant_in_graphs
 
 # By SoC version, never by name: a plain "Ascend910B" is a first-generation chip.
 _FAMILIES = {

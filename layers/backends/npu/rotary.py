@@ -38,6 +38,12 @@ def writable_parts(call: Rotation) -> list[Tensor]:
 def deliver_parts(call: Rotation, parts: list[Tensor]) -> tuple[Tensor, Tensor | None]:
     """Puts the channels that do not turn back behind those that did."""
     rotary_dim = call.cos.shape[-1]
+    if call.inplace and not torch.compiler.is_compiling():
+        for operand, part in zip(call.operands(), parts, strict=True):
+            target = call.by_head(operand)[..., :rotary_dim]
+            if target.data_ptr() != part.data_ptr():  # or the operator has written there itself
+                target.copy_(part.reshape(target.shape))
+        return call.query, call.key
     if rotary_dim < call.head_size:
         tails = [call.by_head(operand)[..., rotary_dim:] for operand in call.operands()]
         parts = [
@@ -78,6 +84,8 @@ def fused_refusal(call: Rotation) -> str | None:
     if size > 1024 if chip == "950" else size not in (64, 128):
         return f"it turns {'at most 1024' if chip == '950' else '64 or 128'} channels, not {size}"
     need, room = unified_buffer_need(heads, size, dtype), UNIFIED_BUFFER_BYTES[chip]
+    if need > room and torch.compiler.is_compiling():  # symbolic sizes cannot be formatted
+        return "the heads overflow the Unified Buffer"
     if need > room:
         name = str(dtype).removeprefix("torch.")
         return f"{heads} heads in {name} need {need:,} bytes of {room:,} in the Unified Buffer"
@@ -131,7 +139,7 @@ def mul_refusal(call: Rotation) -> str | None:
     if call.interleaved and torch.compiler.is_compiling():
         return "TorchAir drops its interleaved mode"
     if call.table is not None and call.table.amplitude > 1:
-        return f"cos and sin must lie within [-1, 1], but their amplitude is {call.table.amplitude:.4f}"
+        return "cos and sin must lie within [-1, 1], but the scaling gives them an amplitude above 1"
     return None
 
 

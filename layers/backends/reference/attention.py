@@ -1,6 +1,5 @@
 """Window attention, a block of queries at a time, against only the keys in that block's reach."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from layers.backends.attention_op import opaque_in_graphs
 from layers.backends.calls import Attention, Kept, Store
+from layers.tracing import is_transformed, without_autocast
 
 _MOST_QUERIES = 128  # in one block
 _MOST_SCORES = 2**24  # in one block: 64 MiB of float32
@@ -43,6 +44,14 @@ def _blocks(call: Attention) -> Iterator[_Block]:
 
 
 def attend(call: Attention) -> Tensor:
+    # A traced loop over blocks would fix the length. A decode step has one block, and any backend takes it.
+    if torch.compiler.is_compiling() and call.query.shape[1] > 1:
+        traced = call.needs_gradient() or call.dropout or torch.compiler.is_exporting()
+        return _attend_blocks(call) if traced else _attend_op(call)
+    return _attend_blocks(call)
+
+
+def _attend_blocks(call: Attention) -> Tensor:
     keys = call.keys.cleaned()
     key_positions = keys.slot_positions()
     blocks = list(_blocks(call))
@@ -53,6 +62,7 @@ def attend(call: Attention) -> Tensor:
     # The gradient of a slice is as large as the whole tensor, which would make backward quadratic.
     # Splitting once avoids that, and recomputing each block keeps its scores out of memory.
     recompute = len(blocks) > 1 and call.needs_gradient()
+    recompute = recompute and (torch.compiler.is_compiling() or not is_transformed())  # torch.func cannot
     chunk = _CHUNK if recompute else keys.key.shape[1]
     key_chunks, value_chunks = keys.key.split(chunk, dim=1), keys.value.split(chunk, dim=1)
 
@@ -63,7 +73,7 @@ def attend(call: Attention) -> Tensor:
             kept = Kept(*(tensor[block.sequence, None] for tensor in kept))
         positions = block.first_position + torch.arange(block.queries, device=query.device)
         seen = key_positions.narrow(1, block.first_slot, block.slots)
-        with _without_autocast(query):
+        with without_autocast(query):
             return _weigh_values(call, query, kept_query, positions, key, value, seen, kept)
 
     outputs = [
@@ -73,14 +83,13 @@ def attend(call: Attention) -> Tensor:
     return torch.cat(outputs, dim=1)
 
 
+_attend_op = opaque_in_graphs("attend_reference", _attend_blocks)
+
+
 def _join(chunks: Sequence[Tensor], size: int, block: _Block) -> Tensor:
     pieces = chunks[block.first_slot // size : (block.first_slot + block.slots - 1) // size + 1]
     joined = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim=1)
     return joined.narrow(1, block.first_slot % size, block.slots)
-
-
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
 def _weigh_values(
@@ -121,7 +130,9 @@ def _weigh_values(
         logits[0].new_full((heads,), lowest) if call.sinks is None else call.sinks.to(wide).clamp_min(lowest)
     )
     logits.append(sinks[:, None, None].expand(batch, heads, queries, 1))
-    weights = F.dropout(torch.cat(logits, dim=-1).softmax(dim=-1), call.dropout, training=call.dropout > 0)
+    weights = torch.cat(logits, dim=-1).softmax(dim=-1)
+    if call.dropout:
+        weights = F.dropout(weights, call.dropout)
 
     parts = weights.view(batch, kv_heads, group * queries, -1).split([x.shape[-1] for x in logits], dim=-1)
     products = [part @ value.to(wide).transpose(1, 2) for part, value in zip(parts[:-1], values, strict=True)]

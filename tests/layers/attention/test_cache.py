@@ -248,3 +248,14 @@ def test_a_cache_outlives_inference_mode():
         layer(*(x[:, :8] for x in tensors), cache=cache, key_mask=torch.ones(1, 8))
         cache.select([0])
     assert_matches(layer(*(x[:, 8:] for x in tensors), cache=cache), expected(layer, *tensors)[:, 8:])
+
+
+def test_a_cache_made_by_a_graph_in_inference_mode(graphs):
+    layer, tensors = layer_of(4), qkv(9)
+    cache = layer.new_cache(rollback=2, max_length=16)
+    with torch.inference_mode():
+        compiled = torch.compile(layer, backend=graphs, fullgraph=True)
+        compiled(*(x[:, :8] for x in tensors), cache=cache, key_mask=torch.ones(1, 8, dtype=torch.bool))
+    cache.rewind(2)
+    cache.select([0])
+    assert_matches(layer(*(x[:, 6:] for x in tensors), cache=cache), expected(layer, *tensors)[:, 6:])

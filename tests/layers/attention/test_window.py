@@ -203,3 +203,21 @@ def test_bad_calls(changes, message):
     arguments = dict(zip(("query", "key", "value"), qkv(3), strict=True))
     with pytest.raises(ValueError, match=message):
         SlidingWindowAttention(4, 16, 2, num_kv_heads=2)(**{**arguments, **changes})
+
+
+def test_one_graph_serves_every_length_in_inference(backend, graphs):
+    layer = SlidingWindowAttention(4, 16, 5, num_kv_heads=2, backend=backend)
+    compiled = torch.compile(layer, backend=graphs, fullgraph=True, dynamic=True)
+    for tokens in range(10, 22):
+        tensors = qkv(tokens)
+        assert_matches(compiled(*tensors), expected(layer, *tensors))
+    assert len(graphs.seen) <= 2  # the first compilation may start over once
+
+
+def test_function_transforms_and_empty_backward(backend):
+    layer, (query, key, value) = SlidingWindowAttention(4, 16, 5, num_kv_heads=2, backend=backend), qkv(140)
+    gradient = torch.func.grad(lambda value: layer(query, key, value).sum())(value)
+    assert_matches(
+        gradient, torch.autograd.grad(expected(layer, query, key, value.requires_grad_()).sum(), value)[0]
+    )
+    assert not torch.autograd.grad(layer(query[:, :0], key, value).sum(), value)[0].any()

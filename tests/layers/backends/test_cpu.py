@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layers import AscendRotaryEmbedding, SlidingWindowAttention
+from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
+from layers.backends.cpu import linear as cpu_linear
 from layers.backends.cpu import native
-from layers.linear import Linear, project
+from layers.linear import Linear, checked_projection, project
 from layers.norm import RMSNorm
 from tests import oracles
 from tests.layers.attention.cases import DTYPES, cases, expected, feed, qkv
@@ -28,7 +29,8 @@ def test_the_kernels_are_built():
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
-def instruction_set(request):
+def instruction_set(request, monkeypatch):
+    monkeypatch.setattr(cpu_linear, "_HAS_BFLOAT16_UNITS", False)  # so that the kernel takes every product
     original, threads = native.kernels.instruction_set(), torch.get_num_threads()
     if not native.kernels.use_instruction_set(request.param):
         pytest.skip(f"this processor lacks {request.param}")
@@ -120,6 +122,21 @@ def test_conversions_round_as_torch_does(instruction_set, dtype):
         linear.weight.fill_(factor)
         truth = (every_value.float() * linear.weight).to(dtype)
         torch.testing.assert_close(linear(every_value), truth, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "operator"),
+    [
+        (16, torch.bfloat16, "native linear"),
+        (17, torch.bfloat16, "reference"),
+        (17, torch.float32, "native linear"),
+    ],
+)
+def test_pytorch_is_preferred_on_bfloat16_units(monkeypatch, rows, dtype, operator):
+    monkeypatch.setattr(cpu_linear, "_HAS_BFLOAT16_UNITS", True)
+    linear, x = Linear(40, 24).bfloat16().requires_grad_(False), torch.randn(rows, 40).to(dtype)
+    assert backends.explain(checked_projection(x, [linear]), None).startswith(f"uses {operator}")
+    assert_matches(linear(x), exact(x) @ exact(linear.weight).T)
 
 
 def test_swapped_weights_are_checked_before_the_kernel_reads_them():

@@ -149,3 +149,18 @@ def test_without_torch_npu_the_reference_runs(monkeypatch):
     x = torch.randn(3, 1, 128)
     assert "torch_npu cannot be imported" in rotary().explain(torch.arange(3), x, x)
     assert_matches(rotary()(torch.arange(3), x, x)[0], oracles.rotate(x, torch.arange(3), frequencies(128)))
+
+
+def test_a_dynamic_graph_goes_down_the_ladder(install_npu, graphs):
+    npu, x = install_npu("A3"), torch.randn(50, 104 * 128).bfloat16()
+    module = torch.compile(
+        TorchairRotaryEmbedding(128, backend="npu"), backend=graphs, fullgraph=True, dynamic=True
+    )
+    results = module(PREFILL, x[:, : 96 * 128], x[:, 96 * 128 :])
+    expected = oracles.rotate(x.view(50, 104, 128), PREFILL, frequencies(128)).flatten(1)
+    assert_matches(torch.cat(results, dim=1), expected, slack=operator_slack("npu", x))
+    assert npu.last_call == MUL
+
+
+def test_atb_is_not_given_a_huge_table(install_npu):
+    assert operator_used(install_npu("A2"), rotary(96, max_position_embeddings=10**7)) == MROPE

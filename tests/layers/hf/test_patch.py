@@ -37,6 +37,8 @@ def test_forward_padded_and_packed(family):
         assert_same_logits(
             *(model(ids, attention_mask=side).logits[side.bool()] for model in (patched, original))
         )
+    unusual = {"attention_mask": mask, "position_ids": mask.cumsum(1) - 4, "token_type_ids": ids * 0}
+    assert_same_logits(*(model(ids, **unusual).logits[mask.bool()] for model in (patched, original)))
     positions = torch.tensor([[*range(9), *range(12)], [*range(2), *range(8), *range(11)]])
     assert_same_logits(
         *(model(ids, position_ids=positions, use_cache=False).logits for model in (patched, original))

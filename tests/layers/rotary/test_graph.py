@@ -71,14 +71,13 @@ def test_compiled_gradients(backend, graphs):
 
 
 @pytest.mark.parametrize("init_cache", [True, False])
-def test_compiled_growth_and_reuse(graphs, init_cache):
+def test_compiled_reuse_under_a_rising_max_seq_len(graphs, init_cache):
     module = TorchairRotaryEmbedding(64, None, 16, init_cache=init_cache)
     compiled = torch.compile(module, backend=graphs, fullgraph=True)
-    for start in range(6):
+    for start in range(12):
         arguments = inputs(20, start)
-        assert_like_eager(compiled(*arguments, max_seq_len=40), arguments)
+        assert_like_eager(compiled(*arguments, max_seq_len=20 + start), arguments)
         assert_like_eager(compiled(None, *arguments[1:]), arguments)
-    assert module.max_position_embeddings == len(module.cos) == 40
     assert len(graphs.seen) <= 3
 
 

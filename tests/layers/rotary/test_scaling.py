@@ -104,6 +104,7 @@ def test_published_config(path):
         "olmo2",
         "cohere",
         "cohere2",
+        "cohere2_moe",
         "ernie4_5",
         "ernie4_5_moe",
         "glm",

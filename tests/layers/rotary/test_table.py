@@ -111,3 +111,30 @@ class TestRefusals:
 def test_a_huge_fixed_table_is_refused():
     with pytest.raises(ValueError, match="at most 16,777,216"):
         TorchairRotaryEmbedding(8, max_position_embeddings=10**12)
+
+
+def test_a_function_transform_leaves_the_table_alone():
+    module, positions, x = AscendRotaryEmbedding(8), torch.arange(2000), torch.randn(2000, 8)
+    assert_matches(torch.func.grad(lambda x: module(positions, x)[0].square().sum())(x), 2 * x)
+    assert torch.equal(turn(module, range(2000)), turn(AscendRotaryEmbedding(8), range(2000)))
+
+
+def test_the_table_follows_buffers_that_a_wrapper_replaced():
+    with torch.device("meta"):
+        module = AscendRotaryEmbedding(8)
+    for name, buffer in list(module.named_buffers()):
+        setattr(module, name, torch.full_like(buffer, torch.nan, device="cpu"))
+    assert torch.equal(turn(module, range(9)), turn(AscendRotaryEmbedding(8), range(9)))
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+@pytest.mark.parametrize("neox", [True, False])
+def test_one_token_equals_the_same_token_among_others(shape, neox):
+    module = AscendRotaryEmbedding(24, 16, is_neox_style=neox)
+    query, key = torch.randn(2, 72).bfloat16(), torch.randn(2, 2, 24).bfloat16()
+    for position in (0, 1023, 1024, 99_999):
+        expected = module(torch.tensor([position, 0]), query, key)
+        results = module(torch.full(shape, position), query[0].view(*shape, 72), key[0].view(*shape, 2, 24))
+        assert all(torch.equal(x.flatten(), y[0].flatten()) for x, y in zip(results, expected, strict=True))
+    with pytest.raises(ValueError, match="got -1"):
+        module(torch.tensor([-1]), query[:1], key[:1])
