@@ -124,7 +124,7 @@ def _decode() -> Iterator[Row]:
     late = [old.clone() for _ in histories]
     agree(ours(early)[-1], peer()[-1].reshape(query.shape))
     first, theirs, later = (
-        t / 8 for t in best_times(lambda: ours(early), peer, lambda: ours(late), rounds=40)
+        t / 8 for t in best_times(lambda: ours(early), peer, lambda: ours(late), rounds=100)
     )
     work = "Decode step with cache write, window 4,096, 32 / 8 heads of 128, bfloat16"
     yield race(work, first, "SDPA with each KV group as queries", theirs, 2, moved=old.nbytes)

@@ -22,6 +22,8 @@ def fp8_block_size(config: Any) -> tuple[int, int] | None:
     quantization = getattr(config, "quantization_config", None)
     if quantization is None:
         return None
+    if not isinstance(quantization, dict):
+        raise ValueError(f"quantization_config must be a JSON object, got {quantization!r}")
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
     if method != "fp8" or not isinstance(block, list) or len(block) != 2:
         raise ValueError(

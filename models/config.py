@@ -8,6 +8,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from layers import checks
+from layers.rotary.config import head_size_of
+from layers.rotary.scaling import Scaling
 
 MOST_LAYERS = 1024
 MOST_EXPERTS = 2**17  # over all layers
@@ -33,6 +35,8 @@ def read_config(folder: Path, model_types: Collection[str], rope_scaling: Mappin
     if not path.is_file():
         raise FileNotFoundError(f"there is no config.json in {folder}")
     values = read_json(path)
+    if values.get("model_type") == "mistral" and "layer_types" in values:
+        values["model_type"] = "ministral"  # as AutoConfig.from_pretrained reads it
     checks.one_of(f"the model_type in {path}", values.get("model_type"), model_types)
     # Before transformers sees them, since it makes a list with an entry per layer.
     layers = checks.integer("num_hidden_layers", values.get("num_hidden_layers", 1), most=MOST_LAYERS)
@@ -52,20 +56,23 @@ def read_config(folder: Path, model_types: Collection[str], rope_scaling: Mappin
     checks.one_of("hidden_act", config.hidden_act, ("silu", "swish"))
     checks.one_of("is_causal", getattr(config, "is_causal", True), (True,))
     if rope_scaling is not None:
-        config.rope_parameters = _with_scaling(config.rope_parameters, rope_scaling)
+        config.rope_parameters = _with_scaling(config, rope_scaling)
         config.standardize_rope_params()
     if config.rope_parameters["rope_type"] != "proportional":
         checks.one_of("partial_rotary_factor", config.rope_parameters.get("partial_rotary_factor", 1), (1,))
     return config
 
 
-def _with_scaling(own: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
+def _with_scaling(config: Any, scaling: Mapping[str, Any]) -> dict[str, Any]:
     """`scaling` replaces the checkpoint's rule, and keeps its base unless it names another."""
     if not isinstance(scaling, Mapping):
         raise ValueError(
             f"rope_scaling must be a mapping such as {{'rope_type': 'yarn', 'factor': 4.0}}, got {scaling!r}"
         )
-    return {"rope_theta": own["rope_theta"], **scaling}
+    given = {name: value for name, value in scaling.items() if value is not None}
+    parameters = {"rope_theta": config.rope_parameters["rope_theta"], **given}
+    rule = Scaling(head_size_of(config), None, config.max_position_embeddings, None, parameters)
+    return {"factor": rule.factor, **parameters} if rule.kind == "yarn" else parameters
 
 
 def read_stop_tokens(folder: Path, config: Any) -> tuple[int, ...]:

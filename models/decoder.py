@@ -12,6 +12,7 @@ from layers.linear import GatedMLP, Linear, project
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
 from layers.rotary.table import RotaryBase
+from layers.tracing import readable
 from models.cache import DecoderCache
 
 
@@ -82,7 +83,7 @@ class Decoder(nn.Module):
                 output = layer(output, angles[kind], layer_cache, mask)
             return output
 
-        if cache is None or mask is not None or hidden.shape[1] > 1 or not checks.readable(hidden):
+        if cache is None or mask is not None or hidden.shape[1] > 1 or not readable(hidden):
             return self.norm(run_layers())
         inputs = [hidden, *(rows for each in angles.values() for rows in each.tensors())]
         return self.norm(cache._replayer.decode(self, cache._layers, inputs, run_layers))
@@ -107,10 +108,11 @@ class CausalLM(nn.Module):
 
     def new_cache(self, *, rollback: int = 0, max_length: int | None = None) -> DecoderCache:
         """See `SlidingWindowAttention.new_cache`."""
-        attentions: list[Any] = [layer.self_attn for layer in self.model.layers]
-        return DecoderCache(
-            [block.new_cache(rollback=rollback, max_length=max_length) for block in attentions]
-        )
+        # The outermost module that makes a cache, since a user may have wrapped the attention block.
+        makers: list[Any] = [
+            next(m for m in layer.modules() if hasattr(m, "new_cache")) for layer in self.model.layers
+        ]
+        return DecoderCache([block.new_cache(rollback=rollback, max_length=max_length) for block in makers])
 
     def forward(
         self,
@@ -154,7 +156,7 @@ class CausalLM(nn.Module):
             positions = (start + mask.cumsum(dim=1) - 1).clamp(min=0)
         else:
             # Positions that are known on the host stay there, where the rotary table can check them for free.
-            device = start.device if isinstance(start, Tensor) else "cpu"
+            device = input_ids.device if isinstance(start, Tensor) or input_ids.is_meta else "cpu"
             positions = start + torch.arange(input_ids.shape[1], device=device)[None]
         hidden = self.model(input_ids.long(), positions, cache, mask)
         return project(hidden[:, -keep:], self.lm_head)[0]
@@ -165,7 +167,7 @@ class CausalLM(nn.Module):
             raise ValueError(f"input_ids must be [B, S] with at least one token, got {list(input_ids.shape)}")
         if input_ids.device != self.device:
             raise ValueError(f"input_ids are on {input_ids.device}, but the model is on {self.device}")
-        if checks.readable(input_ids):
+        if readable(input_ids):
             for token in input_ids.aminmax():
                 checks.integer("a token id", int(token), 0, self.config.vocab_size - 1)
 

@@ -65,8 +65,12 @@ def load(
     source = Source(name_or_folder, revision)
     folder = source.fetch(["config.json", "generation_config.json"])
     config = read_config(folder, BUILDERS, rope_scaling)
-    with torch.device("meta"):
-        model = BUILDERS[config.model_type](config, options)
+    try:
+        with torch.device("meta"):
+            model = BUILDERS[config.model_type](config, options)
+    except TypeError as error:  # transformers lets most settings be null
+        unset = ", ".join(name for name, value in vars(config).items() if value is None and name[0] != "_")
+        raise ValueError(f"config.json leaves a needed setting null, among {unset}: {error}") from error
     if keep_first and not any(model.model.windows):
         raise ValueError(f"keep_first={keep_first} needs a window, but no layer has one; pass window= too")
     model.stop_token_ids = read_stop_tokens(folder, config)

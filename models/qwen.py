@@ -28,6 +28,7 @@ class Family(NamedTuple):
 FAMILIES = {
     "llama": Family(mlp_bias="mlp_bias", windows=None),
     "mistral": Family(qkv_bias=False, output_bias=False, windows="all"),
+    "ministral": Family(qkv_bias=False, output_bias=False),
     "qwen2": Family(qkv_bias=True, output_bias=False),
     "qwen3": Family(qk_norm=True),
     "qwen2_moe": Family(qkv_bias="qkv_bias", output_bias=False, experts=True, shared_expert=True),

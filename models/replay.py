@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle
 from layers import KVCache
 from layers.backends.calls import needs_gradient
 from layers.backends.cpu.recording import Recording
-from layers.backends.tracing import raw_memory_refusal
 from layers.fusion import is_plain
+from layers.tracing import raw_memory_refusal
 
 _FIRST_ATTEMPT = 3  # recording costs about two steps, which a very short answer would not win back
 

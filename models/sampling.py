@@ -41,8 +41,8 @@ class Sampler:
             if checks.positive("top_p", top_p) > 1:
                 raise ValueError(f"top_p must be at most 1, got {top_p}")
             filters.append(TopPLogitsWarper(float(top_p)))
-        if not self._greedy:
-            self._processors += [TemperatureLogitsWarper(float(temperature)), *filters]
+        if not self._greedy:  # a lower temperature would overflow the scores, and is as good as greedy
+            self._processors += [TemperatureLogitsWarper(max(float(temperature), 1e-30)), *filters]
         seed = None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
         self._generators = [None if seed is None else torch.Generator().manual_seed(seed) for _ in prompts]
 
@@ -50,9 +50,8 @@ class Sampler:
         """`[B, vocab]` to `[B]`."""
         if not self._processors:
             return logits.max(dim=-1).indices
-        # Float64, so that no temperature is small enough to overflow the scores.
         return torch.cat(
-            [self._choose_for(row, scores) for row, scores in enumerate(logits.cpu().double().split(1))]
+            [self._choose_for(row, scores) for row, scores in enumerate(logits.cpu().float().split(1))]
         )
 
     def record(self, tokens: list[int]) -> None:

@@ -39,6 +39,14 @@ LONGROPE = {
 DECODERS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"sliding_window": 5}),
+    "ministral": (
+        "ministral",
+        {
+            "sliding_window": 5,
+            "head_dim": 12,
+            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        },
+    ),
     "qwen2": ("qwen2", {**WINDOW, "max_window_layers": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {**WINDOW, "max_window_layers": 2, "head_dim": 20}),
     "qwen2_moe": (

@@ -1,6 +1,5 @@
 """The `ropewalk-generate` command."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -19,9 +18,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         from models.cli.run import run
 
         return run(arguments, prompts)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
-        return 0
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

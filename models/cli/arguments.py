@@ -37,7 +37,8 @@ _TEMPERATURE = _value(float, "a number from 0", lambda x: 0 <= x < math.inf)
 _FACTOR = _value(float, "a number above 0", lambda x: 0 < x < math.inf)
 _SHARE = _value(float, "a number above 0 and at most 1", lambda x: 0 < x <= 1)
 _OBJECT = _value(json.loads, "a JSON object", lambda x: isinstance(x, dict))
-_TEXT = _value(str, "some text", len)
+_MESSAGE = _value(str, "text in UTF-8", lambda text: text.encode() is not None)  # may be empty
+_TEXT = _value(str, "some text in UTF-8", str.encode)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,12 +51,14 @@ def _parser() -> argparse.ArgumentParser:
 
     group = parser.add_argument_group("input (standard input if none is given)")
     source = group.add_mutually_exclusive_group()
-    source.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it to run a batch")
+    source.add_argument(
+        "--prompt", action="append", type=_TEXT, metavar="TEXT", help="repeat it to run a batch"
+    )
     source.add_argument("--prompt-file", type=Path, metavar="FILE", help="one prompt per line, in UTF-8")
     source.add_argument(
         "--chat", action="store_true", help="converse; Ctrl-C stops an answer, Ctrl-D the chat"
     )
-    group.add_argument("--system", metavar="TEXT", help="system message")
+    group.add_argument("--system", type=_MESSAGE, metavar="TEXT", help="system message")
     group.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     group.add_argument(
         "--batch-size",
@@ -146,7 +149,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     for flag, (others, reason) in _CONFLICTS.items():
         for other in others:
-            if all(getattr(arguments, name[2:].replace("-", "_")) for name in (flag, other)):
+            if all(getattr(arguments, name[2:].replace("-", "_")) not in (None, 0) for name in (flag, other)):
                 parser.error(f"{flag} cannot be used with {other}: {reason}")
     if arguments.compile and arguments.rotary == "ascend":
         parser.error("--compile needs --rotary torchair")

@@ -10,7 +10,8 @@ from itertools import takewhile
 
 from models.cache import DecoderCache
 from models.cli import ranks
-from models.cli.engine import Engine, PromptTooLong, rates, report
+from models.cli.engine import Engine, PromptTooLong, rates
+from models.cli.output import Stdout, report
 from models.cli.prompts import decode_text
 from models.cli.text import Message
 
@@ -44,7 +45,11 @@ class Conversation:
         tokens = self._engine.encode(prompt, self._messages)
         self._cache = self._cache_for(tokens)
         reused = self._cache.length
-        (answer,) = self._engine.answer([tokens[reused:]], show, self._cache, interrupted)
+        try:
+            (answer,) = self._engine.answer([tokens[reused:]], show, self._cache, interrupted)
+        except KeyboardInterrupt:
+            self._cached = tokens[: self._cache.length]
+            return "stopped while reading; this turn is dropped"
         self._cached = (tokens + answer.tokens)[: self._cache.length]
         self._messages += [
             {"role": "user", "content": prompt},
@@ -73,16 +78,20 @@ def _read_turn() -> str | None:
     return decode_text(line, "the input").removesuffix("\n") if line else None
 
 
-def chat(engine: Engine, show: Callable[[str], None]) -> None:
+def chat(engine: Engine, stdout: Stdout) -> None:
     conversation = Conversation(engine)
     while (prompt := ranks.from_first(_read_turn())) is not None:
         if not prompt.strip():
             continue
         try:
             with _noting_interrupts() as interrupted:
-                statistics = conversation.reply(prompt, show, interrupted)
+                statistics = conversation.reply(
+                    prompt, stdout.write, lambda: interrupted() or stdout.is_closed()
+                )
         except PromptTooLong as error:
             report(f"error: {error}")
             continue
-        show("\n")
+        stdout.write("\n")
+        if stdout.is_closed():
+            return
         report(statistics)

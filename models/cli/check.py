@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from models.cli.engine import Answer, Engine, report
+from models.cli.engine import Answer, Engine
+from models.cli.output import report
 
 # The largest logit difference, as a share of the largest logit, that rounding alone may explain.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -16,14 +17,17 @@ class Checker:
     def __init__(self, engine: Engine) -> None:
         self._engine, model = engine, engine.model
         self._dtype = model.model.activation_dtype(model.model.embed_tokens.weight)
-        self._peer: Any = AutoModelForCausalLM.from_pretrained(
-            engine.arguments.model,
-            revision=engine.arguments.revision,
-            config=model.config,
-            dtype=self._dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
+        try:
+            self._peer: Any = AutoModelForCausalLM.from_pretrained(
+                engine.arguments.model,
+                revision=engine.arguments.revision,
+                config=model.config,
+                dtype=self._dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+            )
+        except ImportError as error:  # it needs more packages for FP8
+            raise ValueError(f"transformers cannot load this checkpoint to compare with: {error}") from error
         self._peer.to(model.device)
         self._peer.generation_config = GenerationConfig()  # not the checkpoint's sampling defaults
 

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import itertools
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,12 +10,11 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from tqdm import tqdm
 from transformers import AutoTokenizer
 
 import models
 from models.cache import DecoderCache
-from models.cli import ranks
+from models.cli.output import progress
 from models.cli.text import Message, TextStream, encode_chat
 from models.generation import PREFILL_CHUNK
 
@@ -33,16 +31,6 @@ class Answer:
     finish_reason: str | None = None
     prefill_seconds: float = 0.0  # until the first new token
     decode_seconds: float = 0.0  # from then until the last
-
-
-def report(text: str) -> None:
-    if ranks.is_first():
-        tqdm.write(text, file=sys.stderr)
-
-
-def progress(total: int, unit: str, wanted: bool) -> Any:
-    """A bar on stderr, if that is a terminal."""
-    return tqdm(total=total, unit=unit, leave=False, disable=None if wanted and ranks.is_first() else True)
 
 
 def rates(answers: list[Answer]) -> str:
@@ -83,7 +71,9 @@ class Engine:
         if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
             raise ValueError(f"{arguments.model} has no tokenizer files")
         self.stop_tokens = {*self.model.stop_token_ids, self.tokenizer.eos_token_id} - {None}
-        self.context = None if arguments.window else self.model.model.rotary_emb._scaling.context_length
+        context = self.model.model.rotary_emb._scaling.context_length
+        endless = arguments.window and arguments.window + arguments.keep_first <= context
+        self.context = None if endless else context
 
     def opening(self) -> list[Message]:
         return [] if self.arguments.system is None else [{"role": "system", "content": self.arguments.system}]
@@ -99,7 +89,7 @@ class Engine:
         if self.context is not None and len(tokens) > self.context:
             raise PromptTooLong(
                 f"the prompt has {len(tokens):,} tokens, past the model's context of {self.context:,}; "
-                "stretch the context with --rope-scaling, or slide over the text with --window"
+                "stretch the context with --rope-scaling, or slide over the text with a --window that fits it"
             )
         return tokens
 
@@ -115,9 +105,15 @@ class Engine:
         cache: DecoderCache | None = None,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Answer]:
-        """`show` gets the first row's text as it arrives. `interrupted` is asked after every token."""
+        """`show` gets the first row's text as it arrives. `interrupted` is asked after every step.
+
+        It ends the answers early, or, during the prefill, raises KeyboardInterrupt between two chunks.
+        """
         arguments, cached = self.arguments, 0 if cache is None else cache.length
-        answers = [Answer(len(prompt), TextStream(self.tokenizer, arguments.stop)) for prompt in prompts]
+        answers = [
+            Answer(len(prompt), TextStream(self.tokenizer, arguments.stop, prompt if arguments.raw else ()))
+            for prompt in prompts
+        ]
         budgets = [self.budget(cached + len(prompt)) for prompt in prompts]
         steps = models.stream(
             self.model,
@@ -133,7 +129,7 @@ class Engine:
             compile=arguments.compile,
         )
         start = time.perf_counter()
-        with self._prefill_progress(max(map(len, prompts))):
+        with self._watching_prefill(max(map(len, prompts)), interrupted):
             first = next(steps)
         prefilled = time.perf_counter()
         for row, token, finish_reason in itertools.chain([first], steps):
@@ -157,11 +153,13 @@ class Engine:
         return answers
 
     @contextlib.contextmanager
-    def _prefill_progress(self, tokens: int) -> Iterator[None]:
+    def _watching_prefill(self, tokens: int, interrupted: Callable[[], bool]) -> Iterator[None]:
         with progress(tokens, "token", wanted=tokens > PREFILL_CHUNK) as bar:
 
             def advance(model: object, inputs: Any, logits: object) -> None:
                 bar.update(inputs[0].shape[1])
+                if interrupted():
+                    raise KeyboardInterrupt
 
             with self.model.register_forward_hook(advance):
                 yield

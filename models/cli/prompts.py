@@ -18,10 +18,7 @@ def decode_text(data: bytes, origin: str) -> str:
 
 def read_prompts(arguments: argparse.Namespace) -> list[str]:
     if arguments.prompt:
-        prompts = [os.fsencode(prompt).decode() for prompt in arguments.prompt]
-        if not all(prompts):
-            raise ValueError("--prompt is empty")
-        return prompts
+        return arguments.prompt
     if arguments.prompt_file:
         origin = str(arguments.prompt_file)
         prompts = decode_text(arguments.prompt_file.read_bytes(), origin).split("\n")

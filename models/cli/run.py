@@ -11,8 +11,9 @@ from transformers.utils import logging
 from models.cli import ranks
 from models.cli.chat import chat
 from models.cli.check import Checker
-from models.cli.engine import Answer, Engine, progress, rates, report
+from models.cli.engine import Answer, Engine, rates
 from models.cli.explain import explain
+from models.cli.output import Stdout, progress, report
 
 _FILE_BATCH_SIZE = 8
 
@@ -30,34 +31,34 @@ def run(arguments: argparse.Namespace, prompts: list[str]) -> int:
         engine = Engine(arguments, mesh)
         encoded = [engine.encode(prompt) for prompt in prompts]
         if arguments.explain:
-            report(explain(engine.model, max(map(len, encoded), default=0) + arguments.max_new_tokens))
+            longest = max(map(len, encoded), default=0)
+            report(explain(engine.model, longest + engine.budget(longest)))
         if arguments.chat:
-            chat(engine, _show)
+            chat(engine, Stdout())
             return 0
         return 0 if _answer_all(engine, prompts, encoded) else 1
 
 
-def _show(text: str) -> None:
-    print(text, end="", flush=True)
-
-
 def _answer_all(engine: Engine, prompts: list[str], encoded: list[list[int]]) -> bool:
     """False if `--check` found a mismatch."""
-    arguments, agreed = engine.arguments, True
+    arguments, stdout, agreed = engine.arguments, Stdout(), True
     checker = Checker(engine) if arguments.check else None
     size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else len(prompts))
     streamed = len(prompts) == 1 and not arguments.json
+    show = stdout.write if streamed else lambda text: None
     with progress(len(prompts), "prompt", wanted=len(prompts) > 1) as bar:
         for start in range(0, len(prompts), size):
-            answers = engine.answer(encoded[start : start + size], _show if streamed else lambda text: None)
+            answers = engine.answer(encoded[start : start + size], show, interrupted=stdout.is_closed)
             bar.clear()
             for index, answer in enumerate(answers, start):
                 if arguments.json:
-                    _show(_as_json(prompts[index], answer) + "\n")
+                    stdout.write(_as_json(prompts[index], answer) + "\n")
                 else:
-                    _show("\n" if streamed else ("\n" if index else "") + answer.stream.text + "\n")
+                    stdout.write("\n" if streamed else ("\n" if index else "") + answer.stream.text + "\n")
                 if checker is not None:
                     agreed &= checker.agrees(encoded[index], answer)
+            if stdout.is_closed():
+                break
             report(rates(answers))
             bar.update(len(answers))
     return agreed

@@ -37,24 +37,31 @@ def encode_chat(tokenizer: Any, messages: Sequence[Message]) -> list[int]:
 class TextStream:
     """Turns tokens into pieces of text that never split a character nor show part of a stop string."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, stops: Sequence[str], continues: Sequence[int] = ()) -> None:
+        """`continues` are the tokens before the text, which decide whether it starts with a space."""
         self._tokenizer, self._stops = tokenizer.backend_tokenizer, stops
-        self._decoder = DecodeStream(skip_special_tokens=True)
-        self._tokens: list[int] = []
+        self._decoder = DecodeStream(list(continues), skip_special_tokens=True)
+        self._pending: list[int] = []  # tokens that have not made a whole character yet
         self._held = ""  # may turn out to begin a stop string
         self.text = ""  # all pieces so far
         self.stopped = False
 
     def feed(self, token: int) -> str:
-        self._tokens.append(token)
-        return self._release(self._decoder.step(self._tokenizer, token) or "", final=False)
+        self._pending.append(token)
+        try:
+            piece = self._decoder.step(self._tokenizer, token)
+        except Exception:  # with byte fallback, a broken character respells the bytes that were shown
+            self._decoder = DecodeStream(skip_special_tokens=True)
+            piece = self._decoder.step(self._tokenizer, self._pending)
+        if piece:
+            self._pending = []
+        return self._release(piece or "", final=False)
 
     def finish(self) -> str:
         """Whatever was being held back."""
         if self.stopped:
             return ""
-        whole = self._tokenizer.decode(self._tokens, skip_special_tokens=True)
-        return self._release(whole[len(self.text) + len(self._held) :], final=True)
+        return self._release(self._tokenizer.decode(self._pending, skip_special_tokens=True), final=True)
 
     def _release(self, piece: str, final: bool) -> str:
         text = self._held + piece

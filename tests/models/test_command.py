@@ -294,7 +294,11 @@ def test_no_network():
         (["--model", "./not/a/model name"], 1, "is not a folder"),
         (["--model", Path(SCRIPT).parent], 1, "no config.json"),
         (["--rope-scaling", '{"type": "spiral"}'], 1, "got 'spiral'"),
-        (["--prompt", ""], 1, "--prompt is empty"),
+        (["--prompt", ""], 2, "--prompt: expected some text"),
+        (["--system", "\udcff"], 2, "--system: expected text in UTF-8"),
+        (["--rope-scaling", '{"type": "yarn"}'], 1, "needs 'factor'"),
+        (["--rope-scaling", '{"full_attention": {"type": "yarn"}}'], 1, "got 'full_attention'"),
+        (["--window", "1000", "--prompt", " rope" * 200], 1, "context of 128"),
     ],
 )
 def test_a_mistake_gets_one_line(in_process, small, arguments, status, message):

@@ -272,3 +272,30 @@ def test_published_config_builds_on_meta(path, tmp_path):
     assert (
         sum(parameter.numel() for parameter in models.load(tmp_path, device="meta").parameters()) == expected
     )
+
+
+def test_a_wrapped_attention_block_still_decodes(saved):
+    class Doubled(nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.block = block
+
+        def forward(self, *arguments):
+            return 2 * self.block(*arguments)
+
+    peer, model, ids = (
+        copy.deepcopy(saved("mistral")[0]),
+        models.load(saved("mistral")[1]),
+        padded_batch(9)[0],
+    )
+    peer.model.layers[1].self_attn.o_proj.weight *= 2
+    model.model.layers[1].self_attn = Doubled(model.model.layers[1].self_attn)
+    assert_same_logits(in_chunks(model, ids, [3] + [1] * 6), peer(ids).logits)
+
+
+def test_experts_under_autocast_are_routed_in_float32(saved):
+    layer, tokens = models.load(saved("qwen2_moe")[1]).model.layers[0].mlp, torch.randn(1, 9, 48)
+    routing, expected = layer.gate(tokens[0]), layer(tokens)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(layer.gate(tokens[0]), routing)
+        assert (layer(tokens) - expected).norm() < 4 * torch.finfo(torch.bfloat16).eps * expected.norm()

@@ -123,6 +123,12 @@ def test_block_scaled_fp8(saved, copy_of, tmp_path):
         models.load(folder)
 
 
+def test_a_mistral_with_layer_types_is_read_as_transformers_does(saved, copy_of):
+    folder = copy_of("ministral")
+    edit_json(folder / CONFIG, model_type="mistral", rope_interleave=True)  # which this family ignores
+    assert_loads_as(folder, saved("ministral")[0])
+
+
 def test_stop_tokens_come_from_both_configs(copy_of):
     folder = copy_of("llama")
     edit_json(folder / CONFIG, eos_token_id=7)

@@ -1,8 +1,12 @@
 """Encoding chats, and streaming text."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
 from transformers import AutoTokenizer
 
 from models.cli.text import TextStream, encode_chat
@@ -44,3 +48,22 @@ def test_a_message_cannot_spell_a_special_token(tokenizer):
     tokens = encode_chat(tokenizer, chat(text))
     assert text in tokenizer.decode(tokens, skip_special_tokens=True)
     assert tokens.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+
+
+def test_a_sentencepiece_tokenizer_with_byte_fallback():
+    vocabulary = {"<unk>": 0, "\u2581a": 1, **{f"<0x{byte:02X}>": byte + 2 for byte in range(256)}}
+    backend = Tokenizer(BPE(vocabulary, [], byte_fallback=True))
+    steps = [
+        decoders.Replace("\u2581", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1),
+    ]
+    backend.decoder = decoders.Sequence(steps)
+    tokenizer, face = (
+        SimpleNamespace(backend_tokenizer=backend),
+        [byte + 2 for byte in "\N{GRINNING FACE}".encode()],
+    )
+    assert "".join(pieces(tokenizer, [1, *face, *face[:2]])) == "a\N{GRINNING FACE}\ufffd\ufffd"
+    assert "".join(pieces(tokenizer, [1, 12, face[0], 1, 1])) == "a\n\ufffd a a"
+    assert TextStream(tokenizer, (), continues=[1]).feed(1) == " a"
