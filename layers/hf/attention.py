@@ -69,4 +69,4 @@ def attend(
         query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
     mask = None if pattern.key_mask is None else pattern.key_mask.to(query.device)
     output = layer._attend(layer._plan(query, key, value, None, mask, pattern.cu_seqlens, None, s_aux))
-    return output.reshape(batch, queries, heads, -1), None
+    return output if pattern.cu_seqlens is None else output.reshape(batch, queries, heads, -1), None

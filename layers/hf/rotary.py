@@ -12,7 +12,7 @@ Form = Callable[[Tensor, Tensor, torch.dtype], Any]
 
 
 def full_width(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return cos.to(dtype), sin.to(dtype)
+    return (cos, sin) if cos.dtype == dtype else (cos.to(dtype), sin.to(dtype))
 
 
 def half_width(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -48,6 +48,10 @@ class RotaryAdapter(nn.Module):
         table = self.tables[layer_type]
         if table.cos.device != x.device:
             table.to_empty(device=x.device)
-        # transformers takes negative positions, which `mask.cumsum(-1) - 1` gives to left padding.
-        cos, sin = table.cos_sin(position_ids.abs())
-        return self.form(cos, sin * position_ids.sign()[..., None], x.dtype)
+        try:
+            cos, sin = table.cos_sin(position_ids)
+        except ValueError:
+            # transformers takes negative positions, which `mask.cumsum(-1) - 1` gives to left padding.
+            cos, sin = table.cos_sin(position_ids.abs())
+            sin = sin * position_ids.sign()[..., None]
+        return self.form(cos, sin, x.dtype)
