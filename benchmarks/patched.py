@@ -46,7 +46,7 @@ def rows() -> Iterator[Row]:
         at_most=True,
     )
     times = best_times(
-        lambda: _prefill(ours, tokens[:, :16]), lambda: _prefill(theirs, tokens[:, :16]), rounds=100
+        lambda: _prefill(ours, tokens[:, :16]), lambda: _prefill(theirs, tokens[:, :16]), rounds=400
     )
     yield race("Patched Mistral, window 512: prefill 16 tokens", times[0], "unpatched", times[1], 1)
 
