@@ -10,8 +10,9 @@ NATIVE := $(wildcard layers/backends/cpu/csrc/*)
 generate: .venv/built
 	@$(BIN)/python scripts/generate.py --prompt "$$PROMPT" $(ARGS)
 
+# Idle OpenMP threads spin by default, and would take the other worker's cores.
 test: .venv/built .venv/tools
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .
