@@ -53,7 +53,7 @@ class Conversation:
         self._cached = (tokens + answer.tokens)[: self._cache.length]
         self._messages += [
             {"role": "user", "content": prompt},
-            {"role": "assistant", "content": answer.stream.text},
+            {"role": "assistant", "content": answer.text},
         ]
         return f"{reused} tokens from the cache, {rates([answer])}"
 

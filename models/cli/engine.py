@@ -26,19 +26,21 @@ class PromptTooLong(ValueError):
 @dataclass
 class Answer:
     prompt_tokens: int
-    stream: TextStream
+    new_tokens: int = 0
     tokens: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
     finish_reason: str | None = None
     prefill_seconds: float = 0.0  # until the first new token
     decode_seconds: float = 0.0  # from then until the last
 
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
 
 def rates(answers: list[Answer]) -> str:
     """For the answers of one batch."""
-    read, written = (
-        sum(answer.prompt_tokens for answer in answers),
-        sum(len(answer.tokens) for answer in answers),
-    )
+    read, written = sum(a.prompt_tokens for a in answers), sum(a.new_tokens for a in answers)
     prefill, decode = max(a.prefill_seconds for a in answers), max(a.decode_seconds for a in answers)
     decoding = f" at {(written - len(answers)) / decode:.1f} tokens/s" if written > len(answers) else ""
     return f"{read} prompt tokens at {read / prefill:.1f} tokens/s, {written} new tokens{decoding}"
@@ -104,16 +106,16 @@ class Engine:
         show: Callable[[str], None],
         cache: DecoderCache | None = None,
         interrupted: Callable[[], bool] = lambda: False,
+        keep: bool = True,
     ) -> list[Answer]:
         """`show` gets the first row's text as it arrives. `interrupted` is asked after every step.
 
         It ends the answers early, or, during the prefill, raises KeyboardInterrupt between two chunks.
+        Without `keep` the answers hold no tokens and no text, so an endless one takes no memory.
         """
         arguments, cached = self.arguments, 0 if cache is None else cache.length
-        answers = [
-            Answer(len(prompt), TextStream(self.tokenizer, arguments.stop, prompt if arguments.raw else ()))
-            for prompt in prompts
-        ]
+        answers = [Answer(len(prompt)) for prompt in prompts]
+        streams = [TextStream(self.tokenizer, arguments.stop, p if arguments.raw else ()) for p in prompts]
         budgets = [self.budget(cached + len(prompt)) for prompt in prompts]
         steps = models.stream(
             self.model,
@@ -133,19 +135,20 @@ class Engine:
             first = next(steps)
         prefilled = time.perf_counter()
         for row, token, finish_reason in itertools.chain([first], steps):
-            answer = answers[row]
+            answer, stream = answers[row], streams[row]
             if answer.finish_reason is not None:
                 continue
-            answer.tokens.append(token)
-            piece = "" if finish_reason == "stop" else answer.stream.feed(token)
-            spent = len(answer.tokens) == budgets[row] or interrupted()
-            if finish_reason or spent or answer.stream.stopped:
-                piece += answer.stream.finish()
-                answer.finish_reason = "stop" if answer.stream.stopped else finish_reason or "length"
-                answer.prefill_seconds, answer.decode_seconds = (
-                    prefilled - start,
-                    time.perf_counter() - prefilled,
-                )
+            answer.new_tokens += 1
+            piece = "" if finish_reason == "stop" else stream.feed(token)
+            spent = answer.new_tokens == budgets[row] or interrupted()
+            if finish_reason or spent or stream.stopped:
+                piece += stream.finish()
+                answer.finish_reason = "stop" if stream.stopped else finish_reason or "length"
+                answer.prefill_seconds = prefilled - start
+                answer.decode_seconds = time.perf_counter() - prefilled
+            if keep:
+                answer.tokens.append(token)
+                answer.pieces.append(piece)
             if row == 0:
                 show(piece)
             if all(answer.finish_reason for answer in answers):

@@ -46,15 +46,18 @@ def _answer_all(engine: Engine, prompts: list[str], encoded: list[list[int]]) ->
     size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else len(prompts))
     streamed = len(prompts) == 1 and not arguments.json
     show = stdout.write if streamed else lambda text: None
+    keep = arguments.check or not streamed
     with progress(len(prompts), "prompt", wanted=len(prompts) > 1) as bar:
         for start in range(0, len(prompts), size):
-            answers = engine.answer(encoded[start : start + size], show, interrupted=stdout.is_closed)
+            answers = engine.answer(
+                encoded[start : start + size], show, interrupted=stdout.is_closed, keep=keep
+            )
             bar.clear()
             for index, answer in enumerate(answers, start):
                 if arguments.json:
                     stdout.write(_as_json(prompts[index], answer) + "\n")
                 else:
-                    stdout.write("\n" if streamed else ("\n" if index else "") + answer.stream.text + "\n")
+                    stdout.write("\n" if streamed else ("\n" if index else "") + answer.text + "\n")
                 if checker is not None:
                     agreed &= checker.agrees(encoded[index], answer)
             if stdout.is_closed():
@@ -68,9 +71,9 @@ def _as_json(prompt: str, answer: Answer) -> str:
     return json.dumps(
         {
             "prompt": prompt,
-            "text": answer.stream.text,
+            "text": answer.text,
             "prompt_tokens": answer.prompt_tokens,
-            "new_tokens": len(answer.tokens),
+            "new_tokens": answer.new_tokens,
             "finish_reason": answer.finish_reason,
             "prefill_seconds": round(answer.prefill_seconds, 4),
             "decode_seconds": round(answer.decode_seconds, 4),

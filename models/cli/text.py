@@ -43,7 +43,6 @@ class TextStream:
         self._decoder = DecodeStream(list(continues), skip_special_tokens=True)
         self._pending: list[int] = []  # tokens that have not made a whole character yet
         self._held = ""  # may turn out to begin a stop string
-        self.text = ""  # all pieces so far
         self.stopped = False
 
     def feed(self, token: int) -> str:
@@ -72,6 +71,5 @@ class TextStream:
             end -= max(
                 (n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0
             )
-        piece, self._held = text[:end], text[end:]
-        self.text += piece
-        return piece
+        self._held = text[end:]
+        return text[:end]

@@ -1,5 +1,6 @@
 """The real command, in subprocesses."""
 
+import contextlib
 import json
 import os
 import pty
@@ -10,8 +11,10 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -22,6 +25,7 @@ from tests.checkpoints import REAL_MODEL, small_model
 
 SCRIPT = str(Path(__file__).parents[2] / "scripts" / "generate.py")
 QUESTIONS = ["What is the capital of France?", "Count from one to ten, in words [bold]please[/bold]."]
+NEXT_TURN = r"tokens/s\r\n> $"
 
 
 def command(*arguments, status=0, launcher=(), **options):
@@ -30,6 +34,39 @@ def command(*arguments, status=0, launcher=(), **options):
     )
     assert result.returncode == status, result.stderr.decode()
     return result.stdout.decode(), result.stderr.decode()
+
+
+class Terminal(NamedTuple):
+    process: subprocess.Popen
+    keyboard: int
+
+    def read_until(self, pattern):
+        text, deadline = b"", time.monotonic() + 120
+        while not re.search(pattern, text.decode(errors="replace"), re.DOTALL):
+            assert time.monotonic() < deadline and self.process.poll() is None, text
+            if select.select([self.keyboard], [], [], 1)[0]:
+                text += os.read(self.keyboard, 4096)
+        return text.decode(errors="replace")
+
+    def say(self, line, until=NEXT_TURN):
+        os.write(self.keyboard, line.encode() + b"\n")
+        return self.read_until(until)
+
+
+@contextlib.contextmanager
+def on_a_terminal(*arguments):
+    keyboard, screen = pty.openpty()
+    termios.tcsetwinsize(screen, (24, 100))
+    process = subprocess.Popen(
+        [sys.executable, SCRIPT, *map(str, arguments)], stdin=screen, stdout=screen, stderr=screen
+    )
+    try:
+        yield Terminal(process, keyboard)
+    finally:
+        process.kill()
+        process.wait()
+        os.close(keyboard)
+        os.close(screen)
 
 
 @pytest.fixture
@@ -88,17 +125,8 @@ def test_answers_standard_input_on_stdout_alone(peer_answer):
 def test_each_row_of_a_file_equals_its_solo_run(peer_answer, tmp_path):
     prompts = [*QUESTIONS, "Say 你好\u2028twice"]
     (tmp_path / "prompts").write_bytes("\ufeff{}\r\n\r\n  \n{}\r{}".format(*prompts).encode())
-    out, _ = command(
-        "--prompt-file",
-        tmp_path / "prompts",
-        "--batch-size",
-        2,
-        "--json",
-        "--max-new-tokens",
-        16,
-        "--system",
-        "Be brief.",
-    )
+    flags = "--batch-size", 2, "--json", "--max-new-tokens", 16, "--system", "Be brief."
+    out, _ = command("--prompt-file", tmp_path / "prompts", *flags)
     records = [json.loads(line) for line in out.splitlines()]
     assert [(record["prompt"], record["text"]) for record in records] == [
         (p, peer_answer(p, system="Be brief.")) for p in prompts
@@ -134,21 +162,8 @@ def test_check_fails_on_a_mismatch(in_process, small, monkeypatch):
 
 
 def test_sampling_is_seeded_and_row_by_row(in_process, small):
-    flags = (
-        "--model",
-        small,
-        "--max-new-tokens",
-        9,
-        "--json",
-        "--temperature",
-        0.9,
-        "--top-k",
-        50,
-        "--top-p",
-        0.9,
-        "--repetition-penalty",
-        1.2,
-    )
+    sampling = "--temperature=0.9", "--top-k=50", "--top-p=0.9", "--repetition-penalty=1.2"
+    flags = "--model", small, "--max-new-tokens", 9, "--json", *sampling
 
     def texts(*arguments):
         return [json.loads(line)["text"] for line in in_process(*flags, *arguments).out.splitlines()]
@@ -171,20 +186,8 @@ def test_context_limit_and_the_ways_past_it(in_process, small):
 
 
 def test_compile_and_two_ranks_give_the_same_text(in_process, small):
-    flags = (
-        "--model",
-        small,
-        "--prompt",
-        "A rope",
-        "--max-new-tokens",
-        20,
-        "--window",
-        8,
-        "--temperature",
-        1,
-        "--seed",
-        3,
-    )
+    sampling = "--temperature", 1, "--seed", 3
+    flags = "--model", small, "--prompt", "A rope", "--max-new-tokens", 20, "--window", 8, *sampling
     expected = in_process(*flags).out
     assert command(*flags, "--compile")[0] == expected
     with socket.socket() as free:
@@ -202,59 +205,34 @@ def test_compile_and_two_ranks_give_the_same_text(in_process, small):
 
 
 def test_chat_keeps_its_cache_and_survives_ctrl_c(peer_answer):
-    terminal, other_end = pty.openpty()
-    process = subprocess.Popen(
-        [sys.executable, SCRIPT, "--chat", "--max-new-tokens", "4000"],
-        stdin=other_end,
-        stdout=other_end,
-        stderr=other_end,
-    )
-
-    def read_until(pattern):
-        text, deadline = b"", time.monotonic() + 120
-        while not re.search(pattern, text.decode(errors="replace"), re.DOTALL):
-            assert time.monotonic() < deadline and process.poll() is None, text
-            if select.select([terminal], [], [], 1)[0]:
-                text += os.read(terminal, 4096)
-        return text.decode(errors="replace")
-
-    def say(line, until=r"tokens/s\r\n> $"):
-        os.write(terminal, line.encode() + b"\n")
-        return read_until(until)
-
-    try:
-        read_until("> $")
+    with on_a_terminal("--chat", "--max-new-tokens", 4000) as terminal:
+        terminal.read_until("> $")
         first = peer_answer(QUESTIONS[0])
-        assert f"\n{first}\r\n0 tokens from the cache" in say(QUESTIONS[0])
-        second = say("And of Italy?")
+        assert f"\n{first}\r\n0 tokens from the cache" in terminal.say(QUESTIONS[0])
+        second = terminal.say("And of Italy?")
         assert peer_answer(QUESTIONS[0], first, "And of Italy?") in second
         assert int(re.search(r"(\d+) tokens from the cache", second)[1]) > 40
-        say("Write a very long story about a dragon.", until=r"dragon\.\r\n.{20}")
-        process.send_signal(signal.SIGINT)
-        assert int(re.search(r"(\d+) new tokens", read_until(r"tokens/s\r\n> $"))[1]) < 100
-        say("What is the capital of Spain?", until="Madrid")
-        process.send_signal(signal.SIGINT)
-        os.write(terminal, b"\x04")
-        assert process.wait(60) in (0, 130)  # the second Ctrl-C may find the answer finished
-    finally:
-        process.kill()
-        os.close(terminal)
-        os.close(other_end)
+        terminal.say("Write a very long story about a dragon.", until=r"dragon\.\r\n.{20}")
+        terminal.process.send_signal(signal.SIGINT)
+        assert int(re.search(r"(\d+) new tokens", terminal.read_until(NEXT_TURN))[1]) < 100
+        terminal.say("What is the capital of Spain?", until="Madrid")
+        terminal.process.send_signal(signal.SIGINT)
+        os.write(terminal.keyboard, b"\x04")
+        assert terminal.process.wait(60) in (0, 130)  # the second Ctrl-C may find the answer finished
+
+
+def test_a_long_turn_shows_progress_and_ctrl_c_drops_it(peer_answer):
+    with on_a_terminal("--chat", "--max-new-tokens", 16) as terminal:
+        terminal.read_until("> $")
+        terminal.say("7" * 4000, until=r"0/40\d\d ")  # a token per digit
+        terminal.process.send_signal(signal.SIGINT)
+        terminal.read_until(r"this turn is dropped\r\n> $")
+        assert f"\n{peer_answer(QUESTIONS[0])}\r\n" in terminal.say(QUESTIONS[0])
 
 
 def test_a_closed_pipe_ends_it_quietly(small):
-    arguments = [
-        sys.executable,
-        SCRIPT,
-        "--model",
-        small,
-        "--prompt",
-        "Go on",
-        "--window",
-        "8",
-        "--max-new-tokens",
-        "1000000",
-    ]
+    endless = "--window=8", "--max-new-tokens=1000000"
+    arguments = [sys.executable, SCRIPT, "--model", small, "--prompt", "Go on", *endless]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(5)
         process.stdout.close()
