@@ -25,10 +25,10 @@ struct Stored {
 
 inline Stored panel_at(const float* data) { return {reinterpret_cast<const char*>(data), PANEL * 4}; }
 
-// Memory streams fastest when it is asked for in order of address.
-template <Index bytes>
-INLINE void prefetch(const char* from) {
-  UNROLL for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
+// Memory streams fastest when it is asked for in order of address, and into the second cache, which
+// can wait for more lines at once than the first.
+INLINE void prefetch(const char* from, Index bytes) {
+  for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
 }
 
 // Calls body(constant) with min(count, most) known at compile time.
@@ -48,7 +48,7 @@ void multiply_tile(Floats a, Stored b, Floats c, Index depth, bool accumulate, I
   }
   for (Index k = 0; k < depth; k++) {
     Vec right[vectors];
-    if (streaming) prefetch<vectors * LANES * T::size>(b.at(k) + lookahead);
+    if (streaming) prefetch(b.at(k) + lookahead, vectors * LANES * T::size);
     UNROLL for (int v = 0; v < vectors; v++) right[v] = T::load(b.at(k) + v * LANES * T::size);
     UNROLL for (int r = 0; r < rows; r++) {
       const Vec left = splat(*a.at(r, k));
@@ -82,7 +82,7 @@ INLINE void dot_tile(Floats a, Stored b, Floats c, Index depth, Index lookahead)
   };
   Index k = 0;
   for (; k + LANES <= depth; k += LANES) {
-    prefetch<columns * LANES * T::size>(b.data + k * columns * T::size + lookahead);
+    prefetch(b.data + k * columns * T::size + lookahead, columns * LANES * T::size);
     add(k, [&](const char* row) __attribute__((always_inline)) { return T::load(row + k * T::size); });
   }
   if (k < depth) {
@@ -102,7 +102,7 @@ INLINE float dot(const float* a, const char* b, Index depth) {
   Vec sums[4] = {};
   Index k = 0;
   for (; k + 4 * LANES <= depth; k += 4 * LANES) {
-    prefetch<4 * LANES * T::size>(b + k * T::size + LOOKAHEAD_BYTES);
+    prefetch(b + k * T::size + LOOKAHEAD_BYTES, 4 * LANES * T::size);
     UNROLL for (int i = 0; i < 4; i++) sums[i] +=
         vec(a + k + i * LANES) * T::load(b + (k + i * LANES) * T::size);
   }

@@ -30,8 +30,7 @@ void rotate_tokens(const Rotation call, Index begin, Index end) {
       for (Index h = 0; h < operand.heads; h++) {
         char* input = operand.input.at(b, t, h);
         char* output = in_place ? input : operand.output + (token * operand.heads + h) * head_bytes;
-        for (Index line = 0; line < head_bytes; line += 64)
-          __builtin_prefetch(input + line + LOOKAHEAD_BYTES);
+        prefetch(input + LOOKAHEAD_BYTES, head_bytes);
         rotate_head<T, interleaved>(input, output, call.cos + row, call.sin + row, call.rotary_dim / 2);
         if (!in_place && turned_bytes < head_bytes) {
           std::memcpy(output + turned_bytes, input + turned_bytes, head_bytes - turned_bytes);
