@@ -83,7 +83,7 @@ def unaligned(tensor):
 
 @settings(max_examples=80)
 @given(
-    rows=st.sampled_from([1, 2, 3, 5, 8, 16, 17, 23, 530]), depth=st.sampled_from([1, 7, 16, 50, 129, 531]),
+    rows=st.sampled_from([1, 2, 3, 5, 8, 16, 17, 23, 530]), depth=st.sampled_from([1, 7, 16, 50, 129, 1043]),
     widths=st.lists(st.sampled_from([1, 3, 16, 67, 130]), min_size=1, max_size=3),
     stored=st.sampled_from(DTYPES), dtype=st.sampled_from(DTYPES), bias=st.booleans(), normed=st.booleans(),
     form=st.sampled_from(["plain", "gated", "residual"]), threads=THREADS,

@@ -1,9 +1,11 @@
 // Linear layers over weights of any dtype, with the norm before them and the gate or residual after.
 
-constexpr Index FEW_ROWS = 16;               // up to here, transposing the weights costs more than it saves
-constexpr Index ROW_CHUNK = 516;             // rows converted at a time; a multiple of TILE_ROWS
-constexpr Index DEPTH_CHUNK = 8192 / PANEL;  // a packed panel of this depth fits the first cache
-constexpr Index STRIP = 16;                  // outputs in one unit of work when the rows are few
+constexpr Index FEW_ROWS = 16;    // up to here, transposing the weights costs more than it saves
+constexpr Index ROW_CHUNK = 516;  // rows converted at a time; a multiple of TILE_ROWS
+constexpr Index STRIP = 16;       // outputs in one unit of work when the rows are few
+// A narrow panel runs best from the first cache. A wide one fits there only if it is too shallow to pay
+// for loading and storing its sums, so it runs from the second.
+constexpr Index DEPTH_CHUNK = PANEL > 16 ? 768 : 8192 / PANEL;
 
 // One worker's view of a chunk of rows, which it multiplies by one strip of outputs at a time.
 template <class T>
