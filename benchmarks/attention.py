@@ -123,11 +123,11 @@ def _decode() -> Iterator[Row]:
     early, old = [filled(history, 4096).clone() for history in histories], filled(histories[0], 100_000)
     late = [old.clone() for _ in histories]
     agree(ours(early)[-1], peer()[-1].reshape(query.shape))
-    first, theirs, later = (
-        t / 8 for t in best_times(lambda: ours(early), peer, lambda: ours(late), rounds=100)
-    )
+    first, theirs = (t / 8 for t in best_times(lambda: ours(early), peer, rounds=100))
     work = "Decode step with cache write, window 4,096, 32 / 8 heads of 128, bfloat16"
     yield race(work, first, "SDPA with each KV group as queries", theirs, 2, moved=old.nbytes)
+    # In turns of their own, since whichever follows the peer is slowed by a tenth.
+    first, later = (t / 8 for t in best_times(lambda: ours(early), lambda: ours(late), rounds=100))
     row = race(
         "The same step after 100,000 tokens",
         later,
