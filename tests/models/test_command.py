@@ -185,6 +185,21 @@ def test_context_limit_and_the_ways_past_it(in_process, small):
     assert (record["new_tokens"], record["finish_reason"]) == (9, "length")
 
 
+def test_a_streamed_answer_is_not_held_in_memory(in_process, small, monkeypatch):
+    flags = "--model", small, "--prompt", "Go on", "--window", 8, "--max-new-tokens", 200
+    whole, answers = json.loads(in_process(*flags, "--json").out), []
+    monkeypatch.setattr("models.cli.run.rates", lambda batch: answers.extend(batch) or "")
+    assert in_process(*flags).out == whole["text"] + "\n"
+    assert [(answer.new_tokens, answer.tokens, answer.text) for answer in answers] == [(200, [], "")]
+
+
+def test_the_model_flags_take_effect(in_process, peer_answer):
+    flags = "--rotary", "torchair", "--dtype", "float32", "--revision", "main", "--explain"
+    out, err = in_process("--prompt", QUESTIONS[0], "--max-new-tokens", 16, *flags)
+    assert out == peer_answer(QUESTIONS[0]) + "\n"
+    assert "TorchairRotaryEmbedding" in err and "torch.float32 weights" in err
+
+
 def test_compile_and_two_ranks_give_the_same_text(in_process, small):
     sampling = "--temperature", 1, "--seed", 3
     flags = "--model", small, "--prompt", "A rope", "--max-new-tokens", 20, "--window", 8, *sampling
@@ -272,6 +287,7 @@ def test_no_network():
         (["--model", "./not/a/model name"], 1, "is not a folder"),
         (["--model", Path(SCRIPT).parent], 1, "no config.json"),
         (["--rope-scaling", '{"type": "spiral"}'], 1, "got 'spiral'"),
+        (["--revision", "main"], 1, "is a folder"),
         (["--prompt", ""], 2, "--prompt: expected some text"),
         (["--system", "\udcff"], 2, "--system: expected text in UTF-8"),
         (["--rope-scaling", '{"type": "yarn"}'], 1, "needs 'factor'"),
