@@ -20,7 +20,7 @@ def _twins(window: int) -> tuple[Any, Any]:
         num_hidden_layers=LAYERS, vocab_size=1024, sliding_window=window,
     )  # fmt: skip
     original = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").eval()
-    # Where two copies of the weights lie in memory would outweigh all else in a short prompt.
+    # Both read the same memory, so that only the patch sets them apart.
     same_weights = {id(weight): weight for weight in original.parameters()}
     return patch(copy.deepcopy(original, same_weights)), original
 
