@@ -14,6 +14,14 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
 def current_mode() -> Any:
     return torch.utils._python_dispatch._get_current_dispatch_mode()
 
@@ -45,6 +53,14 @@ def raw_memory_refusal() -> str | None:
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """For making tensors that outlive the call, and may later be written to or saved for a backward."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    # `torch.inference_mode` wraps this in Python, where Ctrl-C could land and leave the mode switched.
+    return torch._C._InferenceMode(False)
 
 
 def constant_in_graphs(function: _Function) -> _Function:

@@ -141,7 +141,7 @@ def _prefill(model: CausalLM, rows: list[list[int]], cache: DecoderCache) -> Ten
     starts = torch.tensor([[width - len(row)] for row in rows], device=model.device)
     real = torch.arange(width, device=model.device) >= starts
     # A rule that follows the length has to see the whole prompt at once.
-    whole = not model.model.rotary_emb._is_steady(cache.length + width - 1)
+    whole = not model.model.rotary_emb.scaling.is_steady(cache.length + width - 1)
     chunk = width if whole else PREFILL_CHUNK
     for start in range(0, width, chunk):
         mask = real[:, start : start + chunk] if start < width - shortest else None

@@ -242,6 +242,21 @@ class SlidingWindowAttention(nn.Module):
             )
 
 
+def attend_with_sinks(
+    layer: SlidingWindowAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    *,
+    key_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """`layer.forward`, for a caller that holds the sinks itself."""
+    output = layer._attend(layer._plan(query, key, value, None, key_mask, cu_seqlens, None, sinks))
+    return output if query.dim() == 4 else output[0]
+
+
 def _of_one_dtype(
     query: Tensor, key: Tensor, value: Tensor, kept_query: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

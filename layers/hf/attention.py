@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from layers import checks
-from layers.attention.window import SlidingWindowAttention
+from layers.attention.window import SlidingWindowAttention, attend_with_sinks
 from layers.hf.mask import MaskPattern
 
 # Arguments that transformers passes all the way down, and that have no bearing on attention.
@@ -68,5 +68,5 @@ def attend(
     if pattern.cu_seqlens is not None:
         query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
     mask = None if pattern.key_mask is None else pattern.key_mask.to(query.device)
-    output = layer._attend(layer._plan(query, key, value, None, mask, pattern.cu_seqlens, None, s_aux))
+    output = attend_with_sinks(layer, query, key, value, s_aux, key_mask=mask, cu_seqlens=pattern.cu_seqlens)
     return output if pattern.cu_seqlens is None else output.reshape(batch, queries, heads, -1), None

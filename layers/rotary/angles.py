@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from layers import backends
+from layers.backends.calls import Rotation
 from layers.rotary.table import RotaryBase
 
 
@@ -21,6 +23,14 @@ class Angles(NamedTuple):
         # One call for both, so that a rule that follows the length gives them the same frequencies.
         cos, sin = rotary.cos_sin(torch.stack((positions, positions.clamp(max=window + keep_first - 1))))
         return Angles(rotary, (cos[0], sin[0]), (cos[1], sin[1]))
+
+    def explain(self, query: Tensor, key: Tensor) -> str:
+        """Names the operator that `apply` would use."""
+        rotary = self.rotary
+        call = Rotation(
+            query, key, rotary.head_size, not rotary.is_neox_style, False, *self.rows, table=rotary
+        )
+        return backends.explain(call, rotary.backend)
 
     def tensors(self) -> tuple[Tensor, ...]:
         return *self.rows, *(self.kept_rows or ())

@@ -84,7 +84,11 @@ class AscendRotaryEmbedding(RotaryBase):
         ):
             return None
         row = int(positions)
-        if not (0 <= row < cos.shape[0] and cos.dtype is sin.dtype is torch.float32 and self._is_steady(row)):
+        if not (
+            0 <= row < cos.shape[0]
+            and cos.dtype is sin.dtype is torch.float32
+            and self.scaling.is_steady(row)
+        ):
             return None
         if check_operands(query, key, tokens, self.head_size, _CPU) != 1:
             return None
@@ -104,7 +108,7 @@ class AscendRotaryEmbedding(RotaryBase):
         checks.float_tensor("query", query)
         cos, sin = self._table_for(highest, positions.numel(), query.device)
         covered = highest is not None and highest < cos.shape[0]
-        if not self._is_steady(highest) or (positions.is_cpu and not covered):
+        if not self.scaling.is_steady(highest) or (positions.is_cpu and not covered):
             return self._rotation(query, key, *self.cos_sin(positions), neox, inplace)
         # Leave the lookup to the operator, which may fuse it with the rotation.
         check_operands(query, key, positions.shape, self.head_size, cos.device)

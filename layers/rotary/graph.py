@@ -134,7 +134,7 @@ class TorchairRotaryEmbedding(RotaryBase):
     def _rows_at_unread(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         computed = super()._rows_at_unread(positions)
         cos, sin, _ = self._table
-        if self._scaling.steady_length is not None or cos.shape[0] == 0:
+        if self.scaling.steady_length is not None or cos.shape[0] == 0:
             return computed
         # The table wins where it can: a graph compiler may round the trigonometry in its own way.
         rows = positions.clamp(0, cos.shape[0] - 1)

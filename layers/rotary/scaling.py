@@ -71,6 +71,10 @@ class Scaling:
         stretches = RULES[self.kind].stretches
         return max(self.trained_length, math.ceil(self.original_length * self.factor) if stretches else 0)
 
+    def is_steady(self, highest: int | None) -> bool:
+        """Whether a call up to this position is known to use the frequencies of every shorter call."""
+        return self.steady_length is None or (highest is not None and highest < self.steady_length)
+
     def spectrum(self, length: Tensor) -> Spectrum:
         """For a call whose highest position is `length - 1`; on the device of `length`."""
         return RULES[self.kind].spectrum(self, length)

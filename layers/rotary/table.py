@@ -12,6 +12,7 @@ from layers.backends.calls import FAR_POSITION, Rotation
 from layers.rotary.arguments import check_operands, check_rows, highest_position
 from layers.rotary.config import rotary_arguments
 from layers.rotary.scaling import Scaling
+from layers.tracing import outside_inference_mode
 
 MOST_ROWS = 2**24  # of any table that is built in full
 _NO_FLOAT64 = ("mps", "npu")
@@ -54,12 +55,12 @@ class RotaryBase(nn.Module):
         self.max_position_embeddings = checks.integer("max_position_embeddings", max_position_embeddings)
         checks.one_of("is_neox_style", is_neox_style, (True, False))
         checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
-        self._scaling = Scaling(self.head_size, rotary_dim, self.max_position_embeddings, base, scaling)
-        self.rotary_dim, self.base = self._scaling.rotary_dim, self._scaling.base
+        self.scaling = Scaling(self.head_size, rotary_dim, self.max_position_embeddings, base, scaling)
+        self.rotary_dim, self.base = self.scaling.rotary_dim, self.scaling.base
         self.is_neox_style = is_neox_style
         self.dtype = dtype or torch.get_default_dtype()
         self.backend = backends.check_name(backend)
-        self._frequencies, self.amplitude = self._scaling.spectrum(
+        self._frequencies, self.amplitude = self.scaling.spectrum(
             torch.ones((), dtype=torch.long, device="cpu")
         )
         self._set_up(init_cache)
@@ -83,11 +84,11 @@ class RotaryBase(nn.Module):
         cos, sin = self._table_for(highest, positions.numel(), positions.device)
         if highest is None:
             return self._rows_at_unread(positions.to(cos.device))
-        if highest < cos.shape[0] and self._is_steady(highest):
+        if highest < cos.shape[0] and self.scaling.is_steady(highest):
             positions = positions.to(cos.device)
             return torch.embedding(cos, positions), torch.embedding(sin, positions)
-        steady = self._is_steady(highest)
-        frequencies = self._frequencies if steady else self._scaling.spectrum(positions.max() + 1)[0]
+        steady = self.scaling.is_steady(highest)
+        frequencies = self._frequencies if steady else self.scaling.spectrum(positions.max() + 1)[0]
         rows = compute_rows(positions, frequencies, self.amplitude, near=highest < FAR_POSITION)
         return rows[0].to(cos.device), rows[1].to(cos.device)
 
@@ -112,7 +113,7 @@ class RotaryBase(nn.Module):
     def extra_repr(self) -> str:
         return (
             f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, base={self.base:g}, "
-            f"rope_type={self._scaling.kind!r}, is_neox_style={self.is_neox_style}"
+            f"rope_type={self.scaling.kind!r}, is_neox_style={self.is_neox_style}"
         )
 
     def _initial_rows(self) -> int:
@@ -125,14 +126,9 @@ class RotaryBase(nn.Module):
     def _rows_at_unread(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Rows for positions whose values cannot be looked at, so that any of them may be past the table."""
         frequencies = self._table[2]
-        if self._scaling.steady_length is not None and positions.numel() > 0:
-            frequencies = self._scaling.spectrum(positions.max() + 1)[0]
+        if self.scaling.steady_length is not None and positions.numel() > 0:
+            frequencies = self.scaling.spectrum(positions.max() + 1)[0]
         return compute_rows(positions, frequencies, self.amplitude)
-
-    def _is_steady(self, highest: int | None) -> bool:
-        """Whether a call is known to use the frequencies that the table was built from."""
-        limit = self._scaling.steady_length
-        return limit is None or (highest is not None and highest < limit)
 
     def _table_for(self, highest: int | None, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The table, grown if the call calls for it. Only one left on `meta` moves to `device`."""
@@ -143,7 +139,7 @@ class RotaryBase(nn.Module):
         if cos.device != home or not cos.dtype == sin.dtype == torch.float32:
             cos, sin = self._build(cos.shape[0], home)
         rows = cos.shape[0]
-        if highest is not None and highest >= rows and self._is_steady(highest):
+        if highest is not None and highest >= rows and self.scaling.is_steady(highest):
             wanted = self._rows_wanted(rows, highest, tokens)
             if wanted > rows:
                 return self._build(wanted, cos.device)
@@ -171,7 +167,7 @@ class RotaryBase(nn.Module):
         return cos.to(device), sin.to(device)
 
     def _build(self, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             cos, sin = self._leading_rows(rows, self._frequencies, device)
             frequencies = self._frequencies.to(device, copy=True)
         # Calls read this one tuple, so another thread never sees half of an old table.
@@ -180,15 +176,15 @@ class RotaryBase(nn.Module):
         return cos, sin
 
     def _full_length(self) -> int:
-        return max(self.max_position_embeddings, self._scaling.context_length)
+        return max(self.max_position_embeddings, self.scaling.context_length)
 
     def _full_rows(self) -> tuple[Tensor, Tensor]:
         rows = self._full_length()
-        frequencies, _ = self._scaling.spectrum(torch.tensor(rows, device="cpu"))
+        frequencies, _ = self.scaling.spectrum(torch.tensor(rows, device="cpu"))
         return self._leading_rows(rows, frequencies, self._table[0].device)
 
     def _build_full_cache(self) -> Tensor:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             return torch.cat([x[:, : self.rotary_dim // 2] for x in self._full_rows()], dim=-1).to(self.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -73,7 +73,7 @@ class Engine:
         if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
             raise ValueError(f"{arguments.model} has no tokenizer files")
         self.stop_tokens = {*self.model.stop_token_ids, self.tokenizer.eos_token_id} - {None}
-        context = self.model.model.rotary_emb._scaling.context_length
+        context = self.model.model.rotary_emb.scaling.context_length
         endless = arguments.window and arguments.window + arguments.keep_first <= context
         self.context = None if endless else context
 

@@ -27,10 +27,7 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
         query, key = (
             hidden.new_empty(*hidden.shape[:2], n, rotary.head_size) for n in (attention.num_heads, key_heads)
         )
-        rotation = rotary._rotation(query, key, *angles.rows, None, False)
-        found[f"rotary ({type(rotary).__name__}, {rotary.extra_repr()})"] = backends.explain(
-            rotation, rotary.backend
-        )
+        found[f"rotary ({type(rotary).__name__}, {rotary.extra_repr()})"] = angles.explain(query, key)
         linear = block.o_proj
         projection = checked_projection(hidden.new_empty(*hidden.shape[:2], linear.in_features), [linear])
         found[f"linear ({linear.weight.dtype} weights, {hidden.dtype} activations)"] = backends.explain(

@@ -86,7 +86,7 @@ def refusal(call: Rotation) -> str | None:
         return "it looks rows up itself, and this call's are already gathered"
     if not call.covered:
         return "checking positions that are on the device would wait for it"
-    if not call.table._is_steady(None):
+    if not call.table.scaling.is_steady(None):
         return "the frequencies change with the length"
     query_heads, key_heads = head_counts(call)
     if query_heads % key_heads or key_heads * size % 16:

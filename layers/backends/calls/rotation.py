@@ -1,0 +1,73 @@
+"""The call that turns queries and keys."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# From this position on, a float32 product of position and frequency has lost too much of the phase.
+FAR_POSITION = 2**20
+
+
+class RotaryTable(Protocol):
+    inv_freq: Tensor
+    scaling: Any
+    amplitude: float
+    dtype: torch.dtype
+
+    def _full_length(self) -> int: ...
+
+    @property
+    def cos_sin_cache(self) -> Tensor: ...
+
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+class Rotation(NamedTuple):
+    """Turns `query` and `key`, each `[*tokens, N * D]` or `[*tokens, N, D]`; gives both back.
+
+    `cos` and `sin` are `[*tokens, R]`, laid out `[c, c]`. With `positions`, which is `[*tokens]`, they
+    are instead the rows that `table` holds, and `covered` says that every position is known to be among
+    them. Tokens are `[T]` or `[B, S]`, and one row of angles may serve a whole batch.
+    """
+
+    query: Tensor
+    key: Tensor | None
+    head_size: int
+    interleaved: bool
+    inplace: bool
+    cos: Tensor
+    sin: Tensor
+    positions: Tensor | None = None
+    table: RotaryTable | None = None
+    covered: bool = False
+
+    def token_axes(self) -> int:
+        return self.cos.dim() - 1 if self.positions is None else self.positions.dim()
+
+    def operands(self) -> tuple[Tensor, ...]:
+        return (self.query,) if self.key is None else (self.query, self.key)
+
+    def by_head(self, operand: Tensor) -> Tensor:
+        """The view `[B, S, N, D]` of an operand; flat tokens are one batch row."""
+        axes = self.token_axes()
+        if operand.dim() == axes + 1:
+            operand = operand.unflatten(-1, (operand.shape[-1] // self.head_size, self.head_size))
+        return operand if axes == 2 else operand[None]
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """cos and sin of each token, `[B or 1, S, 1, R]`, to match `by_head`."""
+        cos, sin = self.cos, self.sin
+        if self.table is not None and self.positions is not None:
+            cos, sin = self.table.cos_sin(self.positions)
+        if cos.dim() == 2:
+            cos, sin = cos[None], sin[None]
+        return cos[:, :, None], sin[:, :, None]
+
+    def deliver(self, results: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The results in the operands' shapes, and in their memory if the call is in place."""
+        outputs = []
+        for operand, result in zip(self.operands(), results, strict=True):
+            result = result.reshape(operand.shape)
+            outputs.append(operand.copy_(result) if self.inplace else result)
+        return outputs[0], None if self.key is None else outputs[1]
