@@ -1,18 +1,26 @@
-# Each target makes its own environment in .venv. Pass flags with ARGS="...".
+# Each target makes its own environment, most of them in .venv. Pass flags with ARGS="...".
 PYTHON ?= python3
 PROMPT ?= What is the capital of France?
 export PROMPT
 BIN := .venv/bin
+OLDEST_PYTHON ?= python3.10
+OLDEST_ENV ?= .venv-oldest
 NATIVE := $(wildcard layers/backends/cpu/csrc/*)
 
-.PHONY: generate test lint benchmark sanitize
+.PHONY: generate test test-oldest lint benchmark sanitize
 
 generate: .venv/built
 	@$(BIN)/python scripts/generate.py --prompt "$$PROMPT" $(ARGS)
 
 # Idle OpenMP threads spin by default, and would take the other worker's cores.
+test test-oldest: export OMP_WAIT_POLICY = PASSIVE
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
+
 test: .venv/built .venv/tools
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+test-oldest: $(OLDEST_ENV)/built
+	$(OLDEST_ENV)/bin/python $(PYTEST) $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -42,7 +50,14 @@ sanitize: .venv/built .venv/tools
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
 	touch $@
 
-.venv/built: .venv/runtime pyproject.toml setup.py $(NATIVE)
+# An environment that is there already is kept, so that it can bring a CPU build of torch.
+$(OLDEST_ENV)/runtime: requirements-oldest.txt
+	test -x $(@D)/bin/python || $(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+# The environments share one build of the kernels, which serves every Python and torch.
+.venv/built $(OLDEST_ENV)/built: %/built: %/runtime pyproject.toml setup.py $(NATIVE)
 	rm -f layers/backends/cpu/*.so
-	$(BIN)/pip install --quiet --no-deps --editable .
+	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@

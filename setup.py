@@ -15,9 +15,9 @@ kernels = Extension(
     depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
     extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-Wno-uninitialized", *OPENMP],
     extra_link_args=OPENMP,
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     optional=True,  # without a compiler, the PyTorch reference serves
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp310"}})
