@@ -1,74 +1,82 @@
-"""The tensors of a safetensors checkpoint, memory-mapped and under one spelling of their names."""
+"""Reads the tensors of a safetensors checkpoint, memory-mapped."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from layers import checks
 from models.config import read_json
 from models.source import Source
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
-SCALE = "_scale_inv"
 
 
-def fp8_block_size(config: Any) -> tuple[int, int] | None:
-    """The block that shares a scale, or None for a checkpoint that is not quantized."""
-    quantization = getattr(config, "quantization_config", None)
-    if quantization is None:
-        return None
-    if not isinstance(quantization, dict):
-        raise ValueError(f"quantization_config must be a JSON object, got {quantization!r}")
-    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    if method != "fp8" or not isinstance(block, list) or len(block) != 2:
-        raise ValueError(
-            f"the checkpoint is quantized with {method or quantization!r}; "
-            "only 'fp8' with a weight_block_size is supported"
-        )
-    return checks.integer("weight_block_size", block[0]), checks.integer("weight_block_size", block[1])
+def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
+    """No data is read until a tensor is used. `file` is weights or an index under a name of its own."""
+    candidates = [SINGLE, INDEX] if file is None else [_inside("config.json", str(file))]
+    folder = source.fetch(candidates)
+    found = [folder / name for name in candidates if (folder / name).is_file()]
+    if not found:
+        raise FileNotFoundError(f"{source.name} has no {' or '.join(candidates)}{source.instead()}")
+    tensors = _read_shards(source, found[0]) if found[0].suffix == ".json" else read_file(found[0])
+    if len(found) == 2 and source.is_folder:
+        _check_same_shards(source, found[1], tensors)
+    return {part: view for name, tensor in tensors.items() for part, view in per_expert(name, tensor).items()}
 
 
-def read_tensors(source: Source) -> dict[str, Tensor]:
-    """No data is read until a tensor is used."""
-    tensors: dict[str, Tensor] = {}
-    for path in _weight_files(source):
-        try:
-            with safe_open(path, framework="pt") as file:
-                names = file.keys()
-                if twice := tensors.keys() & names:
-                    raise ValueError(f"{path} repeats the tensor {min(twice)} of another shard")
-                for name in names:
-                    tensors.update(per_expert(name, file.get_tensor(name)))
-        except SafetensorError as error:
-            raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
+def read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
+
+
+def _read_shards(source: Source, index: Path) -> dict[str, Tensor]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{index} must have a weight_map from tensor names to files")
+    shards = sorted({_inside(index, str(shard)) for shard in weight_map.values()})
+    folder = source.fetch(shards)
+    copies: dict[str, dict[str, Tensor]] = {}  # of each tensor, by shard
+    for shard in shards:
+        if not (folder / shard).is_file():
+            raise FileNotFoundError(f"the shard {shard} that {index.name} names is missing from {folder}")
+        for name, tensor in read_file(folder / shard).items():
+            copies.setdefault(name, {})[shard] = tensor
+    tensors = {}
+    for name, by_shard in copies.items():
+        shard = next(iter(by_shard)) if len(by_shard) == 1 else str(weight_map.get(name))
+        if shard not in by_shard:
+            raise ValueError(f"{name} is in {' and '.join(by_shard)}, and {index} does not say which counts")
+        tensors[name] = by_shard[shard]
     return tensors
 
 
-def _weight_files(source: Source) -> list[Path]:
-    folder = source.fetch([_SINGLE, _INDEX])
-    if (folder / _SINGLE).is_file():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).is_file():
-        raise FileNotFoundError(
-            f"{source.name} has neither {_SINGLE} nor {_INDEX}; pickled weights are never read"
-        )
-    weight_map = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise ValueError(f"{folder / _INDEX} must have a weight_map from tensor names to files")
-    shards = sorted(set(map(str, weight_map.values())))
-    for shard in shards:
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise ValueError(f"{folder / _INDEX} names {shard!r}, which is outside the checkpoint's folder")
-    folder = source.fetch(shards)
-    for shard in shards:
-        if not (folder / shard).is_file():
-            raise FileNotFoundError(f"the shard {shard} that {_INDEX} names is missing from {folder}")
-    return [folder / shard for shard in shards]
+def _inside(origin: Path | str, file: str) -> str:
+    if Path(file).is_absolute() or ".." in Path(file).parts:
+        raise ValueError(f"{origin} names {file!r}, which is outside the checkpoint's folder")
+    return file
+
+
+def _check_same_shards(source: Source, index: Path, single: Mapping[str, Tensor]) -> None:
+    """Saving shards over a single file leaves that file in place, with the weights of the earlier save."""
+    try:
+        sharded = _read_shards(source, index)
+    except (FileNotFoundError, ValueError):  # the other way round leaves an index without its shards
+        return
+    for name, tensor in sharded.items():
+        other = single.get(name)
+        if other is not None and (other.dtype != tensor.dtype or not torch.equal(other, tensor)):
+            raise ValueError(
+                f"{source.name} has both {SINGLE} and the shards of {INDEX}, and they differ in {name}; "
+                "remove the older of the two"
+            )
 
 
 def per_expert(name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -83,18 +91,3 @@ def per_expert(name: str, tensor: Tensor) -> dict[str, Tensor]:
         for number, expert in enumerate(tensor)
         for part, matrix in zip(parts, expert.tensor_split(len(parts)), strict=True)
     }
-
-
-def dequantize(name: str, weight: Tensor, scales: Tensor | None, block: tuple[int, int] | None) -> Tensor:
-    """A block-scaled FP8 matrix in float32."""
-    if weight.dtype != torch.float8_e4m3fn or block is None or weight.dim() != 2:
-        raise ValueError(
-            f"{name} is stored as {weight.dtype}; expected floats, or FP8 with a quantization_config"
-        )
-    blocks = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
-    if scales is None or list(scales.shape) != blocks:
-        raise ValueError(f"{name}{SCALE} must have shape {blocks}, got {checks.describe(scales)}")
-    rows, columns = (
-        torch.arange(size, device="cpu") // step for size, step in zip(weight.shape, block, strict=True)
-    )
-    return weight.float().mul_(scales.float()[rows][:, columns])

@@ -5,12 +5,18 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from layers import checks
 from layers.rotary.config import head_size_of
 from layers.rotary.scaling import Scaling
+from models.source import Source
 
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+OLDEST_TRANSFORMERS = "5.5.4"
+# For each model_type that the oldest supported transformers lacks, the first release that has it.
+TRANSFORMERS_NEEDED: dict[str, str] = {}
 MOST_LAYERS = 1024
 MOST_EXPERTS = 2**17  # over all layers
 _SIZES = (
@@ -22,7 +28,7 @@ _SIZES = (
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -30,14 +36,27 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path, model_types: Collection[str], rope_scaling: Mapping[str, Any] | None) -> Any:
-    path = folder / "config.json"
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A setting that is pasted into a file often meets its own key there, most often with a null."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.get(key) is None:
+            values[key] = value
+        elif value is not None and value != values[key]:
+            raise ValueError(f"it sets {key} twice, to {values[key]!r} and to {value!r}")
+    return values
+
+
+def read_config(source: Source, model_types: Collection[str], rope_scaling: Mapping[str, Any] | None) -> Any:
+    path = source.fetch([CONFIG]) / CONFIG
     if not path.is_file():
-        raise FileNotFoundError(f"there is no config.json in {folder}")
+        raise FileNotFoundError(f"there is no {CONFIG} in {source.name}{source.instead()}")
     values = read_json(path)
     if values.get("model_type") == "mistral" and "layer_types" in values:
         values["model_type"] = "ministral"  # as AutoConfig.from_pretrained reads it
     checks.one_of(f"the model_type in {path}", values.get("model_type"), model_types)
+    _check_transformers_has(values["model_type"])
+    _settle_rope(path, values)
     # Before transformers sees them, since it makes a list with an entry per layer.
     layers = checks.integer("num_hidden_layers", values.get("num_hidden_layers", 1), most=MOST_LAYERS)
     for name in ("num_experts", "num_local_experts", "n_routed_experts"):
@@ -63,6 +82,39 @@ def read_config(folder: Path, model_types: Collection[str], rope_scaling: Mappin
     return config
 
 
+def _check_transformers_has(model_type: str) -> None:
+    if model_type not in CONFIG_MAPPING:
+        needed = TRANSFORMERS_NEEDED.get(model_type, OLDEST_TRANSFORMERS)
+        raise ValueError(
+            f"{model_type} models need transformers {needed} or later, "
+            f"but {transformers.__version__} is installed"
+        )
+
+
+def _settle_rope(path: Path, values: dict[str, Any]) -> None:
+    """Joins the old spelling, which model cards tell people to paste, with the new one that files have.
+
+    transformers would let `rope_scaling` replace all of `rope_parameters`, the model's base included.
+    """
+    blocks = {name: values[name] for name in ("rope_parameters", "rope_scaling") if values.get(name)}
+    for name, block in blocks.items():
+        if not isinstance(block, dict):
+            raise ValueError(f"{name} in {path} must be a JSON object, got {block!r}")
+        if block.get("rope_type") == "default" and block.get("type") not in (None, "default", "mrope"):
+            raise ValueError(
+                f"{name} in {path} has both the rope_type 'default' and the type {block['type']!r}; keep one"
+            )
+    places = {"at the top level": values, **{f"in {name}": block for name, block in blocks.items()}}
+    for key in ("rope_theta", "partial_rotary_factor"):
+        stated = {place: block[key] for place, block in places.items() if block.get(key) is not None}
+        for value in stated.values():
+            if value != next(iter(stated.values())):
+                found = " and ".join(f"{value!r} {place}" for place, value in stated.items())
+                raise ValueError(f"{path} gives {key} as {found}; keep one")
+            if "rope_scaling" in blocks:
+                blocks["rope_scaling"][key] = value
+
+
 def _with_scaling(config: Any, scaling: Mapping[str, Any]) -> dict[str, Any]:
     """`scaling` replaces the checkpoint's rule, and keeps its base unless it names another."""
     if not isinstance(scaling, Mapping):
@@ -75,10 +127,18 @@ def _with_scaling(config: Any, scaling: Mapping[str, Any]) -> dict[str, Any]:
     return {"factor": rule.factor, **parameters} if rule.kind == "yarn" else parameters
 
 
-def read_stop_tokens(folder: Path, config: Any) -> tuple[int, ...]:
-    """All end tokens that the config and the generation config name."""
-    path = folder / "generation_config.json"
+def read_generation_config(*sources: Source) -> dict[str, Any]:
+    """The settings of the first source that has some."""
+    for source in dict.fromkeys(sources):
+        path = source.fetch([GENERATION_CONFIG]) / GENERATION_CONFIG
+        if path.is_file():
+            return read_json(path)
+    return {}
+
+
+def stop_tokens(config: Any, generation_config: Mapping[str, Any]) -> tuple[int, ...]:
+    """All end tokens that either names."""
     found: list[int] = []
-    for ids in (config.eos_token_id, read_json(path).get("eos_token_id") if path.is_file() else None):
+    for ids in (config.eos_token_id, generation_config.get("eos_token_id")):
         found += [] if ids is None else ids if isinstance(ids, list) else [ids]
     return tuple(dict.fromkeys(checks.integer("eos_token_id", token, 0) for token in found))

@@ -11,30 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import models
-from tests.checkpoints import assert_same_logits, padded_batch, small_model
-
-WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
-UP = "model.layers.0.mlp.up_proj.weight"
+from models import config, loading
+from tests.checkpoints import padded_batch, small_model
+from tests.models.folders import CONFIG, INDEX, UP, WEIGHTS, assert_loads_as, edit_json, edit_tensors
 
 
 @pytest.fixture
 def copy_of(saved, tmp_path):
     return lambda family: shutil.copytree(saved(family)[1], tmp_path / family)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-
-
-def edit_tensors(folder, changes):
-    tensors = {**{name: x.clone() for name, x in load_file(folder / WEIGHTS).items()}, **changes}
-    (folder / WEIGHTS).unlink()
-    save_file({name: x.contiguous() for name, x in tensors.items() if x is not None}, folder / WEIGHTS)
-
-
-def assert_loads_as(folder, peer, **options):
-    ids = padded_batch(12)[0]
-    assert_same_logits(models.load(folder, **options)(ids), peer(ids).logits)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
@@ -118,6 +102,11 @@ def test_block_scaled_fp8(saved, copy_of, tmp_path):
         quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]},
     )
     assert_loads_as(folder, type(saved("deepseek_v3")[0]).from_pretrained(plain))
+    edit_tensors(plain, {UP + "_scale_inv": quantized[UP + "_scale_inv"]})  # left by a dequantizer
+    assert_loads_as(plain, type(saved("deepseek_v3")[0]).from_pretrained(plain))
+    shutil.copy(folder / CONFIG, plain)
+    with pytest.raises(ValueError, match="float32, yet has the FP8 scales"):
+        models.load(plain)
     edit_tensors(folder, {UP + "_scale_inv": None})
     with pytest.raises(ValueError, match=r"up_proj\.weight_scale_inv must have shape"):
         models.load(folder)
@@ -134,6 +123,131 @@ def test_stop_tokens_come_from_both_configs(copy_of):
     edit_json(folder / CONFIG, eos_token_id=7)
     edit_json(folder / "generation_config.json", eos_token_id=[9, 7])
     assert models.load(folder).stop_token_ids == (7, 9)
+
+
+def test_the_cache_dtype_is_kept(saved):
+    assert models.load(saved("llama")[1]).cache_dtype is None
+    assert models.load(saved("llama")[1], cache_dtype=torch.float16).cache_dtype == torch.float16
+
+
+def paste(folder, line):
+    (folder / CONFIG).write_text((folder / CONFIG).read_text().replace("{", "{" + line + ",", 1))
+
+
+@pytest.mark.parametrize("spelling", ["rope_type", "type"])
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}},
+        {"rope_parameters": None, "rope_theta": 1e6, "rope_scaling": None},  # the pasted key comes twice
+    ],
+)
+def test_a_pasted_yarn_block_keeps_the_base(copy_of, own, spelling):
+    folder, yarn = copy_of("qwen3"), {"factor": 4.0, "original_max_position_embeddings": 32}
+    edit_json(folder / CONFIG, **own)
+    paste(folder, '"rope_scaling": ' + json.dumps({spelling: "yarn", **yarn}))
+    assert_loads_as(
+        folder, small_model("qwen3", rope_parameters={"rope_type": "yarn", "rope_theta": 1e6, **yarn})
+    )
+
+
+def test_a_family_that_transformers_lacks_names_the_version(copy_of, monkeypatch):
+    folder = copy_of("llama")
+    edit_json(folder / CONFIG, model_type="llama_9")
+    monkeypatch.setitem(loading.BUILDERS, "llama_9", loading.BUILDERS["llama"])
+    monkeypatch.setitem(config.TRANSFORMERS_NEEDED, "llama_9", "5.99")
+    with pytest.raises(ValueError, match=r"llama_9 models need transformers 5\.99 or later, but 5\.\d+"):
+        models.load(folder)
+
+
+def test_a_tied_model_saved_from_the_bare_decoder(tmp_path):
+    peer = small_model("qwen3", tie_word_embeddings=True)
+    peer.model.save_pretrained(tmp_path)
+    assert "norm.weight" in load_file(tmp_path / WEIGHTS)
+    assert_loads_as(tmp_path, peer)
+
+
+@pytest.mark.parametrize("prefix", ["model.", "module.", "_orig_mod.", "_orig_mod.module."])
+def test_names_saved_through_a_wrapper(saved, copy_of, prefix):
+    folder = copy_of("qwen3")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
+    edit_tensors(folder, {**dict.fromkeys(tensors), **{prefix + name: x for name, x in tensors.items()}})
+    assert_loads_as(folder, saved("qwen3")[0])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["lm_head.bias", "model.norm.bias", "model.embed_positions.weight", "logit_scale", "output.weight"],
+)
+def test_a_tensor_that_could_count_is_never_dropped(copy_of, name):
+    folder = copy_of("qwen2")
+    edit_tensors(folder, {name: torch.ones(48)})
+    with pytest.raises(ValueError, match=f"has the tensor {name}, which"):
+        models.load(folder)
+
+
+def test_harmless_leftovers(saved, copy_of):
+    folder = copy_of("qwen3")
+    names = ("model.rotary_emb.inv_freq", "model.layers.0.self_attn.rotary_emb.cos_cached", "v_head.0.weight")
+    edit_tensors(folder, {**{name: torch.ones(4) for name in names}, "lm_head.bias": torch.zeros(97)})
+    assert_loads_as(folder, saved("qwen3")[0])
+
+
+@pytest.mark.parametrize("newer", ["a.safetensors", "z.safetensors"])
+def test_the_index_decides_between_two_shards(saved, tmp_path, newer):
+    peer = copy.deepcopy(saved("llama")[0])
+    peer.save_pretrained(tmp_path, max_shard_size="60KB")
+    weight_map = json.loads((tmp_path / INDEX).read_text())["weight_map"]
+    save_file({UP: peer.get_parameter(UP).mul_(2)}, tmp_path / newer)
+    edit_json(tmp_path / INDEX, weight_map={**weight_map, UP: newer})
+    assert_loads_as(tmp_path, peer)
+    edit_json(tmp_path / INDEX, weight_map={**weight_map, UP: max(weight_map.values()), "x": newer})
+    with pytest.raises(ValueError, match=f"{UP} is in .* does not say which"):
+        models.load(tmp_path)
+
+
+def test_a_single_file_beside_shards(saved, tmp_path):
+    peer, folder = saved("llama")
+    peer.save_pretrained(tmp_path, max_shard_size="60KB")
+    shutil.copy(folder / WEIGHTS, tmp_path)
+    assert_loads_as(tmp_path, peer)
+    edit_tensors(tmp_path, {UP: torch.ones(72, 48)})
+    with pytest.raises(ValueError, match=f"has both .* differ in {UP}"):
+        models.load(tmp_path)
+    peer.save_pretrained(tmp_path)
+    assert_loads_as(tmp_path, peer)
+
+
+def test_weights_that_the_config_names(saved, copy_of):
+    folder = copy_of("llama")
+    (folder / WEIGHTS).rename(folder / "tuned.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"but there is tuned\.safetensors"):
+        models.load(folder)
+    edit_json(folder / CONFIG, transformers_weights="tuned.safetensors")
+    assert_loads_as(folder, saved("llama")[0])
+
+
+def test_gguf_is_named_with_what_to_use(saved, tmp_path, monkeypatch):
+    def assert_refused(name):
+        with pytest.raises((ValueError, OSError), match=r"GGUF, .* use the safetensors checkpoint"):
+            models.load(name)
+
+    monkeypatch.setattr("models.source.snapshot_download", lambda *_, **__: tmp_path)
+    monkeypatch.setattr("models.source.list_repo_files", lambda *_, **__: ["README.md", "Q8/rope.gguf"])
+    for name in ("owner/rope", "owner/rope/rope.gguf", "owner/rope-GGUF:Q4_K_M"):
+        assert_refused(name)
+    for name in ("rope.gguf", "sha256-00"):
+        (tmp_path / name).write_bytes(b"GGUF\3\0\0\0")
+        assert_refused(tmp_path / name)
+    assert_refused(tmp_path)
+    shutil.copy(saved("llama")[1] / CONFIG, tmp_path)
+    assert_refused(tmp_path)
+
+
+def test_a_checkpoint_in_a_subfolder_is_pointed_to(copy_of):
+    with pytest.raises(FileNotFoundError, match=r"there is llama/config\.json; pass the subfolder"):
+        models.load(copy_of("llama").parent)
 
 
 def truncate(path):
@@ -164,6 +278,25 @@ def truncate(path):
         (lambda folder: edit_json(folder / CONFIG, num_hidden_layers=2), "has the tensor model.layers.2"),
         (lambda folder: edit_json(folder / CONFIG, mlp_bias=False), r"has the tensor .*_proj\.bias"),
         (lambda folder: edit_tensors(folder, {UP: None}), f"lacks the tensor {UP}"),
+        (lambda folder: edit_tensors(folder, {UP: None, "w3": torch.ones(1)}), f"{UP}, and has w3 instead"),
+        (lambda folder: edit_tensors(folder, {"lm_head.weight": None}), "without its output head"),
+        (
+            lambda folder: edit_tensors(folder, {"norm.weight": torch.ones(48)}),
+            "both model.norm.weight and norm.weight",
+        ),
+        (
+            lambda folder: edit_json(folder / CONFIG, rope_theta=1e6),
+            "1000000.0 at the top level and 500.0 in",
+        ),
+        (lambda folder: edit_json(folder / CONFIG, rope_scaling="yarn"), "rope_scaling .* got 'yarn'"),
+        (
+            lambda folder: edit_json(
+                folder / CONFIG, rope_parameters={"rope_type": "default", "type": "yarn"}
+            ),
+            "rope_type 'default' and the type 'yarn'",
+        ),
+        (lambda folder: paste(folder, '"head_dim": 8'), "sets head_dim twice, to 8 and to 12"),
+        (lambda folder: edit_json(folder / CONFIG, transformers_weights="../x"), "outside the checkpoint"),
         (
             lambda folder: edit_tensors(folder, {UP: torch.ones(48, 72)}),
             rf"{UP} has shape \[48, 72\].* \[72, 48\]",
@@ -214,6 +347,7 @@ def test_damaged_shards(saved, tmp_path, damage, message):
     ("options", "message"),
     [
         ({"dtype": "bfloat16"}, "got 'bfloat16'"),
+        ({"cache_dtype": torch.int8}, "cache_dtype .* got torch.int8"),
         ({"device": "cuda:99"}, "'cuda:99' is not available"),
         ({"device": "abacus"}, "'abacus' is not available"),
         ({"rotary": "graph"}, "'torchair', got 'graph'"),
