@@ -8,12 +8,22 @@ from torch import Tensor
 from layers import checks
 from layers.tracing import readable
 
+NOT_FOR_TRANSFORMERS = (
+    "this module takes (positions, query, key), but was called as transformers calls its rotary_emb; "
+    "for that, use layers.hf.RotaryEmbedding(config)"
+)
 
-def shifted_positions(positions: Tensor, offsets: Tensor | None) -> Tensor:
-    """`positions + offsets` as int64, `[T]` or `[B, S]`."""
+
+def shifted_positions(positions: Tensor, offsets: Tensor | None, axes: int) -> Tensor:
+    """`positions + offsets` as int64: `[T]`, `[B, S]` or, where there are axes, `[axes, B, S]`."""
+    if isinstance(positions, Tensor) and positions.is_floating_point() and positions.dim() == 3:
+        raise ValueError(
+            f"positions must be integers, got {checks.describe(positions)}: {NOT_FOR_TRANSFORMERS}"
+        )
     checks.integer_tensor("positions", positions)
-    if positions.dim() not in (1, 2):
-        raise ValueError(f"positions must have shape [T] or [B, S], got {list(positions.shape)}")
+    if positions.dim() not in (1, 2) and not has_axes(positions, axes):
+        shapes = f"[T], [B, S], [{axes}, T] or [{axes}, B, S]" if axes else "[T] or [B, S]"
+        raise ValueError(f"positions must have shape {shapes}, got {list(positions.shape)}")
     if offsets is None:
         return positions if positions.dtype is torch.int64 else positions.long()
     checks.integer_tensor("offsets", offsets)
@@ -21,6 +31,26 @@ def shifted_positions(positions: Tensor, offsets: Tensor | None) -> Tensor:
     if offsets.dim() > positions.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
         raise ValueError(f"offsets must broadcast to {list(positions.shape)}, got {list(offsets.shape)}")
     return positions.long() + offsets.to(positions.device)
+
+
+def has_axes(positions: Tensor, axes: int) -> bool:
+    """Whether positions are `[axes, B, S]`."""
+    return axes > 0 and positions.dim() == 3 and positions.shape[0] == axes
+
+
+def has_flat_axes(positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, axes: int) -> bool:
+    """Whether positions are `[axes, T]` and not `[B, S]`, which wins where the operands fit both.
+
+    Fixed sizes are looked at first, so that a graph is not tied to a token count.
+    """
+    if not axes or positions.dim() != 2 or not isinstance(query, Tensor):
+        return False
+    if query.dim() != 3:
+        return query.dim() == 2 and positions.shape[0] == axes
+    if query.shape[2] != head_size or positions.shape[0] != axes or query.shape[0] != positions.shape[1]:
+        return False
+    operands = [x for x in (query, key) if isinstance(x, Tensor)]
+    return not (all(x.dim() > 2 and x.shape[1] == axes for x in operands) and query.shape[0] == axes)
 
 
 def highest_position(positions: Tensor) -> int | None:

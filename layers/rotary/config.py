@@ -1,21 +1,13 @@
-"""Reads the rotary settings of a transformers config, without importing transformers."""
+"""Reads the rotary settings of a transformers config as its model does, without importing transformers."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-# These rotate adjacent channels, with no key in the config to say so.
-_INTERLEAVED_MODELS = (
-    "axk2", "bailing_hybrid", "blt_global_transformer", "blt_local_decoder", "blt_local_encoder",
-    "blt_patcher", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "deepseek_v32", "dots3_note_text",
-    "ergo", "ernie4_5", "ernie4_5_moe", "ernie4_5_vl_moe_text", "glm", "glm4", "glm4v_text", "glm_moe_dsa",
-    "glm_ocr_text", "helium", "hy_v4", "llama4_text", "longcat_flash", "mistral_large4_text", "moonshine",
-    "moonshine_streaming", "openai_privacy_filter", "pe_audio_encoder", "pe_audio_video_encoder",
-    "pe_video_encoder",
-)  # fmt: skip
-_OTHER_ROTATIONS = {
-    "nanochat": "turns its pairs backwards",
-    "deepseek_v4": "turns the last channels of a head",
-}
+from layers import checks
+from layers.rotary import families
+from layers.rotary.layout import Layout, interleaved_axes
+from layers.rotary.scaling import COMMON_KEYS, RULES, Scaling, checked, kind_of
 
 
 def head_size_of(config: Any) -> int:
@@ -23,28 +15,112 @@ def head_size_of(config: Any) -> int:
 
 
 def rotary_arguments(config: Any, layer_type: str | None) -> dict[str, Any]:
+    """For a rotary module's constructor. One warning names the keys that the model does not read."""
+    block = _block_of(config, layer_type)
+    if getattr(config, "is_heterogeneous", False) and layer_type in (
+        getattr(config, "layer_types", None) or ()
+    ):
+        # By its first layer, since the layers of one type may differ in what does not matter here.
+        config = config.per_layer_config[config.layer_types.index(layer_type)]
+    head_size, length = head_size_of(config), getattr(config, "max_position_embeddings", 2048)
+
+    scaling = _rule_as_read(config.model_type, block)
+    pairs = Scaling(head_size, None, length, None, scaling).rotary_dim // 2
+    sections = _sections_as_read(config, block, pairs)
+    if ignored := _ignored(block, scaling, sections):
+        warnings.warn(
+            f"ignoring {', '.join(map(repr, ignored))} in the rope_parameters of this {config.model_type} "
+            "config, as transformers does",
+            stacklevel=3,
+        )
+    # Only a config class that declares the key has a model that reads it.
+    declared = hasattr(type(config), "rope_interleave")
+    adjacent = config.rope_interleave if declared else config.model_type in families.ADJACENT_PAIRS
+    return {
+        "head_size": head_size,
+        "max_position_embeddings": length,
+        "is_neox_style": not adjacent,
+        "scaling": scaling | sections,
+    }
+
+
+def model_layout(config: Any, sections: Sequence[int], layout: Layout) -> Layout:
+    """`layout` with the habits of a model that no constructor argument stands for."""
+    if config.model_type == "ernie4_5_vl_moe_text" and sections:
+        if len(sections) != 3 or sections[0] != sections[1]:
+            raise ValueError(f"mrope_section must be [n, n, m] for {config.model_type}, got {sections}")
+        layout = layout._replace(axis_of_pair=(1, 2) * sections[0] + (0,) * sections[2])
+    return layout._replace(
+        trailing=config.model_type in families.TRAILING_CHANNELS,
+        backwards=config.model_type in families.BACKWARDS,
+    )
+
+
+def _block_of(config: Any, layer_type: str | None) -> dict[str, Any]:
     parameters = getattr(config, "rope_parameters", None)
     if not parameters:
         raise ValueError(
             f"expected a transformers text config with rope_parameters, got {type(config).__name__}"
         )
-    if config.model_type in _OTHER_ROTATIONS:
-        raise ValueError(
-            f"{config.model_type} {_OTHER_ROTATIONS[config.model_type]}, which this module does not"
-        )
     by_layer_type = {name: block for name, block in parameters.items() if isinstance(block, Mapping)}
+    if "rope_type" in parameters:  # a plain block may have a stray mapping among its ignored keys
+        labels = (*(getattr(config, "layer_types", None) or ()), "main", "compress")
+        by_layer_type = {name: block for name, block in by_layer_type.items() if name in labels}
     known = list(by_layer_type) or [None, *sorted(set(getattr(config, "layer_types", None) or ()))]
     if layer_type not in known:
         raise ValueError(f"layer_type must be one of {known} for this config, got {layer_type!r}")
-    if getattr(config, "is_heterogeneous", False) and layer_type is not None:
-        config = config.per_layer_config[layer_type]
-    # Only a config class that declares the key has a model that reads it.
-    declared = hasattr(type(config), "rope_interleave")
-    return {
-        "head_size": head_size_of(config),
-        "max_position_embeddings": getattr(config, "max_position_embeddings", 2048),
-        "is_neox_style": not (
-            config.rope_interleave if declared else config.model_type in _INTERLEAVED_MODELS
-        ),
-        "scaling": by_layer_type.get(layer_type, parameters),
-    }
+    block = by_layer_type.get(layer_type, parameters)
+    return {name: value for name, value in block.items() if value is not None}
+
+
+def _rule_as_read(model: str, block: Mapping[str, Any]) -> dict[str, Any]:
+    kind = kind_of(block)
+    checks.one_of("rope_type", kind, RULES)
+    own = families.OWN_KEYS.get((model, kind)) or families.OWN_KEYS.get((model, None), ())
+    if model == "phimoe" and kind == "default":
+        own = ()
+    read = (*COMMON_KEYS, *RULES[kind].required, *RULES[kind].optional, *own)
+    scaling = {name: value for name, value in block.items() if name in read}
+    if kind == "default" and model in families.DEFAULT_SHARES:
+        scaling.setdefault("partial_rotary_factor", families.DEFAULT_SHARES[model])
+    if model == "phimoe" and "short_factor" in scaling:  # it switches the amplitude alone
+        scaling["long_factor"] = scaling["short_factor"]
+    return scaling
+
+
+def _sections_as_read(config: Any, block: Mapping[str, Any], pairs: int) -> dict[str, Any]:
+    model, given = config.model_type, block.get("mrope_section")
+    if given is not None and model == "hunyuan_vl_text":
+        raise ValueError(f"{model} turns a pair's two channels by different axes, which this module does not")
+    if model in families.INTERLEAVED_SECTIONS:
+        # These models take sections of any sum, so count the pairs that each axis really gets.
+        sections = families.INTERLEAVED_SECTIONS[model] if given is None else checked("mrope_section", given)
+        axes = interleaved_axes(sections, pairs)
+        return {
+            "mrope_section": [axes.count(axis) for axis in range(len(sections))],
+            "mrope_interleaved": True,
+        }
+    if model in families.CONSECUTIVE_SECTIONS:
+        default = families.CONSECUTIVE_SECTIONS[model]
+        if given is None and sum(default) != pairs:  # the model cannot run; plain positions still can
+            return {}
+        return {"mrope_section": default if given is None else given, "mrope_interleaved": False}
+    # A newer model: its config class lists the keys that its own code reads.
+    if given is not None and "mrope_section" in (
+        getattr(config, "ignore_keys_at_rope_validation", None) or ()
+    ):
+        return {"mrope_section": given, "mrope_interleaved": block.get("mrope_interleaved", False)}
+    return {}
+
+
+def _ignored(block: Mapping[str, Any], scaling: Mapping[str, Any], sections: Mapping[str, Any]) -> list[str]:
+    """The keys whose values are not the ones in use."""
+    used = dict(scaling)
+    if sections:
+        order = sections["mrope_interleaved"]
+        used |= {
+            "mrope_section": block.get("mrope_section"),
+            "mrope_interleaved": order,
+            "interleaved": order,
+        }
+    return [name for name, value in block.items() if name not in used or used[name] != value]

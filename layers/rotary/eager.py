@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers import backends, checks
+from layers import checks
 from layers.backends.calls import Rotation
 from layers.backends.cpu.rotary import rotate_token
-from layers.rotary.arguments import check_operands, highest_position, shifted_positions
+from layers.rotary.arguments import check_operands, has_flat_axes, highest_position, shifted_positions
 from layers.rotary.table import RotaryBase
 from layers.tracing import readable
 
@@ -34,6 +34,7 @@ class AscendRotaryEmbedding(RotaryBase):
         init_cache: If false, the table is built on first use.
         scaling: A mapping in the form of transformers' `rope_parameters`.
         backend: "reference", "cpu", "cuda" or "npu". The default follows the tensors' device.
+        fixed_length: Gives `dynamic` and `longrope` the frequencies of this length in every call.
     """
 
     def forward(
@@ -49,13 +50,13 @@ class AscendRotaryEmbedding(RotaryBase):
         """Turns `query` and `key` by `positions + offsets`, overwriting them only if `inplace`.
 
         `positions` is `[T]` or `[B, S]`. `query` and `key` add `[N * D]` or `[N, D]` to that, and come
-        back in the shape and dtype given.
+        back in the shape and dtype given. With sections, `positions` may have a leading axis more.
         """
         plain = offsets is None and is_neox_style_override is None and not inplace
         if plain and key is not None and (turned := self._rotate_token(positions, query, key)):
             return turned
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
-        return backends.run(call, self.backend)
+        return self._run(call, self.backend)
 
     def explain(
         self,
@@ -69,7 +70,7 @@ class AscendRotaryEmbedding(RotaryBase):
     ) -> str:
         """Names the operator that `forward` would use, and why each faster one is passed over."""
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
-        return backends.explain(call, self.backend)
+        return self._explain(call)
 
     def _rotate_token(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor] | None:
         """A short way to the native kernel for a decode step on the CPU; None for any other call."""
@@ -80,6 +81,7 @@ class AscendRotaryEmbedding(RotaryBase):
             tokens not in _ONE_TOKEN
             or self.backend not in (None, "cpu")
             or not cos.is_cpu
+            or not self._operators_read_the_table
             or self._buffers["cos"] is not cos
         ):
             return None
@@ -103,7 +105,13 @@ class AscendRotaryEmbedding(RotaryBase):
         neox: bool | None,
         inplace: bool,
     ) -> Rotation:
-        positions = shifted_positions(positions, offsets)
+        positions = shifted_positions(positions, offsets, self.layout.axes)
+        if (
+            not self._operators_read_the_table
+            or positions.dim() == 3
+            or has_flat_axes(positions, query, key, self.head_size, self.layout.axes)
+        ):
+            return self._rotation(query, key, *self._rows_for(positions, query, key), neox, inplace)
         highest = highest_position(positions)
         checks.float_tensor("query", query)
         cos, sin = self._table_for(highest, positions.numel(), query.device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers import backends, checks
+from layers import checks
 from layers.backends.calls import Rotation
 from layers.rotary.arguments import shifted_positions
 from layers.rotary.table import MOST_ROWS, RotaryBase
@@ -75,7 +75,7 @@ class TorchairRotaryEmbedding(RotaryBase):
             self._exported_rows = call.cos, call.sin
         else:
             self._previous.remember((call.cos, call.sin))
-        return backends.run(call, self.backend)
+        return self._run(call, self.backend)
 
     def explain(
         self,
@@ -92,7 +92,7 @@ class TorchairRotaryEmbedding(RotaryBase):
     ) -> str:
         """Names the operator that `forward` would use, and why each faster one is passed over."""
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
-        return backends.explain(call, self.backend)
+        return self._explain(call)
 
     def _plan(
         self,
@@ -104,9 +104,8 @@ class TorchairRotaryEmbedding(RotaryBase):
         inplace: bool,
     ) -> Rotation:
         if positions is not None:
-            return self._rotation(
-                query, key, *self.cos_sin(shifted_positions(positions, offsets)), neox, inplace
-            )
+            positions = shifted_positions(positions, offsets, self.layout.axes)
+            return self._rotation(query, key, *self._rows_for(positions, query, key), neox, inplace)
         if offsets is not None:
             raise ValueError("offsets need positions to be added to, got positions=None")
         rows = self._exported_rows if torch.compiler.is_exporting() else self._previous.recall()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layers import checks
 
-Spectrum = tuple[Tensor, float]
+Spectrum = tuple[Tensor, float | Tensor]
 
 
 class Scaling:
@@ -25,14 +25,15 @@ class Scaling:
         trained_length: int,
         base: float | None,
         parameters: Mapping[str, Any] | None,
+        fixed_length: int | None = None,
     ) -> None:
         if parameters is not None and not isinstance(parameters, Mapping):
             raise ValueError(f"scaling must be a mapping like rope_parameters, got {parameters!r}")
         given = {name: value for name, value in (parameters or {}).items() if value is not None}
-        self.kind: str = given.get("rope_type", given.get("type", "default"))
+        self.kind: str = kind_of(given)
         checks.one_of("rope_type", self.kind, RULES)
-        self.parameters = {name: _checked(name, value) for name, value in given.items()}
-        for name in RULES[self.kind].required:
+        self.parameters = {name: checked(name, value) for name, value in given.items()}
+        for name in self.rule.required:
             if name not in given:
                 raise ValueError(f"{self.kind} scaling needs {name!r}, got only {sorted(given)}")
         if self.kind == "default" and given.get("factor", 1) != 1:
@@ -52,7 +53,11 @@ class Scaling:
         # The proportional rule spends its partial_rotary_factor on zero frequencies instead.
         share = 1 if self.kind == "proportional" else given.get("partial_rotary_factor")
         implied = None if share is None else int(head_size * share)
-        self.rotary_dim = checks.integer("rotary_dim", _agreed("rotary_dim", rotary_dim, implied, head_size))
+        # As in transformers, a share that comes out odd turns one channel more than it spaces the pairs over.
+        rounded = implied + implied % 2 if implied and implied < head_size else implied
+        rounded = given.get("rope_dim", rounded)  # in vLLM it wins over the share
+        self.rotary_dim = checks.integer("rotary_dim", _agreed("rotary_dim", rotary_dim, rounded, head_size))
+        self.span: int = given.get("rope_dim") or implied or self.rotary_dim
         if self.rotary_dim % 2 or self.rotary_dim > head_size:
             raise ValueError(
                 f"rotary_dim must be even and at most head_size {head_size}, got {self.rotary_dim}"
@@ -60,15 +65,29 @@ class Scaling:
         for name in ("short_factor", "long_factor"):
             if name in given and len(given[name]) != self.rotary_dim // 2:
                 raise ValueError(f"{name} must have {self.rotary_dim // 2} entries, got {len(given[name])}")
+        self.sections: list[int] = self.parameters.get("mrope_section", [])
+        if (self.sections or given.get("mrope_interleaved")) and sum(self.sections) != self.rotary_dim // 2:
+            raise ValueError(
+                f"mrope_section must add up to the {self.rotary_dim // 2} pairs that turn, "
+                f"got {given.get('mrope_section')}"
+            )
+        for name, kind in _ONLY_FOR.items():
+            if name in given and self.kind != kind:
+                raise ValueError(f"{name!r} belongs to {kind} scaling, but rope_type is {self.kind!r}")
 
-        limit = RULES[self.kind].steady_length
+        self.fixed_length = None if fixed_length is None else checks.integer("fixed_length", fixed_length)
+        limit = self.rule.steady_length if fixed_length is None else None
         # Calls up to this length share one set of frequencies. None if all calls do.
         self.steady_length = None if limit is None else limit(self)
 
     @property
+    def rule(self) -> "Rule":
+        return _FIXED_DYNAMIC if "alpha" in self.parameters else RULES[self.kind]
+
+    @property
     def context_length(self) -> int:
         """How many positions the scaled model is meant for."""
-        stretches = RULES[self.kind].stretches
+        stretches = self.rule.stretches
         return max(self.trained_length, math.ceil(self.original_length * self.factor) if stretches else 0)
 
     def is_steady(self, highest: int | None) -> bool:
@@ -77,12 +96,21 @@ class Scaling:
 
     def spectrum(self, length: Tensor) -> Spectrum:
         """For a call whose highest position is `length - 1`; on the device of `length`."""
-        return RULES[self.kind].spectrum(self, length)
+        if self.fixed_length is not None:
+            length = torch.full_like(length, self.fixed_length)
+        return self.rule.spectrum(self, length)
 
     def periods(self, length: Tensor, base: float | Tensor | None = None) -> Tensor:
         """Positions per radian of each pair, before any scaling."""
         channels = torch.arange(0, self.rotary_dim, 2, dtype=torch.float32, device=length.device)
-        return (self.base if base is None else base) ** (channels / self.rotary_dim)
+        return (self.base if base is None else base) ** (channels / self.span)
+
+
+def kind_of(parameters: Mapping[str, Any]) -> Any:
+    """The name of a block's rule. Qwen2-VL's blocks call the default one "mrope"."""
+    spellings = (parameters.get("rope_type"), parameters.get("type"), "default")
+    kind = next(name for name in spellings if name is not None)
+    return "default" if kind == "mrope" else kind
 
 
 def default(rope: Scaling, length: Tensor) -> Spectrum:
@@ -104,8 +132,26 @@ def dynamic(rope: Scaling, length: Tensor) -> Spectrum:
     """NTK scaling: past the trained length, the base grows with the call."""
     stretch = rope.factor * length.float() / rope.trained_length - (rope.factor - 1)
     stretch = stretch.where(length > rope.trained_length, 1.0)
-    exponent = rope.rotary_dim / max(rope.rotary_dim - 2, 1)  # a lone pair does not depend on the base
+    return _slowest_stretched(rope, length, stretch)
+
+
+def fixed_dynamic(rope: Scaling, length: Tensor) -> Spectrum:
+    """Hunyuan's `dynamic` with an `alpha`, which stretches by that at every length."""
+    return _slowest_stretched(rope, length, rope.parameters["alpha"])
+
+
+def _slowest_stretched(rope: Scaling, length: Tensor, stretch: float | Tensor) -> Spectrum:
+    exponent = rope.span / max(rope.span - 2, 1)  # a lone pair does not depend on the base
     return 1.0 / rope.periods(length, rope.base * stretch**exponent), 1.0
+
+
+def ntk(rope: Scaling, length: Tensor) -> Spectrum:
+    """Pair i of n is stretched by the factor to the power of ((i + 1) / n) ** mixed_b."""
+    pairs, bend = rope.rotary_dim // 2, rope.parameters.get("mixed_b")
+    if bend is None:  # as a bend of 1, but rounded as in vLLM
+        return 1.0 / rope.periods(length, rope.base * rope.factor) / rope.factor ** (1 / pairs), 1.0
+    ranks = torch.arange(1, pairs + 1, dtype=torch.float32, device=length.device)
+    return 1.0 / rope.periods(length) / (math.log(rope.factor) / pairs**bend * ranks**bend).exp(), 1.0
 
 
 def yarn_magnitude(factor: float, mscale: float = 1.0) -> float:
@@ -139,24 +185,37 @@ def yarn(rope: Scaling, length: Tensor) -> Spectrum:
     return frequencies, given.get("attention_factor", amplitude)
 
 
+def deepseek_yarn(rope: Scaling, length: Tensor) -> Spectrum:
+    """YaRN whose amplitude takes each of the two mscales even when the other is missing or zero."""
+    given = rope.parameters
+    above = yarn_magnitude(rope.factor, given.get("mscale", 1))
+    below = yarn_magnitude(rope.factor, given.get("mscale_all_dim", 0))
+    return yarn(rope, length)[0], given.get("attention_factor", above / below)
+
+
 def llama3(rope: Scaling, length: Tensor) -> Spectrum:
     """Like YaRN, with a ramp that is linear in the number of turns and no amplitude."""
     low, high = rope.parameters["low_freq_factor"], rope.parameters["high_freq_factor"]
-    if high <= low:
-        raise ValueError(f"high_freq_factor must be above low_freq_factor {low}, got {high}")
+    if high < low:
+        raise ValueError(f"high_freq_factor must be at least low_freq_factor {low}, got {high}")
     frequencies = 1.0 / rope.periods(length)
     turns = rope.original_length / (math.tau / frequencies)
-    unscaled = ((turns - low) / (high - low)).clamp(0, 1)
+    unscaled = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > low).float()
     return (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies, 1.0
 
 
 def longrope(rope: Scaling, length: Tensor) -> Spectrum:
     """One searched factor per pair, from a second list once the call outgrows the original length."""
-    lists = [rope.parameters["short_factor"], rope.parameters["long_factor"]]
+    given, is_long = rope.parameters, length > rope.original_length
+    lists = [given["short_factor"], given["long_factor"]]
     short, long = torch.tensor(lists, dtype=torch.float32, device=length.device)
-    factors = torch.where(length > rope.original_length, long, short)
+    frequencies = 1.0 / (torch.where(is_long, long, short) * rope.periods(length))
     amplitude = math.sqrt(1 + math.log(max(rope.factor, 1)) / math.log(max(rope.original_length, 2)))
-    return 1.0 / (factors * rope.periods(length)), rope.parameters.get("attention_factor", amplitude)
+    amplitude = given.get("attention_factor", amplitude)
+    quiet, loud = given.get("short_mscale", amplitude), given.get("long_mscale", amplitude)
+    return frequencies, quiet if quiet == loud else torch.where(
+        is_long, loud, torch.full_like(short[0], quiet)
+    )
 
 
 class Rule(NamedTuple):
@@ -164,43 +223,64 @@ class Rule(NamedTuple):
     required: tuple[str, ...] = ()
     stretches: bool = False  # whether the context is the original length times the factor
     steady_length: Callable[[Scaling], int] | None = None  # for a rule that follows the call's length
+    optional: tuple[str, ...] = ()  # its other keys; `from_config` drops those of other rules
 
 
+_YARN_KEYS = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
 RULES = {
     "default": Rule(default),
     "linear": Rule(linear, ("factor",), stretches=True),
     "dynamic": Rule(dynamic, ("factor",), stretches=True, steady_length=lambda rope: rope.trained_length),
-    "yarn": Rule(yarn, stretches=True),
+    "yarn": Rule(yarn, stretches=True, optional=_YARN_KEYS),
     "llama3": Rule(llama3, ("factor", "low_freq_factor", "high_freq_factor")),
     "longrope": Rule(
-        longrope, ("short_factor", "long_factor"), steady_length=lambda rope: rope.original_length
+        longrope,
+        ("short_factor", "long_factor"),
+        steady_length=lambda rope: rope.original_length,
+        optional=("factor", "attention_factor"),
     ),
-    "proportional": Rule(proportional),
+    "proportional": Rule(proportional, optional=("factor",)),
+    "deepseek_yarn": Rule(deepseek_yarn, ("factor",), stretches=True, optional=(*_YARN_KEYS, "rope_dim")),
+    "ntk": Rule(ntk, ("factor",), optional=("mixed_b", "rope_dim")),
 }
+_FIXED_DYNAMIC = Rule(fixed_dynamic)
 
-_POSITIVE = ("rope_theta", "factor", "attention_factor", "low_freq_factor", "high_freq_factor")
-_OR_ZERO = ("partial_rotary_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
-_PER_PAIR = ("short_factor", "long_factor")
 # The last two appear in published configs, and transformers gives them no meaning either.
-_OTHERS = ("rope_type", "type", "truncate", "finetuned", "max_position_embeddings")
+COMMON_KEYS = (
+    "rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings",
+    "finetuned", "max_position_embeddings",
+)  # fmt: skip
+_ONLY_FOR = {"alpha": "dynamic", "short_mscale": "longrope", "long_mscale": "longrope", "mixed_b": "ntk"}
+_INTEGERS = ("original_max_position_embeddings", "rope_dim")
+_FLAGS = ("truncate", "mrope_interleaved")
+_POSITIVE = ("rope_theta", "factor", "attention_factor", "low_freq_factor", "high_freq_factor", *_ONLY_FOR)
+# llama_4_scaling_beta scales queries inside a model's attention, and leaves the angles alone.
+_OR_ZERO = (
+    "partial_rotary_factor",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+    "llama_4_scaling_beta",
+)
+_LISTS = ("short_factor", "long_factor", "mrope_section")
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name == "original_max_position_embeddings":
+def checked(name: str, value: Any) -> Any:
+    if name in _INTEGERS:
         return checks.integer(name, value)
-    if name == "truncate":
+    if name in _FLAGS:
         checks.one_of(name, value, (True, False))
-    if name in _PER_PAIR:
-        if not isinstance(value, list | tuple):
+    if name in _LISTS:
+        if not isinstance(value, list | tuple) or not value:
             raise ValueError(f"{name} must be a list of numbers, got {value!r}")
+        if name == "mrope_section":
+            return [checks.integer(name, count, 0) for count in value]
         return [checks.positive(name, factor) for factor in value]
     if name in _POSITIVE or name in _OR_ZERO:
         return checks.positive(name, value, or_zero=name in _OR_ZERO)
-    checks.one_of(
-        "a scaling key",
-        name,
-        ("original_max_position_embeddings", *_POSITIVE, *_OR_ZERO, *_PER_PAIR, *_OTHERS),
-    )
+    known = dict.fromkeys((*COMMON_KEYS, *_INTEGERS, *_FLAGS, *_POSITIVE, *_OR_ZERO, *_LISTS))
+    checks.one_of("a scaling key", name, known)
     return value
 
 

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from layers import backends, checks
 from layers.backends.calls import FAR_POSITION, Rotation
-from layers.rotary.arguments import check_operands, check_rows, highest_position
-from layers.rotary.config import rotary_arguments
+from layers.rotary.arguments import check_operands, check_rows, has_axes, has_flat_axes, highest_position
+from layers.rotary.config import model_layout, rotary_arguments
+from layers.rotary.layout import Layout, consecutive_axes, interleaved_axes
 from layers.rotary.scaling import Scaling
 from layers.tracing import outside_inference_mode
 
@@ -19,7 +21,7 @@ _NO_FLOAT64 = ("mps", "npu")
 
 
 def compute_rows(
-    positions: Tensor, frequencies: Tensor, amplitude: float, *, near: bool = False
+    positions: Tensor, frequencies: Tensor, amplitude: float | Tensor, *, near: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Float32 cos and sin, `[*positions.shape, R]`. `near` promises that no position is far."""
     angles = positions[..., None].float() * frequencies
@@ -49,24 +51,31 @@ class RotaryBase(nn.Module):
         *,
         scaling: Mapping[str, Any] | None = None,
         backend: str | None = None,
+        fixed_length: int | None = None,
     ) -> None:
         super().__init__()
         self.head_size = checks.integer("head_size", head_size, most=2**16)
         self.max_position_embeddings = checks.integer("max_position_embeddings", max_position_embeddings)
         checks.one_of("is_neox_style", is_neox_style, (True, False))
         checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
-        self.scaling = Scaling(self.head_size, rotary_dim, self.max_position_embeddings, base, scaling)
+        self.scaling = Scaling(
+            self.head_size, rotary_dim, self.max_position_embeddings, base, scaling, fixed_length
+        )
         self.rotary_dim, self.base = self.scaling.rotary_dim, self.scaling.base
         self.is_neox_style = is_neox_style
         self.dtype = dtype or torch.get_default_dtype()
         self.backend = backends.check_name(backend)
-        self._frequencies, self.amplitude = self.scaling.spectrum(
-            torch.ones((), dtype=torch.long, device="cpu")
-        )
+        self._frequencies, self.amplitude = self._spectrum_of(1)
+        self.peak_amplitude = max(self.amplitude, self._spectrum_of(2**62)[1])
+        sections, pairs = self.scaling.sections, self.rotary_dim // 2
+        interleaved = self.scaling.parameters.get("mrope_interleaved")
+        axis_of_pair = interleaved_axes(sections, pairs) if interleaved else consecutive_axes(sections)
+        self.layout = Layout(len(sections), axis_of_pair)
         self._set_up(init_cache)
 
     def _set_up(self, init_cache: bool) -> None:
         self._full_cache: Tensor | None = None
+        self._operators_read_the_table = True  # if not, every call gathers its rows first
         for name in ("cos", "sin", "inv_freq"):
             self.register_buffer(name, None, persistent=False)
         self._build(self._initial_rows() if init_cache else 0, torch.get_default_device())
@@ -74,29 +83,26 @@ class RotaryBase(nn.Module):
     @classmethod
     def from_config(cls, config: Any, *, layer_type: str | None = None, backend: str | None = None) -> Self:
         """From a transformers config. `layer_type` picks among per-layer settings, as Gemma 3 has."""
-        return cls(**rotary_arguments(config, layer_type), backend=backend)
+        module = cls(**rotary_arguments(config, layer_type), backend=backend)
+        module.layout = model_layout(config, module.scaling.sections, module.layout)
+        module._operators_read_the_table = not (module.layout.trailing or module.layout.backwards)
+        module._place_axes(module.cos.device)
+        return module
 
     def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Float32 rows for `rotate`, each `[*positions.shape, rotary_dim]`, on the module's device."""
+        """Float32 rows for `rotate`, each `[*positions.shape, rotary_dim]`, on the module's device.
+
+        With sections, `[axes, B, S]` gives `[B, S, rotary_dim]`. Two dimensions are always `[B, S]` here.
+        """
         checks.integer_tensor("positions", positions)
-        positions = positions.long()
-        highest = highest_position(positions)
-        cos, sin = self._table_for(highest, positions.numel(), positions.device)
-        if highest is None:
-            return self._rows_at_unread(positions.to(cos.device))
-        if highest < cos.shape[0] and self.scaling.is_steady(highest):
-            positions = positions.to(cos.device)
-            return torch.embedding(cos, positions), torch.embedding(sin, positions)
-        steady = self.scaling.is_steady(highest)
-        frequencies = self._frequencies if steady else self.scaling.spectrum(positions.max() + 1)[0]
-        rows = compute_rows(positions, frequencies, self.amplitude, near=highest < FAR_POSITION)
-        return rows[0].to(cos.device), rows[1].to(cos.device)
+        rows = self._rows_at(positions.long())
+        return self._merge_axes(*rows) if has_axes(positions, self.layout.axes) else rows
 
     def rotate(
         self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, *, inplace: bool = False
     ) -> tuple[Tensor, Any]:
         """Turns `query` and `key` by rows from `cos_sin`. Keeps no state, so one gather serves all layers."""
-        return backends.run(self._rotation(query, key, cos, sin, None, inplace), self.backend)
+        return self._run(self._rotation(query, key, cos, sin, None, inplace), self.backend)
 
     @property
     def cos_sin_cache(self) -> Tensor:
@@ -116,6 +122,14 @@ class RotaryBase(nn.Module):
             f"rope_type={self.scaling.kind!r}, is_neox_style={self.is_neox_style}"
         )
 
+    def full_length(self) -> int:
+        """How many rows `cos_sin_cache` is built with."""
+        return max(self.max_position_embeddings, self.scaling.context_length)
+
+    def _spectrum_of(self, length: int) -> tuple[Tensor, float]:
+        frequencies, amplitude = self.scaling.spectrum(torch.tensor(length, device="cpu"))
+        return frequencies, float(amplitude)
+
     def _initial_rows(self) -> int:
         raise NotImplementedError
 
@@ -123,12 +137,35 @@ class RotaryBase(nn.Module):
         """The size that a table of `rows` should have for a call that reaches past it."""
         return max(rows, self._initial_rows())
 
+    def _merge_axes(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """From rows `[axes, *tokens, R]`, takes each channel from its own axis."""
+        index = self._axis_of_channel.expand(1, *cos.shape[1:])
+        return cos.gather(0, index)[0], sin.gather(0, index)[0]
+
+    def _rows_for(self, positions: Tensor, query: Tensor, key: Tensor | None) -> tuple[Tensor, Tensor]:
+        """As `cos_sin`, with the operands at hand to tell `[axes, T]` from `[B, S]`."""
+        if has_flat_axes(positions, query, key, self.head_size, self.layout.axes):
+            return self._merge_axes(*self._rows_at(positions))
+        return self.cos_sin(positions)
+
+    def _rows_at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        highest = highest_position(positions)
+        cos, sin = self._table_for(highest, positions.numel(), positions.device)
+        if highest is None:
+            return self._rows_at_unread(positions.to(cos.device))
+        if highest < cos.shape[0] and self.scaling.is_steady(highest):
+            positions = positions.to(cos.device)
+            return torch.embedding(cos, positions), torch.embedding(sin, positions)
+        steady = self.scaling.is_steady(highest)
+        spectrum = (self._frequencies, self.amplitude) if steady else self._spectrum_of(highest + 1)
+        rows = compute_rows(positions, *spectrum, near=highest < FAR_POSITION)
+        return rows[0].to(cos.device), rows[1].to(cos.device)
+
     def _rows_at_unread(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Rows for positions whose values cannot be looked at, so that any of them may be past the table."""
-        frequencies = self._table[2]
         if self.scaling.steady_length is not None and positions.numel() > 0:
-            frequencies = self.scaling.spectrum(positions.max() + 1)[0]
-        return compute_rows(positions, frequencies, self.amplitude)
+            return compute_rows(positions, *self.scaling.spectrum(positions.max() + 1))
+        return compute_rows(positions, self._table[2], self.amplitude)
 
     def _table_for(self, highest: int | None, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The table, grown if the call calls for it. Only one left on `meta` moves to `device`."""
@@ -153,35 +190,49 @@ class RotaryBase(nn.Module):
         interleaved = self._interleaved(neox)
         return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin, None, self)
 
+    def _run(self, call: Rotation, backend: str | None) -> tuple[Tensor, Any]:
+        layout = self.layout
+        if layout.trailing or layout.backwards:
+            return layout.restore(call, backends.run(layout.arrange(call), backend))
+        return backends.run(call, backend)
+
+    def _explain(self, call: Rotation) -> str:
+        return backends.explain(self.layout.arrange(call), self.backend)
+
     def _interleaved(self, neox_override: bool | None) -> bool:
         if neox_override is None:
             return not self.is_neox_style
         checks.one_of("is_neox_style_override", neox_override, (True, False))
         return not neox_override
 
-    def _leading_rows(self, rows: int, frequencies: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _leading_rows(
+        self, rows: int, spectrum: tuple[Tensor, float], device: torch.device
+    ) -> tuple[Tensor, Tensor]:
         # Computed on the host, so that the values are the same on every device.
         source = device if device.type == "meta" else "cpu"
         positions = torch.arange(checks.integer("the table's length", rows, 0, MOST_ROWS), device=source)
-        cos, sin = compute_rows(positions, frequencies.to(source), self.amplitude, near=rows <= FAR_POSITION)
+        cos, sin = compute_rows(positions, spectrum[0].to(source), spectrum[1], near=rows <= FAR_POSITION)
         return cos.to(device), sin.to(device)
 
     def _build(self, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
         with outside_inference_mode():
-            cos, sin = self._leading_rows(rows, self._frequencies, device)
+            cos, sin = self._leading_rows(rows, (self._frequencies, self.amplitude), device)
             frequencies = self._frequencies.to(device, copy=True)
+        self._place_axes(device)
         # Calls read this one tuple, so another thread never sees half of an old table.
         self._table = cos, sin, frequencies
         self.cos, self.sin, self.inv_freq = cos, sin, frequencies
         return cos, sin
 
-    def _full_length(self) -> int:
-        return max(self.max_position_embeddings, self.scaling.context_length)
+    def _place_axes(self, device: torch.device) -> None:
+        with outside_inference_mode():
+            self._axis_of_channel = torch.tensor(
+                self.layout.axis_of_pair * 2, dtype=torch.long, device=device
+            )
 
     def _full_rows(self) -> tuple[Tensor, Tensor]:
-        rows = self._full_length()
-        frequencies, _ = self.scaling.spectrum(torch.tensor(rows, device="cpu"))
-        return self._leading_rows(rows, frequencies, self._table[0].device)
+        rows = self.full_length()
+        return self._leading_rows(rows, self._spectrum_of(rows), self._table[0].device)
 
     def _build_full_cache(self) -> Tensor:
         with outside_inference_mode():

@@ -13,9 +13,10 @@ class RotaryTable(Protocol):
     inv_freq: Tensor
     scaling: Any
     amplitude: float
+    peak_amplitude: float
     dtype: torch.dtype
 
-    def _full_length(self) -> int: ...
+    def full_length(self) -> int: ...
 
     @property
     def cos_sin_cache(self) -> Tensor: ...
@@ -48,12 +49,16 @@ class Rotation(NamedTuple):
     def operands(self) -> tuple[Tensor, ...]:
         return (self.query,) if self.key is None else (self.query, self.key)
 
+    def heads(self, operand: Tensor) -> Tensor:
+        """The view `[*tokens, N, D]` of an operand."""
+        if operand.dim() == self.token_axes() + 1:
+            return operand.unflatten(-1, (operand.shape[-1] // self.head_size, self.head_size))
+        return operand
+
     def by_head(self, operand: Tensor) -> Tensor:
         """The view `[B, S, N, D]` of an operand; flat tokens are one batch row."""
-        axes = self.token_axes()
-        if operand.dim() == axes + 1:
-            operand = operand.unflatten(-1, (operand.shape[-1] // self.head_size, self.head_size))
-        return operand if axes == 2 else operand[None]
+        heads = self.heads(operand)
+        return heads if heads.dim() == 4 else heads[None]
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """cos and sin of each token, `[B or 1, S, 1, R]`, to match `by_head`."""

@@ -93,8 +93,8 @@ def refusal(call: Rotation) -> str | None:
         return f"{query_heads} heads must be a multiple of {key_heads}, and {key_heads} * {size} of 16"
     if call.table.dtype not in (dtype, torch.float32, torch.float64):
         return f"cos_sin_cache is {call.table.dtype}, but the query is {dtype}"
-    if call.table._full_length() > _MOST_ROWS:
-        return f"it would have to hold {call.table._full_length():,} rows, past our limit of {_MOST_ROWS:,}"
+    if call.table.full_length() > _MOST_ROWS:
+        return f"it would have to hold {call.table.full_length():,} rows, past our limit of {_MOST_ROWS:,}"
     finding, highest = _finding(call), int(call.positions.max())
     if finding.reason is None and highest >= finding.rows:
         return f"position {highest} is past the {finding.rows} rows that it holds"

@@ -138,7 +138,7 @@ def mul_refusal(call: Rotation) -> str | None:
         return f"it takes under 896 channels and 1,000 heads, not {size} and {max(head_counts(call))}"
     if call.interleaved and torch.compiler.is_compiling():
         return "TorchAir drops its interleaved mode"
-    if call.table is not None and call.table.amplitude > 1:
+    if call.table is not None and call.table.peak_amplitude > 1:
         return "cos and sin must lie within [-1, 1], but the scaling gives them an amplitude above 1"
     return None
 

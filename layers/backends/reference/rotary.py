@@ -21,4 +21,4 @@ def _turn(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     turned = turned.flatten(-2).to(heads.dtype)
     if rotary_dim == heads.shape[-1]:
         return turned
-    return heads.slice_scatter(turned, dim=-1, end=rotary_dim)
+    return torch.cat((turned, heads[..., rotary_dim:]), dim=-1)

@@ -45,6 +45,8 @@ RULES = [
         "partial_rotary_factor": 0.5,
     },
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0, **ORIGINAL},
+    {"rope_type": "dynamic", "factor": 2.5, "partial_rotary_factor": 0.34 + 1 / 32},  # 11 channels
     LONGROPE,
     {**LONGROPE, "factor": 9.0},
     {**LONGROPE, "attention_factor": 1.5},
@@ -198,3 +200,60 @@ def test_spellings_of_one_block():
         assert torch.equal(
             AscendRotaryEmbedding.from_config(LlamaConfig(**copy.deepcopy(spelling))).cos, direct.cos
         )
+
+
+@pytest.mark.parametrize("kind", [AscendRotaryEmbedding, TorchairRotaryEmbedding])
+@pytest.mark.parametrize("fixed", [16, 100])
+@pytest.mark.parametrize(
+    "rule", [{"rope_type": "dynamic", "factor": 2.0}, LONGROPE], ids=["dynamic", "longrope"]
+)
+def test_fixed_length_frees_a_request_from_its_neighbours(backend, kind, fixed, rule):
+    module = kind(32, None, 16, scaling=rule, backend=backend, fixed_length=fixed)
+    if rule is LONGROPE:
+        spectrum = frequencies(32) / torch.tensor(
+            rule["long_factor" if fixed > 16 else "short_factor"], device="cpu"
+        )
+    else:
+        spectrum = frequencies(32, 10_000 * (2 * fixed / 16 - 1) ** (32 / 30))
+    for length in (1, 8, 120):
+        assert_rotates_by(module, length, spectrum)
+    assert_matches(module.cos_sin_cache[1, 16:], spectrum.sin())
+
+
+@pytest.mark.parametrize("kind", [AscendRotaryEmbedding, TorchairRotaryEmbedding])
+def test_longrope_with_an_amplitude_for_each_length(backend, kind):
+    rule = {**LONGROPE, "short_mscale": 0.9, "long_mscale": 1.25}
+    module = kind(32, None, 64, scaling=rule, backend=backend)
+    for length, name in ((16, "short"), (17, "long")):
+        spectrum = frequencies(32) / torch.tensor(rule[f"{name}_factor"], device="cpu")
+        assert_rotates_by(module, length, spectrum, rule[f"{name}_mscale"])
+    assert module.cos_sin_cache[0, 0] == 1.25
+
+
+RANKS = torch.arange(1, 17, dtype=torch.float64) / 16
+
+
+@pytest.mark.parametrize(
+    ("rule", "spectrum"),
+    [
+        ({"rope_type": "dynamic", "alpha": 1000.0}, frequencies(32, 1e4 * 1000 ** (32 / 30))),
+        ({"rope_type": "ntk", "factor": 8}, frequencies(32) / 8**RANKS),
+        ({"rope_type": "ntk", "factor": 8, "mixed_b": 0.625}, frequencies(32) / 8 ** (RANKS**0.625)),
+        ({"rope_dim": 8, "partial_rotary_factor": 1.0}, frequencies(8)),
+        ({"llama_4_scaling_beta": 0.1}, frequencies(32)),
+    ],
+)
+def test_other_published_blocks_at_any_length(rule, spectrum):
+    assert_rotates_by(AscendRotaryEmbedding(32, None, 16, scaling=rule), 40, spectrum)
+
+
+@pytest.mark.parametrize(
+    ("keys", "above", "below"), [({}, 1, 0), ({"mscale": 0.7}, 0.7, 0), ({"mscale_all_dim": 0.5}, 1, 0.5)]
+)
+def test_deepseek_yarn_takes_either_mscale_alone(keys, above, below):
+    rule = {"factor": 40, "original_max_position_embeddings": 4096}
+    module = AscendRotaryEmbedding(32, scaling={"rope_type": "deepseek_yarn", **rule, **keys})
+    spectrum = AscendRotaryEmbedding(32, scaling={"rope_type": "yarn", **rule}).inv_freq
+    assert_rotates_by(
+        module, 9, spectrum, (1 + 0.1 * above * math.log(40)) / (1 + 0.1 * below * math.log(40))
+    )
