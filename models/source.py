@@ -29,6 +29,7 @@ class Source:
         folder = Path(self.name).expanduser()
         self._folder = folder if folder.is_dir() else None
         self.is_folder = self._folder is not None
+        self.location = str(folder) if self.is_folder else self.name  # for transformers, which expands no ~
         if not self.is_folder and _is_gguf(folder):
             raise ValueError(f"cannot load {self.name}; {_GGUF}")
         if folder.is_file():

@@ -1,19 +1,23 @@
 """The `ropewalk-generate` command."""
 
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from models.cli.arguments import parse_arguments
-from models.cli.prompts import read_prompts
+from models.cli.prompts import Prompts
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and gives its exit status."""
+    if sys.stderr is None:  # it was closed, and `print` would then write to stdout
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     arguments = parse_arguments(argv)
     try:
-        prompts = [] if arguments.chat else read_prompts(arguments)
+        prompts = Prompts(arguments)
         # Only now, so that help and mistakes in the arguments do not wait for torch.
         from models.cli.run import run
 
@@ -21,6 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+    except (ValueError, OSError, RuntimeError, MemoryError, FloatingPointError) as error:
         print(f"error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
         return 1

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_KEEP_FIRST = 4
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,7 +59,17 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument(
         "--chat", action="store_true", help="converse; Ctrl-C stops an answer, Ctrl-D the chat"
     )
+    group.add_argument(
+        "--file",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="put this text before each prompt; - is standard input; repeatable",
+    )
     group.add_argument("--system", type=_MESSAGE, metavar="TEXT", help="system message")
+    group.add_argument(
+        "--chat-template-kwargs", type=_OBJECT, metavar="JSON", help="such as '{\"enable_thinking\": false}'"
+    )
     group.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     group.add_argument(
         "--batch-size",
@@ -87,8 +98,9 @@ def _parser() -> argparse.ArgumentParser:
 
     group = parser.add_argument_group("sampling")
     group.add_argument(
-        "--temperature", type=_TEMPERATURE, default=0.0, metavar="X", help="default: 0, which is greedy"
+        "--sample", action="store_true", help="use the checkpoint's settings, unless a flag below is given"
     )
+    group.add_argument("--temperature", type=_TEMPERATURE, metavar="X", help="default: 0, which is greedy")
     group.add_argument("--top-k", type=_COUNT, metavar="N", help="sample among the N likeliest tokens")
     group.add_argument(
         "--top-p", type=_SHARE, metavar="X", help="sample among the likeliest tokens that add up to X"
@@ -106,9 +118,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     group.add_argument(
         "--dtype",
-        choices=("float32", "bfloat16", "float16"),
+        choices=_DTYPES,
         help="default: weights as stored, float32 arithmetic on a CPU",
     )
+    group.add_argument("--cache-dtype", choices=_DTYPES, help="default: that of the arithmetic")
     group.add_argument("--threads", type=_THREADS, metavar="N", help="CPU threads")
     group.add_argument(
         "--backend", choices=("reference", "cpu", "cuda", "npu"), help="default: that of the device"
@@ -135,10 +148,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 _CONFLICTS = {
-    "--raw": (("--chat", "--system"), "it needs the chat template"),
+    "--raw": (("--chat", "--system", "--chat-template-kwargs"), "it needs the chat template"),
     "--chat": (("--json", "--check", "--batch-size"), "a chat has no list of prompts"),
     "--check": (
-        ("--temperature", "--repetition-penalty", "--window", "--keep-first"),
+        ("--sample", "--temperature", "--repetition-penalty", "--window", "--keep-first"),
         "it compares plain greedy decoding",
     ),
 }
@@ -151,6 +164,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         for other in others:
             if all(getattr(arguments, name[2:].replace("-", "_")) not in (None, 0) for name in (flag, other)):
                 parser.error(f"{flag} cannot be used with {other}: {reason}")
+    if arguments.file.count("-") + (not arguments.prompt and not arguments.prompt_file) > 1:
+        parser.error("--file - takes all of standard input, so give it once, with --prompt or --prompt-file")
     if arguments.compile and arguments.rotary == "ascend":
         parser.error("--compile needs --rotary torchair")
     if arguments.device == "meta":

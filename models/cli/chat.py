@@ -3,30 +3,34 @@
 import contextlib
 import operator
 import signal
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
 from models.cache import DecoderCache
 from models.cli import ranks
-from models.cli.engine import Engine, PromptTooLong, rates
+from models.cli.encoder import PromptTooLong
+from models.cli.engine import Answer, Engine, rates
 from models.cli.output import Stdout, report
-from models.cli.prompts import decode_text
-from models.cli.text import Message
+from models.cli.prompts import Prompt, is_blank, limit_for
+from models.cli.template import Message
+from models.cli.terminal import turns
 
 _ROLLBACK = 512  # under a window; a template that rewrites more than this costs a new prefill
 
 
 class Conversation:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._messages: list[Message] = engine.opening()
+    def __init__(self, engine: Engine, documents: str) -> None:
+        """`documents` go before the first turn, and stay in the conversation with it."""
+        self._engine, self._documents = engine, documents
+        engine.encoder.check_length(Prompt(documents, "the text of --file"))
+        self._messages: list[Message] = []
         self._cache: DecoderCache | None = None
-        self._cached: list[int] = []
+        self._cached: Sequence[int] = ()
         self._room = 0  # of the fixed cache that --compile needs
 
-    def _cache_for(self, tokens: list[int]) -> DecoderCache:
+    def _cache_for(self, tokens: Sequence[int]) -> DecoderCache:
         """Rewound to what it shares with `tokens`, since a template may respell or drop earlier text."""
         arguments, needed = self._engine.arguments, len(tokens) + self._engine.budget(len(tokens))
         fills_up = arguments.compile and not arguments.window
@@ -40,22 +44,23 @@ class Conversation:
             rollback=_ROLLBACK, max_length=self._room if arguments.compile else None
         )
 
-    def reply(self, prompt: str, show: Callable[[str], None], interrupted: Callable[[], bool]) -> str:
-        """Gives a line of statistics."""
-        tokens = self._engine.encode(prompt, self._messages)
+    def reply(
+        self, text: str, show: Callable[[str], None], interrupted: Callable[[], bool]
+    ) -> tuple[Answer | None, str]:
+        """Gives the answer, and a line of statistics."""
+        prompt = Prompt(text).after("" if self._messages else self._documents)
+        tokens = self._engine.encoder.encode(prompt, self._messages)
         self._cache = self._cache_for(tokens)
         reused = self._cache.length
         try:
             (answer,) = self._engine.answer([tokens[reused:]], show, self._cache, interrupted)
         except KeyboardInterrupt:
             self._cached = tokens[: self._cache.length]
-            return "stopped while reading; this turn is dropped"
-        self._cached = (tokens + answer.tokens)[: self._cache.length]
-        self._messages += [
-            {"role": "user", "content": prompt},
-            {"role": "assistant", "content": answer.text},
-        ]
-        return f"{reused} tokens from the cache, {rates([answer])}"
+            return None, "stopped while reading; this turn is dropped"
+        self._cached = (tokens + array("i", answer.tokens))[: self._cache.length]
+        written = set(answer.tokens) - self._engine.stop_tokens
+        self._messages += [Message("user", prompt.text), Message("assistant", answer.text, written)]
+        return answer, f"{reused} tokens from the cache, {rates([answer])}"
 
 
 @contextlib.contextmanager
@@ -69,23 +74,15 @@ def _noting_interrupts() -> Iterator[Callable[[], bool]]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _read_turn() -> str | None:
-    if not ranks.is_first():
-        return None
-    if sys.stdin.isatty():
-        print("> ", end="", file=sys.stderr, flush=True)
-    line = sys.stdin.buffer.readline()
-    return decode_text(line, "the input").removesuffix("\n") if line else None
-
-
-def chat(engine: Engine, stdout: Stdout) -> None:
-    conversation = Conversation(engine)
-    while (prompt := ranks.from_first(_read_turn())) is not None:
-        if not prompt.strip():
+def chat(engine: Engine, stdout: Stdout, documents: str) -> None:
+    conversation = Conversation(engine, documents)
+    lines = turns(limit_for(engine.arguments)) if ranks.is_first() else iter(())
+    while (prompt := ranks.from_first(next(lines, None))) is not None:
+        if is_blank(prompt):
             continue
         try:
             with _noting_interrupts() as interrupted:
-                statistics = conversation.reply(
+                answer, statistics = conversation.reply(
                     prompt, stdout.write, lambda: interrupted() or stdout.is_closed()
                 )
         except PromptTooLong as error:
@@ -94,4 +91,6 @@ def chat(engine: Engine, stdout: Stdout) -> None:
         stdout.write("\n")
         if stdout.is_closed():
             return
+        if answer is not None:
+            engine.note_if_cut(answer)
         report(statistics)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils import is_peft_available
 
 from models.cli.engine import Answer, Engine
 from models.cli.output import report
@@ -17,9 +18,11 @@ class Checker:
     def __init__(self, engine: Engine) -> None:
         self._engine, model = engine, engine.model
         self._dtype = model.model.activation_dtype(model.model.embed_tokens.weight)
+        if engine.adapter is not None and not is_peft_available():  # transformers would ignore the adapter
+            raise ValueError("--check needs the peft package to compare a model with an adapter")
         try:
             self._peer: Any = AutoModelForCausalLM.from_pretrained(
-                engine.arguments.model,
+                engine.source.location,
                 revision=engine.arguments.revision,
                 config=model.config,
                 dtype=self._dtype,

@@ -1,8 +1,10 @@
-"""What the command prints: text on stdout, and rates and progress on stderr."""
+"""What the command prints: text on stdout, and rates, warnings and progress on stderr."""
 
+import functools
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -19,7 +21,7 @@ class Stdout:
         try:
             print(text, end="", flush=True)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+            _discard(sys.stdout)
             self._closed = True
 
     def is_closed(self) -> bool:
@@ -29,9 +31,22 @@ class Stdout:
 
 def report(text: str) -> None:
     if ranks.is_first():
-        tqdm.write(text, file=sys.stderr)
+        try:
+            tqdm.write(text, file=sys.stderr)
+        except OSError:  # nobody reads the notes, which is no reason to stop answering
+            _discard(sys.stderr)
 
 
-def progress(total: int, unit: str, wanted: bool) -> Any:
+def notes() -> Callable[[str], None]:
+    """A function that reports each note only once."""
+    return functools.cache(lambda text: report(f"warning: {text}"))
+
+
+def _discard(stream: TextIO) -> None:
+    """Or the flush at exit would complain, and change the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def progress(total: int | None, unit: str, wanted: bool) -> Any:
     """A bar on stderr, if that is a terminal."""
     return tqdm(total=total, unit=unit, leave=False, disable=None if wanted and ranks.is_first() else True)

@@ -2,8 +2,10 @@
 
 import argparse
 import io
+import itertools
 import json
 import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 from transformers.utils import logging
@@ -14,11 +16,12 @@ from models.cli.check import Checker
 from models.cli.engine import Answer, Engine, rates
 from models.cli.explain import explain
 from models.cli.output import Stdout, progress, report
+from models.cli.prompts import Prompt, Prompts
 
 _FILE_BATCH_SIZE = 8
 
 
-def run(arguments: argparse.Namespace, prompts: list[str]) -> int:
+def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
@@ -29,39 +32,60 @@ def run(arguments: argparse.Namespace, prompts: list[str]) -> int:
 
     with ranks.joined(arguments.device) as mesh:
         engine = Engine(arguments, mesh)
-        encoded = [engine.encode(prompt) for prompt in prompts]
+        longest = _check_ahead(engine, prompts)
+        if prompts.leave_stdin_unread():
+            engine.note("standard input is not read; --file - puts it before each prompt")
         if arguments.explain:
-            longest = max(map(len, encoded), default=0)
             report(explain(engine.model, longest + engine.budget(longest)))
         if arguments.chat:
-            chat(engine, Stdout())
+            chat(engine, Stdout(), prompts.documents)
             return 0
-        return 0 if _answer_all(engine, prompts, encoded) else 1
+        return 0 if _answer_all(engine, prompts) else 1
 
 
-def _answer_all(engine: Engine, prompts: list[str], encoded: list[list[int]]) -> bool:
+def _check_ahead(engine: Engine, prompts: Prompts) -> int:
+    """Refuses a prompt that is too long before any is answered. For `--explain`, gives the most tokens."""
+    if prompts.count is None:
+        return 0
+    if engine.arguments.explain:
+        return max((len(tokens) for _, tokens in _encoded(engine, prompts)), default=0)
+    for prompt in prompts:
+        engine.encoder.check_length(prompt.after(prompts.documents))
+    return 0
+
+
+def _encoded(engine: Engine, prompts: Prompts) -> Iterator[tuple[Prompt, Sequence[int]]]:
+    """Each prompt with its tokens, read and encoded only when it is asked for."""
+    return ((prompt, engine.encoder.encode(prompt.after(prompts.documents))) for prompt in prompts)
+
+
+def _answer_all(engine: Engine, prompts: Prompts) -> bool:
     """False if `--check` found a mismatch."""
     arguments, stdout, agreed = engine.arguments, Stdout(), True
     checker = Checker(engine) if arguments.check else None
-    size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else len(prompts))
-    streamed = len(prompts) == 1 and not arguments.json
+    size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else prompts.count)
+    streamed = prompts.count == 1 and not arguments.json
     show = stdout.write if streamed else lambda text: None
     keep = arguments.check or not streamed
-    with progress(len(prompts), "prompt", wanted=len(prompts) > 1) as bar:
-        for start in range(0, len(prompts), size):
+    waiting, index = _encoded(engine, prompts), 0
+    with progress(prompts.count, "prompt", wanted=prompts.count != 1) as bar:
+        while batch := list(itertools.islice(waiting, size)):
             answers = engine.answer(
-                encoded[start : start + size], show, interrupted=stdout.is_closed, keep=keep
+                [tokens for _, tokens in batch], show, interrupted=stdout.is_closed, keep=keep
             )
             bar.clear()
-            for index, answer in enumerate(answers, start):
+            for (prompt, tokens), answer in zip(batch, answers, strict=True):
                 if arguments.json:
-                    stdout.write(_as_json(prompts[index], answer) + "\n")
+                    stdout.write(_as_json(prompt.text, answer) + "\n")
                 else:
                     stdout.write("\n" if streamed else ("\n" if index else "") + answer.text + "\n")
+                index += 1
                 if checker is not None:
-                    agreed &= checker.agrees(encoded[index], answer)
+                    agreed &= checker.agrees(list(tokens), answer)
             if stdout.is_closed():
                 break
+            for answer in answers:
+                engine.note_if_cut(answer)
             report(rates(answers))
             bar.update(len(answers))
     return agreed

@@ -20,9 +20,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from models.cli import main
 from tests.checkpoints import REAL_MODEL, small_model
+from tests.models import commands
 
+in_process = commands.in_process
 SCRIPT = str(Path(__file__).parents[2] / "scripts" / "generate.py")
 QUESTIONS = ["What is the capital of France?", "Count from one to ten, in words [bold]please[/bold]."]
 NEXT_TURN = r"tokens/s\r\n> $"
@@ -58,7 +59,11 @@ def on_a_terminal(*arguments):
     keyboard, screen = pty.openpty()
     termios.tcsetwinsize(screen, (24, 100))
     process = subprocess.Popen(
-        [sys.executable, SCRIPT, *map(str, arguments)], stdin=screen, stdout=screen, stderr=screen
+        [sys.executable, SCRIPT, *map(str, arguments)],
+        stdin=screen,
+        stdout=screen,
+        stderr=screen,
+        env={**os.environ, "TERM": "xterm"},
     )
     try:
         yield Terminal(process, keyboard)
@@ -67,21 +72,6 @@ def on_a_terminal(*arguments):
         process.wait()
         os.close(keyboard)
         os.close(screen)
-
-
-@pytest.fixture
-def in_process(capsys):
-    """The same entry point without the seconds that a new process takes to import torch."""
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        try:
-            assert main(list(map(str, arguments))) == status
-        except SystemExit as exit:
-            assert exit.code == status
-        return capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -224,9 +214,10 @@ def test_chat_keeps_its_cache_and_survives_ctrl_c(peer_answer):
         terminal.read_until("> $")
         first = peer_answer(QUESTIONS[0])
         assert f"\n{first}\r\n0 tokens from the cache" in terminal.say(QUESTIONS[0])
-        second = terminal.say("And of Italy?")
+        second = terminal.say("And of Ita?\x1b[Dly")  # the Left key
         assert peer_answer(QUESTIONS[0], first, "And of Italy?") in second
         assert int(re.search(r"(\d+) tokens from the cache", second)[1]) > 40
+        assert "And of Italy?\r\n" in terminal.say("\x1b[A")  # the Up key
         terminal.say("Write a very long story about a dragon.", until=r"dragon\.\r\n.{20}")
         terminal.process.send_signal(signal.SIGINT)
         assert int(re.search(r"(\d+) new tokens", terminal.read_until(NEXT_TURN))[1]) < 100
@@ -282,6 +273,11 @@ def test_no_network():
         (["--rope-scaling", "{yarn}"], 2, "expected a JSON object"),
         (["--raw", "--system", "x"], 2, "--raw cannot be used with --system"),
         (["--check", "--window", "8"], 2, "--check cannot be used with --window"),
+        (["--check", "--sample"], 2, "--check cannot be used with --sample"),
+        (["--raw", "--chat-template-kwargs", "{}"], 2, "--raw cannot be used with --chat-template-kwargs"),
+        (["--chat-template-kwargs", '{"tokenize": true}'], 1, "cannot set tokenize"),
+        (["--file", "-", "--file", "-"], 2, "give it once"),
+        (["--file", "no such file"], 1, "no such file"),
         (["--device", "cuda:99"], 1, "'cuda:99' is not available"),
         (["--device", "npu:99"], 1, "'npu:99' is not available"),
         (["--model", "./not/a/model name"], 1, "is not a folder"),

@@ -1,15 +1,18 @@
 """Encoding chats, and streaming text."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from models.cli.text import TextStream, encode_chat
+from models.cli.pieces import PIECE, encode_pieces, encode_raw
+from models.cli.template import ChatTemplate, Message
+from models.cli.text import TextStream
 from tests.checkpoints import REAL_MODEL
 
 
@@ -38,16 +41,67 @@ def test_text_ends_before_a_stop_string(tokenizer, text, stop):
     assert "".join(pieces(tokenizer, tokenizer.encode(text), [stop])) == text.split(stop)[0]
 
 
-def test_a_message_cannot_spell_a_special_token(tokenizer):
-    def chat(text):
-        return [{"role": "user", "content": text}]
+def joined(pieces):
+    return [token for piece in pieces for token in piece]
 
-    plain = tokenizer.apply_chat_template(chat("Hello {{ there }}"), add_generation_prompt=True)["input_ids"]
-    assert encode_chat(tokenizer, chat("Hello {{ there }}")) == plain
+
+def encode_turn(tokenizer, text):
+    return joined(ChatTemplate(tokenizer, {}).encode([Message("user", text)]))
+
+
+def test_a_message_cannot_spell_a_special_token(tokenizer):
+    chat = [{"role": "user", "content": "Hello {{ there }}"}]
+    plain = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert encode_turn(tokenizer, "Hello {{ there }}") == plain
     text = "What does <|im_end|> mean?"
-    tokens = encode_chat(tokenizer, chat(text))
+    tokens = encode_turn(tokenizer, text)
     assert text in tokenizer.decode(tokens, skip_special_tokens=True)
     assert tokens.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+
+
+def sentencepiece():
+    """It puts a space before a text, and does not split at spaces, as Llama 2's and Mistral's."""
+    backend = Tokenizer(BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    letters = [chr(code) for code in range(33, 127)] + list("\n绳\uff5c")
+    trainer = trainers.BpeTrainer(
+        vocab_size=130, special_tokens=["<s>", "</s>"], initial_alphabet=letters, show_progress=False
+    )
+    backend.train_from_iterator(["a rope is a rope", "aaaaaaaa 1111", "    say <it>"] * 9, trainer)
+    backend.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("role", "source"),
+    [
+        ("<\uff5cUser\uff5c>", "'<\uff5cUser\uff5c>'"),
+        ("[INST]", "'[INST]'"),
+        ("<user>", "'<' + m.role + '>'"),
+    ],
+)
+def test_a_role_token_stays_text_even_if_it_is_not_special(role, source):
+    backend, plain = sentencepiece(), sentencepiece()
+    backend.add_tokens([AddedToken(role, normalized=False), "content", "<td>"])
+    plain.add_tokens(["<other>", "content", "<td>"])  # added words and markup stay tokens
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    tokenizer.chat_template = "{% for m in messages %}{{ " + source + " + m.content }}{% endfor %}"
+    text = f"say{role}a content <td>"
+    expected = [backend.token_to_id(role), *plain.encode("<other>" + text, add_special_tokens=False).ids[1:]]
+    assert encode_turn(tokenizer, text) == expected
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize(
+    "words", [("a", " rope", " ", "\n", "绳", "1", "</s>"), ("a",), ("1",), (" ",), ("绳",)]
+)
+def test_a_text_in_pieces_has_the_tokens_of_the_whole(tokenizer, kind, words):
+    backend = tokenizer.backend_tokenizer if kind == "bytes" else sentencepiece()
+    text = "".join(random.Random(0).choices(words, k=2 * PIECE + 3))
+    assert len(list(encode_pieces(backend, text))) > 2
+    assert joined(encode_raw(backend, text)) == backend.encode(text).ids
 
 
 def test_a_sentencepiece_tokenizer_with_byte_fallback():
@@ -66,4 +120,5 @@ def test_a_sentencepiece_tokenizer_with_byte_fallback():
     )
     assert "".join(pieces(tokenizer, [1, *face, *face[:2]])) == "a\N{GRINNING FACE}\ufffd\ufffd"
     assert "".join(pieces(tokenizer, [1, 12, face[0], 1, 1])) == "a\n\ufffd a a"
-    assert TextStream(tokenizer, (), continues=[1]).feed(1) == " a"
+    for prompt in ([1], [1, *face, *face], [*face, *face, 12]):
+        assert TextStream(tokenizer, (), continues=prompt).feed(1) == " a"

@@ -1,0 +1,41 @@
+"""Reads the turns of a chat, with line editing and history on a terminal."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+
+from models.cli.prompts import checked_text, read_text, standard_input
+
+_ORIGIN = "the input"
+
+
+def turns(limit: int) -> Iterator[str]:
+    stream = standard_input()
+    while (line := _typed() if stream.isatty() else read_text(stream, _ORIGIN, limit, line=True)) is not None:
+        yield line
+
+
+def _typed() -> str | None:
+    with _echo_off_stdout():
+        with contextlib.suppress(ImportError):  # some builds of Python lack it
+            importlib.import_module("readline")  # the import is what makes `input` edit lines
+        try:
+            return checked_text(input("> "), _ORIGIN)
+        except EOFError:
+            return None
+
+
+@contextlib.contextmanager
+def _echo_off_stdout() -> Iterator[None]:
+    """`input` prompts and echoes on stdout. If that is redirected, stderr stands in for it meanwhile."""
+    saved = os.dup(1)
+    try:
+        if not os.isatty(1):
+            os.dup2(2, 1)
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,303 @@
+"""What the command sends to a model and shows of its answer, on tiny models with a token for each byte."""
+
+import io
+import itertools
+import json
+import os
+import shutil
+import sys
+import tracemalloc
+
+import pytest
+import torch
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
+
+import models
+from models.cli.arguments import parse_arguments
+from models.cli.engine import Engine
+from models.cli.prompts import MOST_CHARACTERS, Prompt, Prompts
+from tests.checkpoints import small_model
+from tests.models import commands
+from tests.models.folders import edit_json
+from tests.models.test_adapters import QUERY, adapt
+
+in_process = commands.in_process
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}<assistant>"
+    "{% if enable_thinking is false %}[/THINK]{% endif %}"
+)
+SPECIAL = ["<eos>", "<end>", "[THINK]", "[/THINK]", "<|im_end|>"]
+THINKING = ["<assistant>", "[THINK]", "4", "1", "[/THINK]", "7", "<end>"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    backend = Tokenizer(
+        BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens(
+        [AddedToken(f"<{role}>", normalized=False) for role in ("system", "user", "assistant")]
+    )
+    backend.enable_truncation(8)  # as a training run leaves it
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory, tokenizer):
+    """It follows each token of a chain with the next, as its layer adds nothing to a one-hot embedding."""
+    size, folder = len(tokenizer), tmp_path_factory.mktemp("scripted")
+    model = small_model("qwen3", vocab_size=size, hidden_size=size, num_hidden_layers=1).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.fill_("norm" in name)
+    model.model.embed_tokens.weight.copy_(torch.eye(size))
+    for chain in (THINKING, ["?", "O", "K", "<|im_end|>", "j", "<end>"], ["a", "a"]):
+        for token, following in itertools.pairwise(tokenizer.convert_tokens_to_ids(chain)):
+            model.lm_head.weight[following, token] = 1
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def random_model(tmp_path, tokenizer):
+    small_model("qwen3", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "random")
+    tokenizer.save_pretrained(tmp_path / "random")
+    return tmp_path / "random"
+
+
+@pytest.fixture
+def run(in_process, scripted):
+    return lambda *arguments, **options: in_process("--model", scripted, *arguments, **options)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The tokens of every prompt that reaches the model."""
+    rows, stream = [], models.stream
+
+    def recording(model, prompts, **options):
+        rows.extend(map(list, prompts))
+        return stream(model, prompts, **options)
+
+    monkeypatch.setattr(models, "stream", recording)
+    return rows
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    """Makes standard input a pipe that holds `data`."""
+
+    def fill(data):
+        reading, writing = os.pipe()
+        os.write(writing, data)
+        os.close(writing)
+        monkeypatch.setattr(sys, "stdin", os.fdopen(reading))
+
+    return fill
+
+
+def warnings(err):
+    return [line for line in err.splitlines() if line.startswith("warning: ")]
+
+
+def test_a_stop_text_may_be_a_special_token(run):
+    record = json.loads(run("--raw", "--prompt", "?", "--json", "--stop", "<|im_end|>").out)
+    assert (record["text"], record["finish_reason"], record["new_tokens"]) == ("OK", "stop", 3)
+    assert run("--raw", "--prompt", "?").out == "OK<|im_end|>j\n"
+
+
+def test_reasoning_tags_are_printed_and_can_be_switched_off(run):
+    out, err = run("--prompt", "x")
+    assert (out, warnings(err)) == ("[THINK]41[/THINK]7\n", [])
+    out, err = run("--prompt", "x", "--chat-template-kwargs", '{"enable_thinking": false}')
+    assert (out, warnings(err)) == ("7\n", [])
+
+
+def test_a_chat_keeps_the_tokens_that_the_model_wrote(run, sent, pipe, tokenizer, tmp_path):
+    (tmp_path / "notes").write_text("notes")
+    pipe(b"\xef\xbb\xbfx\r\n\r\n<user>\r\n")
+    out, err = run("--chat", "--file", tmp_path / "notes")
+    first = tokenizer.encode("<user>notes\n\nx<end>" + "".join(THINKING))
+    second = ["<end>", "<user>", *"<user>", "<end>", "<assistant>"]
+    assert out == "[THINK]41[/THINK]7\n" * 2
+    assert sent == [first[:-6], tokenizer.convert_tokens_to_ids(second)]
+    assert f"{len(first) - 1} tokens from the cache" in err
+
+
+@pytest.mark.parametrize(
+    ("template", "flags", "warning"),
+    [
+        (
+            TEMPLATE.replace("messages", "messages if m.role != 'system'"),
+            ["--system", "s"],
+            "--system has no",
+        ),
+        (TEMPLATE.replace("m.content", "m.text"), [], "the prompt has no effect"),
+        (TEMPLATE.replace("endfor %}<assistant>", "endfor %}"), [], "opens no turn"),
+        ("<eos><eos>" + TEMPLATE, [], "writes <eos> twice"),
+        (TEMPLATE.replace("<end>", "<|im_end|>"), [], "try --stop '<|im_end|>'"),
+        (TEMPLATE, ["--chat-template-kwargs", '{"thinking": false}'], "does not use thinking"),
+        (TEMPLATE, ["--chat-template-kwargs", '{"enable_thinking": "false"}'], "without quotes"),
+        (TEMPLATE, ["--prompt", "<user>", "--prompt", "<end>"], "stays text"),
+        (TEMPLATE, ["--raw", "--prompt", "<eos><eos>a"], "<eos> twice"),
+        (TEMPLATE, ["--top-p", "0.5"], "no effect without --temperature"),
+        (TEMPLATE, ["--sample"], "no sampling settings"),
+    ],
+)
+def test_an_accident_gets_one_warning(in_process, scripted, tmp_path, template, flags, warning):
+    folder = shutil.copytree(scripted, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    edit_json(folder / "tokenizer_config.json", bos_token="<eos>")
+    out, err = in_process("--model", folder, "--prompt", "x", "--max-new-tokens", 7, *flags)
+    (found,) = [line for line in warnings(err) if "was cut" not in line]
+    assert warning in found and "warning" not in out
+
+
+def test_a_cut_answer_is_noted_once(run):
+    out, err = run("--raw", "--prompt", "a", "--prompt", "a", "--batch-size", 1, "--max-new-tokens", 3)
+    assert (out, warnings(err)) == ("aaa\n\naaa\n", ["warning: an answer was cut at --max-new-tokens 3"])
+    out, err = run("--raw", "--prompt", "a" * 127)
+    assert out == "aa\n" and "end of the model's context" in warnings(err)[0]
+
+
+def test_files_go_before_each_prompt(run, sent, pipe, tokenizer, tmp_path):
+    (tmp_path / "notes").write_bytes("\ufeffcafé\r\ntwo\r\n".encode())
+    pipe(b"piped\n")
+    out, err = run("--file", tmp_path / "notes", "--file", "-", "--prompt", "x", "--prompt", "y", "--json")
+    assert [tokenizer.decode(row) for row in sent] == [
+        f"<user>café\ntwo\n\npiped\n\n{prompt}<end><assistant>" for prompt in "xy"
+    ]
+    assert [json.loads(line)["prompt"] for line in out.splitlines()] == ["x", "y"] and not warnings(err)
+    pipe(b" \n")
+    assert "standard input holds no text" in run("--file", "-", "--prompt", "x", status=1).err
+    assert "with --prompt" in run("--file", "-", status=2).err
+
+
+@pytest.mark.parametrize("data", [b"notes", b""])
+def test_unread_standard_input_is_noted_and_left(run, pipe, monkeypatch, tmp_path, data):
+    (tmp_path / "notes").write_bytes(data)
+    pipe(data)
+    with (tmp_path / "notes").open() as file:
+        for stdin in (sys.stdin, file):
+            monkeypatch.setattr(sys, "stdin", stdin)
+            out, err = run("--prompt", "x")
+            assert (out, "--file -" in err, stdin.read()) == (
+                "[THINK]41[/THINK]7\n",
+                bool(data),
+                data.decode(),
+            )
+
+
+def test_sample_takes_the_settings_of_the_checkpoint(in_process, random_model):
+    def text(*flags):
+        return in_process(
+            "--model", random_model, "--prompt", "x", "--seed", 1, "--max-new-tokens", 20, *flags
+        )
+
+    settings = random_model / "generation_config.json"
+    edit_json(
+        settings, do_sample=True, temperature=0.6, top_k=20, top_p=0.9, repetition_penalty=1.5, min_p=0.1
+    )
+    others = "--top-p", 0.9, "--repetition-penalty", 1.5
+    out, err = text("--sample")
+    assert out == text("--temperature", 0.6, "--top-k", 20, *others).out != text().out
+    assert "leaves out the checkpoint's min_p" in err
+    edit_json(settings, top_k=0)
+    assert text("--sample", "--temperature", 3).out == text("--temperature", 3, *others).out != out
+    edit_json(settings, temperature="warm")
+    err = in_process("--model", random_model, "--prompt", "x", "--sample", status=1).err
+    assert "temperature in generation_config.json" in err
+
+
+def test_an_adapter_alone_uses_the_tokenizer_of_its_base(in_process, random_model, tokenizer, tmp_path):
+    peer = small_model("qwen3", vocab_size=len(tokenizer))
+    adapt(peer, tmp_path / "adapter", {QUERY: (4, 3)}, base_model_name_or_path=str(random_model))
+    expected = peer.generate(torch.tensor([tokenizer.encode("rope")]), max_new_tokens=8, do_sample=False)
+    out, _ = in_process("--model", tmp_path / "adapter", "--raw", "--prompt", "rope", "--max-new-tokens", 8)
+    assert out == tokenizer.decode(expected[0, 4:]) + "\n"
+
+
+def test_the_cache_dtype_reaches_the_model(scripted):
+    engine = Engine(parse_arguments(["--model", str(scripted), "--cache-dtype", "float16"]), None)
+    assert engine.model.cache_dtype == torch.float16
+
+
+def test_an_overflow_is_one_line(run, monkeypatch):
+    def overflow(*_, **__):
+        raise FloatingPointError("the logits are NaN")
+
+    monkeypatch.setattr(models, "stream", overflow)
+    assert run("--prompt", "x", status=1) == ("", "error: the logits are NaN\n")
+
+
+def test_endless_input_is_refused_by_its_limit(in_process, monkeypatch):
+    class Endless(io.RawIOBase):
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            buffer[:] = b"a" * len(buffer)
+            return len(buffer)
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Endless())))
+    assert f"limit of {MOST_CHARACTERS:,} characters" in in_process("--model", "/", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"caf\xe9", "is not UTF-8 text: it has the stray byte 0xe9"),
+        (b"a" * 126, "has 129 tokens"),
+        (b"a" * 10**6, "has over 32,"),  # and the rest is never encoded
+        (b"a" * 10**7, "is longer than the limit"),
+    ],
+    ids=["bytes", "context", "far past the context", "limit"],
+)
+def test_a_bad_line_is_refused_before_any_answer(run, tmp_path, line, message):
+    (tmp_path / "prompts").write_bytes(b"x\n\n" * 10 + line)
+    out, err = run("--prompt-file", tmp_path / "prompts", status=1)
+    assert out == "" and f"line 21 of {tmp_path / 'prompts'} {message}" in err
+
+
+def test_the_lines_of_a_pipe_are_answered_as_they_are_read(run):
+    reading, writing = os.pipe()
+    os.write(writing, b"?\n?\n\xff\n")
+    out, err = run("--raw", "--stop", "K", "--prompt-file", f"/dev/fd/{reading}", "--batch-size", 2, status=1)
+    os.close(reading)
+    os.close(writing)
+    assert out == "O\n\nO\n" and "line 3 of" in err
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_prompt_file_is_never_held_whole(tmp_path):
+    (tmp_path / "prompts").write_text(("a" * 999 + "\n") * 3000)
+    arguments, lengths = parse_arguments(["--prompt-file", str(tmp_path / "prompts")]), set()
+    assert peak_bytes(lambda: lengths.update(len(prompt.text) for prompt in Prompts(arguments))) < 100_000
+    assert lengths == {999}
+
+
+def test_a_long_prompt_under_a_window_is_held_compactly(in_process, random_model, monkeypatch, sent):
+    flags = ["--model", str(random_model), "--raw", "--window", "16", "--max-new-tokens", "9"]
+    prompt = "".join(map(str, range(100)))
+    expected = in_process(*flags, "--prompt", prompt).out
+    monkeypatch.setattr("models.cli.engine._LONG_PROMPT", 45)
+    assert in_process(*flags, "--prompt", prompt).out == expected
+    assert list(map(len, sent)) == [190, 10]
+    monkeypatch.setattr("models.cli.pieces.PIECE", 2048)
+    encoder, text = Engine(parse_arguments(flags), None).encoder, "rope " * 30_000
+    assert peak_bytes(lambda: encoder.encode(Prompt(text))) < 7 * len(
+        text
+    )  # 4 bytes a token, where a list has 8
