@@ -221,10 +221,9 @@ def test_chat_keeps_its_cache_and_survives_ctrl_c(peer_answer):
         terminal.say("Write a very long story about a dragon.", until=r"dragon\.\r\n.{20}")
         terminal.process.send_signal(signal.SIGINT)
         assert int(re.search(r"(\d+) new tokens", terminal.read_until(NEXT_TURN))[1]) < 100
-        terminal.say("What is the capital of Spain?", until="Madrid")
-        terminal.process.send_signal(signal.SIGINT)
+        assert "Madrid" in terminal.say("What is the capital of Spain?")
         os.write(terminal.keyboard, b"\x04")
-        assert terminal.process.wait(60) in (0, 130)  # the second Ctrl-C may find the answer finished
+        assert terminal.process.wait(60) == 0
 
 
 def test_a_long_turn_shows_progress_and_ctrl_c_drops_it(peer_answer):
