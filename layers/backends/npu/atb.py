@@ -1,9 +1,11 @@
 """ATB's private rotary operator, which keeps the first table that anything in the process gave it.
 
 It never looks at that argument again, so it is used only for a table that a probe shows it to hold.
+Beside vLLM even the probe is unsafe: it could read past vLLM's table, or take the place that vLLM needs.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -82,6 +84,8 @@ def refusal(call: Rotation) -> str | None:
         return reason
     if torch.compiler.is_compiling():
         return "it is never used in a graph"
+    if "vllm" in sys.modules:
+        return "this process has loaded vLLM, which may give it a table of its own"
     if call.table is None or call.positions is None:
         return "it looks rows up itself, and this call's are already gathered"
     if not call.covered:

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import types
 
 import pytest
 import torch
@@ -130,6 +131,25 @@ def test_atb_after_another_library_used_it(install_npu, foreign):
     npu, x = install_npu("A2"), torch.zeros(1, 96, dtype=F16)
     npu._npu_rotary_embedding(torch.tensor([0]), x, x, 96, rotary(96, **foreign).cos_sin_cache, True)
     assert operator_used(npu, rotary(96)) == MROPE
+
+
+def test_atb_is_left_to_vllm(install_npu, monkeypatch):
+    npu, x = install_npu("A2"), torch.randn(1, 96).half()
+    monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
+    assert operator_used(npu, rotary(96)) == MROPE
+    assert "has loaded vLLM" in rotary(96).explain(torch.tensor([0]), x, x)
+    # Not even the probe ran, so the table that vLLM brings is the one that the operator keeps.
+    position, table = torch.tensor([40]), rotary(96, base=500.0).cos_sin_cache
+    expected = oracles.rotate(x[:, None], position, frequencies(96, 500.0))[:, 0]
+    npu._npu_rotary_embedding(position, x, x.clone(), 96, table, True)
+    assert_matches(x, expected, slack=operator_slack("npu", x))
+
+
+def test_rotary_mul_is_passed_over_for_a_long_amplitude_above_one(install_npu):
+    rule = {"rope_type": "longrope", "short_factor": [1] * 3, "long_factor": [1] * 3, "long_mscale": 1.2}
+    x = torch.ones(1, 6)
+    install_npu("A2")
+    assert rotary(6, F32, scaling=rule).explain(torch.tensor([99]), x, x).startswith("uses reference")
 
 
 def test_atb_without_its_package(install_npu):
