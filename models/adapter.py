@@ -11,11 +11,10 @@ from torch import Tensor
 
 from layers import checks
 from models import checkpoint, reconcile
-from models.config import CONFIG, GENERATION_CONFIG, read_json
+from models.config import CONFIG, read_json
 from models.source import Source
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_SMALL_FILES = (_SETTINGS, CONFIG, GENERATION_CONFIG)  # fetched in one request
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 # Each variant of LoRA has a switch or a config of its own, so those still to come are refused too.
 _VARIANTS = re.compile(
@@ -102,7 +101,7 @@ class Adapter:
 
 def find_adapter(source: Source) -> Adapter | None:
     """The adapter in `source`, if there is one. No weights are fetched."""
-    folder = source.fetch(_SMALL_FILES)
+    folder = source.fetch([_SETTINGS, CONFIG])
     if not (folder / _SETTINGS).is_file():
         if (folder / _WEIGHTS).is_file():
             raise FileNotFoundError(f"{source.name} has {_WEIGHTS} but no {_SETTINGS} to say how it applies")
@@ -129,7 +128,7 @@ def _base_of(source: Source, folder: Path, settings: Mapping[str, Any]) -> Sourc
     try:
         is_folder = isinstance(name, str) and Path(name).expanduser().is_dir()
         base = Source(name or "", None if is_folder else settings.get("revision"))
-        if (base.fetch(_SMALL_FILES) / _SETTINGS).is_file():
+        if (base.fetch([_SETTINGS, CONFIG]) / _SETTINGS).is_file():
             raise ValueError("it holds an adapter too")
     except (ValueError, OSError) as error:
         raise type(error)(

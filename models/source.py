@@ -30,7 +30,6 @@ class Source:
         self._folder = folder if folder.is_dir() else None
         self.is_folder = self._folder is not None
         self.location = str(folder) if self.is_folder else self.name  # for transformers, which expands no ~
-        self._fetched: dict[str, Path] = {}  # the Hub takes a round trip even for cached files
         if not self.is_folder and _is_gguf(folder):
             raise ValueError(f"cannot load {self.name}; {_GGUF}")
         if folder.is_file():
@@ -42,8 +41,6 @@ class Source:
         """The folder that holds those of `files` that exist, downloaded first if need be."""
         if self._folder is not None:
             return self._folder
-        if all(file in self._fetched for file in files):
-            return self._fetched[files[0]]
         try:
             patterns = [glob.escape(file) for file in files]
             folder = Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
@@ -52,7 +49,6 @@ class Source:
             raise OSError(
                 f"{self.name!r} is not a folder, and fetching it from the Hub failed: {cause}"
             ) from error
-        self._fetched.update(dict.fromkeys(files, folder))
         return folder
 
     def instead(self) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layers.backends.calls import Rotation, needs_gradient
+from layers.backends.overlap import overlap
 
 Kernel = Callable[[Rotation], tuple[Tensor, Tensor | None]]
 
@@ -25,12 +26,9 @@ def operand_refusal(call: Rotation) -> str | None:
 
 def _writable(call: Rotation) -> bool:
     """Whether the operands can be overwritten where they lie, each element exactly once."""
-    query, key = call.query, call.key
-    for operand in call.operands():
-        strides = operand.stride()
-        if strides[-1] != 1 or 0 in strides:
-            return False
-    return key is None or key.data_ptr() != query.data_ptr()
+    if any(operand.stride(-1) != 1 for operand in call.operands()):
+        return False
+    return call.key is None or not overlap(call.query, call.key)
 
 
 def with_autograd(name: str, kernel: Kernel) -> Kernel:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
+from layers.backends.overlap import overlaps_itself
 from layers.tracing import readable
 
 NOT_FOR_TRANSFORMERS = (
@@ -78,6 +79,22 @@ def check_rows(cos: Tensor, sin: Tensor, rotary_dim: int) -> Sequence[int]:
             f"got {checks.describe(cos)} and {checks.describe(sin)}"
         )
     return shape[:-1]
+
+
+def check_writable(operands: Sequence[Tensor]) -> None:
+    for x in () if torch.compiler.is_compiling() else operands:
+        if overlaps_itself(x):
+            raise ValueError(
+                f"inplace=True needs a tensor whose elements do not share memory, "
+                f"got shape {list(x.shape)} with strides {list(x.stride())}"
+            )
+
+
+def check_max_seq_len(max_seq_len: int | Tensor, most: int) -> int:
+    length = max_seq_len.tolist() if isinstance(max_seq_len, Tensor) else max_seq_len
+    if isinstance(length, list) and len(length) == 1:
+        length = length[0]
+    return checks.integer("max_seq_len", length, 0, most)
 
 
 def check_operands(

@@ -1,5 +1,6 @@
 """Reads the rotary settings of a transformers config as its model does, without importing transformers."""
 
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -77,15 +78,22 @@ def _rule_as_read(model: str, block: Mapping[str, Any]) -> dict[str, Any]:
     kind = kind_of(block)
     checks.one_of("rope_type", kind, RULES)
     own = families.OWN_KEYS.get((model, kind)) or families.OWN_KEYS.get((model, None), ())
-    if model == "phimoe" and kind == "default":
-        own = ()
+    if model == "phimoe" and kind not in ("default", "longrope"):
+        raise ValueError(
+            f"{model} scales in a way of its own, which is known here for longrope, not {kind!r}"
+        )
     read = (*COMMON_KEYS, *RULES[kind].required, *RULES[kind].optional, *own)
     scaling = {name: value for name, value in block.items() if name in read}
     if kind == "default" and model in families.DEFAULT_SHARES:
         scaling.setdefault("partial_rotary_factor", families.DEFAULT_SHARES[model])
-    if model == "phimoe" and "short_factor" in scaling:  # it switches the amplitude alone
+    if model == "phimoe" and "short_factor" in scaling and _release() in families.PHIMOE_KEEPS_SHORT_FACTORS:
         scaling["long_factor"] = scaling["short_factor"]
     return scaling
+
+
+def _release() -> str:
+    """That of the transformers which made the config, such as "5.27"."""
+    return ".".join(getattr(sys.modules.get("transformers"), "__version__", "").split(".")[:2])
 
 
 def _sections_as_read(config: Any, block: Mapping[str, Any], pairs: int) -> dict[str, Any]:

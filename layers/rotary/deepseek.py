@@ -1,20 +1,26 @@
 """DeepSeek's YaRN rotary module, with the constructor and output order of vLLM's Ascend plugin."""
 
+import math
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from layers import checks
+from layers.rotary.arguments import check_max_seq_len
+from layers.rotary.assigned import full_width
 from layers.rotary.eager import AscendRotaryEmbedding
 from layers.rotary.scaling import yarn_magnitude
+from layers.rotary.table import MOST_ROWS
+from layers.tracing import outside_inference_mode
 
 
 class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
     """YaRN over `max_position_embeddings * scaling_factor` positions.
 
     With `is_neox_style=False` the rotated channels come back regrouped, the even ones and then the odd
-    ones. Scores are unchanged as long as queries and keys both go through this module.
+    ones. Scores are unchanged as long as queries and keys both go through this module. As upstream,
+    `forward_native` keeps the order.
     """
 
     def __init__(
@@ -56,7 +62,11 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
             scaling=scaling,
             backend=backend,
         )
-        self.scaling_factor = scaling_factor
+        self.scaling_factor, self.mscale = scaling_factor, self.amplitude
+        self.extrapolation_factor, self.attn_factor = extrapolation_factor, attn_factor
+        self.beta_fast, self.beta_slow = beta_fast, beta_slow
+        self.max_seq_len = math.ceil(max_position_embeddings * factor)
+        self._wide: tuple[Tensor, tuple[Tensor, Tensor]] | None = None
 
     @classmethod
     def from_config(
@@ -65,32 +75,65 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
         raise ValueError("use AscendRotaryEmbedding.from_config, which reads DeepSeek's configs too")
 
     def forward(  # type: ignore[override]
-        self, positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor,
+        offsets: Tensor | None = None,
+        max_seq_len: int | Tensor | None = None,
+        *,
+        inplace: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """`query` is `[T, N, D]`. `key` is `[T, Nk, D]`, or `[T, D]`, which comes back as `[T, 1, D]`."""
-        query, key = super().forward(positions, query, key, offsets)
+        """`query` is `[T, N, D]`. `key` is `[T, Nk, D]`, or `[T, D]`, which comes back as `[T, 1, D]`.
+
+        `max_seq_len` lengthens `cos_sin_cache`, `cos_cached` and `sin_cached`. No position needs it.
+        """
+        if max_seq_len is not None and not torch.compiler.is_compiling():
+            self._grow(check_max_seq_len(max_seq_len, MOST_ROWS))
+        query, key = super().forward(positions, query, key, offsets, inplace=inplace)
         if key is not None and key.dim() == positions.dim() + 1:
             key = key.unflatten(-1, (key.shape[-1] // self.head_size, self.head_size))
-        return self._regrouped(query), self._regrouped(key)
+        return self._regrouped(query, key, inplace)
 
     def rotate(
         self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, *, inplace: bool = False
     ) -> tuple[Tensor, Any]:
-        query, key = super().rotate(query, key, cos, sin, inplace=inplace)
-        return self._regrouped(query, inplace), self._regrouped(key, inplace)
+        return self._regrouped(*super().rotate(query, key, cos, sin, inplace=inplace), inplace)
 
     @property
     def cos_cached(self) -> Tensor:
-        """`[full length, rotary_dim]` in `dtype`, laid out `[c, c]`."""
-        return self.cos_sin_cache.chunk(2, dim=-1)[0].repeat(1, 2)
+        """`[max_seq_len, rotary_dim]` in `dtype`, laid out `[c, c]`."""
+        return self._widened()[0]
 
     @property
     def sin_cached(self) -> Tensor:
-        return self.cos_sin_cache.chunk(2, dim=-1)[1].repeat(1, 2)
+        return self._widened()[1]
 
-    def _regrouped(self, x: Tensor | None, inplace: bool = False) -> Any:
-        if x is None or self.is_neox_style:
-            return x
+    def full_length(self) -> int:
+        return max(super().full_length(), self.max_seq_len)
+
+    def _grow(self, rows: int) -> None:
+        if rows > self.max_seq_len:
+            self.max_seq_len = rows
+            self._forget_full_cache()
+
+    def _widened(self) -> tuple[Tensor, Tensor]:
+        """Built once for each `cos_sin_cache`."""
+        cache, wide = self.cos_sin_cache, self._wide
+        if wide is None or wide[0] is not cache:
+            with outside_inference_mode():
+                wide = self._wide = cache, full_width(cache)
+        return wide[1]
+
+    def _regrouped(self, query: Tensor, key: Tensor | None, inplace: bool) -> tuple[Tensor, Any]:
+        if self.is_neox_style:
+            return query, key
+        # Both are read before either is written, since they may share memory.
+        new_query, new_key = self._evens_first(query), None if key is None else self._evens_first(key)
+        if not inplace:
+            return new_query, new_key
+        return query.copy_(new_query), None if key is None or new_key is None else key.copy_(new_key)
+
+    def _evens_first(self, x: Tensor) -> Tensor:
         heads, end = x.unflatten(-1, (x.shape[-1] // self.head_size, self.head_size)), self.rotary_dim
-        result = torch.cat((heads[..., 0:end:2], heads[..., 1:end:2], heads[..., end:]), dim=-1).flatten(-2)
-        return x.copy_(result) if inplace else result
+        return torch.cat((heads[..., 0:end:2], heads[..., 1:end:2], heads[..., end:]), dim=-1).flatten(-2)

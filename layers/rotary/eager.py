@@ -37,6 +37,10 @@ class AscendRotaryEmbedding(RotaryBase):
         fixed_length: Gives `dynamic` and `longrope` the frequencies of this length in every call.
     """
 
+    def _set_up(self, init_cache: bool) -> None:
+        self._token_shapes: set[tuple[tuple[int, ...], ...]] = set()
+        super()._set_up(init_cache)
+
     def forward(
         self,
         positions: Tensor,
@@ -53,7 +57,11 @@ class AscendRotaryEmbedding(RotaryBase):
         back in the shape and dtype given. With sections, `positions` may have a leading axis more.
         """
         plain = offsets is None and is_neox_style_override is None and not inplace
-        if plain and key is not None and (turned := self._rotate_token(positions, query, key)):
+        if (
+            plain
+            and type(query) is type(key) is Tensor
+            and (turned := self._rotate_token(positions, query, key))
+        ):
             return turned
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         return self._run(call, self.backend)
@@ -92,8 +100,13 @@ class AscendRotaryEmbedding(RotaryBase):
             and self.scaling.is_steady(row)
         ):
             return None
-        if check_operands(query, key, tokens, self.head_size, _CPU) != 1:
-            return None
+        # Checked once for each pair of shapes, since a decode loop repeats them. `rotate_token` sees to
+        # dtypes and devices.
+        shapes = tokens, query.shape, key.shape
+        if shapes not in self._token_shapes:
+            if check_operands(query, key, tokens, self.head_size, _CPU) != 1:
+                return None
+            self._token_shapes.add(shapes)
         return rotate_token(query, key, cos, sin, row, self.head_size, not self.is_neox_style)
 
     def _plan(
@@ -105,12 +118,12 @@ class AscendRotaryEmbedding(RotaryBase):
         neox: bool | None,
         inplace: bool,
     ) -> Rotation:
-        positions = shifted_positions(positions, offsets, self.layout.axes)
-        if (
-            not self._operators_read_the_table
-            or positions.dim() == 3
-            or has_flat_axes(positions, query, key, self.head_size, self.layout.axes)
-        ):
+        axes = self.layout.axes
+        positions = shifted_positions(positions, offsets, axes)
+        has_axes = axes and (
+            positions.dim() == 3 or has_flat_axes(positions, query, key, self.head_size, axes)
+        )
+        if has_axes or not self._operators_read_the_table:
             return self._rotation(query, key, *self._rows_for(positions, query, key), neox, inplace)
         highest = highest_position(positions)
         checks.float_tensor("query", query)

@@ -4,12 +4,10 @@
 ADJACENT_PAIRS = (
     "axk2", "bailing_hybrid", "blt_global_transformer", "blt_local_decoder", "blt_local_encoder",
     "blt_patcher", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "deepseek_v32", "deepseek_v4",
-    "dots3_note_text",
-    "ergo", "ernie4_5", "ernie4_5_moe", "ernie4_5_vl_moe_text", "glm", "glm4", "glm4v_text", "glm_moe_dsa",
-    "glm_ocr_text", "helium", "hy_v4", "hy_v4_vl_text",
-    "llama4_text", "longcat_flash", "mistral_large4_text", "moonshine",
-    "moonshine_streaming", "openai_privacy_filter", "pe_audio_encoder", "pe_audio_video_encoder",
-    "pe_video_encoder",
+    "dots3_note_text", "ergo", "ernie4_5", "ernie4_5_moe", "ernie4_5_vl_moe_text", "glm", "glm4",
+    "glm4v_text", "glm_moe_dsa", "glm_ocr_text", "helium", "hy_v4", "hy_v4_vl_text", "llama4_text",
+    "longcat_flash", "mistral_large4_text", "moonshine", "moonshine_streaming", "openai_privacy_filter",
+    "pe_audio_encoder", "pe_audio_video_encoder", "pe_video_encoder",
 )  # fmt: skip
 TRAILING_CHANNELS = ("deepseek_v4", "dots3_note_text", "mistral4")
 BACKWARDS = ("nanochat",)
@@ -45,6 +43,8 @@ OWN_KEYS: dict[tuple[str, str | None], tuple[str, ...]] = {
     ("ministral3", None): ("llama_4_scaling_beta",),
     ("mistral4", None): ("llama_4_scaling_beta",),
     ("mistral_large4_text", None): ("llama_4_scaling_beta",),
-    ("phimoe", None): ("short_mscale", "long_mscale"),
+    ("phimoe", "longrope"): ("short_mscale", "long_mscale"),
 }
+# In these releases Phi-3.5-MoE switches its amplitude past the original length, but not its factors.
+PHIMOE_KEEPS_SHORT_FACTORS = tuple(f"5.{minor}" for minor in range(15, 28))
 DEFAULT_SHARES = {"mimo_v2_flash": 0.334}  # partial_rotary_factor, under the default rule

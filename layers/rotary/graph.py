@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers import checks
 from layers.backends.calls import Rotation
-from layers.rotary.arguments import shifted_positions
+from layers.rotary.arguments import check_max_seq_len, shifted_positions
 from layers.rotary.table import MOST_ROWS, RotaryBase
 
 
@@ -119,13 +118,11 @@ class TorchairRotaryEmbedding(RotaryBase):
     def _grow(self, max_seq_len: int | Tensor) -> None:
         if torch.compiler.is_compiling():  # new buffers would need a new graph; values are right regardless
             return
-        length = max_seq_len.tolist() if isinstance(max_seq_len, Tensor) else max_seq_len
-        if isinstance(length, list) and len(length) == 1:
-            length = length[0]
-        rows = checks.integer("max_seq_len", length, 0, MOST_ROWS)
+        rows = check_max_seq_len(max_seq_len, MOST_ROWS)
         if rows > self.max_position_embeddings:
             self._build(rows, self._table[0].device)
-            self.max_position_embeddings, self._full_cache = rows, None
+            self.max_position_embeddings = rows
+            self._forget_full_cache()
 
     def _initial_rows(self) -> int:
         return self.max_position_embeddings

@@ -10,7 +10,17 @@ from typing_extensions import Self
 
 from layers import backends, checks
 from layers.backends.calls import FAR_POSITION, Rotation
-from layers.rotary.arguments import check_operands, check_rows, has_axes, has_flat_axes, highest_position
+from layers.rotary.arguments import (
+    NOT_FOR_TRANSFORMERS,
+    check_operands,
+    check_rows,
+    check_writable,
+    has_axes,
+    has_flat_axes,
+    highest_position,
+    shifted_positions,
+)
+from layers.rotary.assigned import assigned_rows, check_cache, is_cast_of
 from layers.rotary.config import model_layout, rotary_arguments
 from layers.rotary.layout import Layout, consecutive_axes, interleaved_axes
 from layers.rotary.scaling import Scaling
@@ -75,6 +85,7 @@ class RotaryBase(nn.Module):
 
     def _set_up(self, init_cache: bool) -> None:
         self._full_cache: Tensor | None = None
+        self._assigned: Tensor | None = None
         self._operators_read_the_table = True  # if not, every call gathers its rows first
         for name in ("cos", "sin", "inv_freq"):
             self.register_buffer(name, None, persistent=False)
@@ -106,11 +117,45 @@ class RotaryBase(nn.Module):
 
     @property
     def cos_sin_cache(self) -> Tensor:
-        """vLLM's form of the table: `[full length, rotary_dim]` in `dtype`, cosines and then sines."""
+        """vLLM's form of the table: `[full length, rotary_dim]` in `dtype`, cosines and then sines.
+
+        Assigning a cast or moved copy changes only its form and the module's device. Assigning other values
+        makes every call look its rows up in them.
+        """
         cache = self._full_cache
         if cache is None:
-            cache = self._full_cache = self._build_full_cache()
+            cache = self._full_cache = self._cache_rows(self.full_length())
         return cache
+
+    @cos_sin_cache.setter
+    def cos_sin_cache(self, cache: Tensor) -> None:
+        check_cache(cache, self.rotary_dim)
+        assigned = self._assigned is not None or not is_cast_of(cache, self._full_cache)
+        if cache.device != self._table[0].device:
+            self._build(self._table[0].shape[0], cache.device)
+        self._full_cache, self.dtype = cache, cache.dtype
+        if assigned:
+            self._assigned, self._operators_read_the_table = cache, False
+            self.peak_amplitude = math.inf  # its owner may write to it at any time
+
+    def get_cos_sin(self, seqlen: int) -> tuple[Tensor, Tensor]:
+        """The two halves of `cos_sin_cache` for the first `seqlen` positions, `[seqlen, rotary_dim / 2]`."""
+        cache = self.cos_sin_cache
+        checks.integer("seqlen", seqlen, 0, MOST_ROWS if self._assigned is None else len(cache))
+        cos, sin = (cache[:seqlen] if seqlen <= len(cache) else self._cache_rows(seqlen)).chunk(2, dim=-1)
+        return cos, sin
+
+    def forward_native(
+        self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """vLLM's name for the rotation in plain PyTorch: the reference, whatever the backend."""
+        rows = self._rows_for(shifted_positions(positions, offsets, self.layout.axes), query, key)
+        return self._run(self._rotation(query, key, *rows, None, False), "reference")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "position_ids" in kwargs or "layer_type" in kwargs:
+            raise TypeError(NOT_FOR_TRANSFORMERS)
+        return nn.Module.__call__(self, *args, **kwargs)
 
     def forward_oot(self, *args: Any, **kwargs: Any) -> Any:
         """vLLM's name for `forward`."""
@@ -149,6 +194,8 @@ class RotaryBase(nn.Module):
         return self.cos_sin(positions)
 
     def _rows_at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        if self._assigned is not None:
+            return assigned_rows(self._assigned, positions)
         highest = highest_position(positions)
         cos, sin = self._table_for(highest, positions.numel(), positions.device)
         if highest is None:
@@ -192,6 +239,8 @@ class RotaryBase(nn.Module):
 
     def _run(self, call: Rotation, backend: str | None) -> tuple[Tensor, Any]:
         layout = self.layout
+        if call.inplace:
+            check_writable(call.operands())
         if layout.trailing or layout.backwards:
             return layout.restore(call, backends.run(layout.arrange(call), backend))
         return backends.run(call, backend)
@@ -226,17 +275,17 @@ class RotaryBase(nn.Module):
 
     def _place_axes(self, device: torch.device) -> None:
         with outside_inference_mode():
-            self._axis_of_channel = torch.tensor(
-                self.layout.axis_of_pair * 2, dtype=torch.long, device=device
-            )
+            axes = self.layout.axis_of_pair * 2
+            self._axis_of_channel = torch.tensor(axes, dtype=torch.long, device=device)
 
-    def _full_rows(self) -> tuple[Tensor, Tensor]:
-        rows = self.full_length()
-        return self._leading_rows(rows, self._spectrum_of(rows), self._table[0].device)
-
-    def _build_full_cache(self) -> Tensor:
+    def _cache_rows(self, rows: int) -> Tensor:
+        """The first rows in the form of `cos_sin_cache`, with the frequencies of its full length."""
         with outside_inference_mode():
-            return torch.cat([x[:, : self.rotary_dim // 2] for x in self._full_rows()], dim=-1).to(self.dtype)
+            halves = self._leading_rows(rows, self._spectrum_of(self.full_length()), self._table[0].device)
+            return torch.cat([x[:, : self.rotary_dim // 2] for x in halves], dim=-1).to(self.dtype)
+
+    def _forget_full_cache(self) -> None:
+        self._full_cache = self._assigned
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows a move to another device, and ignores a cast, which would ruin the angles."""
@@ -244,5 +293,7 @@ class RotaryBase(nn.Module):
         device = fn(cos.new_empty(0)).device
         if device != cos.device:
             self._build(cos.shape[0], device)
-            self._full_cache = None
+            if self._assigned is not None:
+                self._assigned = self._assigned.to(device)
+            self._forget_full_cache()
         return self

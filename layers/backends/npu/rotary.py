@@ -5,6 +5,7 @@ from torch import Tensor
 
 from layers.backends.calls import Rotation, needs_gradient
 from layers.backends.npu import chips
+from layers.backends.overlap import overlap
 from layers.backends.rotation_op import operand_refusal
 
 UNIFIED_BUFFER_BYTES = {"A2": 192 * 1024, "A3": 192 * 1024, "310P": 248 * 1024, "950": 248 * 1024}
@@ -30,7 +31,7 @@ def writable_parts(call: Rotation) -> list[Tensor]:
     They are the operands' own memory only where the call is in place.
     """
     parts = [call.by_head(operand)[..., : call.cos.shape[-1]] for operand in call.operands()]
-    if call.inplace and not torch.compiler.is_compiling() and parts[0].data_ptr() != parts[1].data_ptr():
+    if call.inplace and not torch.compiler.is_compiling() and not overlap(*parts):
         return [part.contiguous() for part in parts]
     return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
@@ -139,7 +140,7 @@ def mul_refusal(call: Rotation) -> str | None:
     if call.interleaved and torch.compiler.is_compiling():
         return "TorchAir drops its interleaved mode"
     if call.table is not None and call.table.peak_amplitude > 1:
-        return "cos and sin must lie within [-1, 1], but the scaling gives them an amplitude above 1"
+        return "cos and sin must lie within [-1, 1], but their amplitude may be above 1"
     return None
 
 

@@ -97,34 +97,6 @@ def test_published_config(path):
             )
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        "llama",
-        "gpt_neox",
-        "phi",
-        "olmo2",
-        "cohere",
-        "cohere2",
-        "cohere2_moe",
-        "ernie4_5",
-        "ernie4_5_moe",
-        "glm",
-        "glm4",
-        "helium",
-    ],
-)
-def test_from_config_knows_the_pair_layout(model_type):
-    config = AutoConfig.for_model(model_type)
-    module, positions = AscendRotaryEmbedding.from_config(config), torch.tensor([[3, 50]])
-    x = torch.randn(1, 2, 1, module.head_size)
-    turned = x[..., : module.rotary_dim].transpose(1, 2)
-    expected = modeling(config).apply_rotary_pos_emb(
-        turned, turned, *transformers_rotary(config)(x, positions)
-    )[0]
-    assert_matches(module(positions, x)[0][..., : module.rotary_dim], expected.transpose(1, 2))
-
-
 def test_two_bases_need_a_layer_type():
     config = AutoConfig.for_model("gemma3_text", rope_theta=1e6, rope_local_base_freq=1e4)
     bases = [

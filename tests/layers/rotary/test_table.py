@@ -110,6 +110,24 @@ class TestRefusals:
         with pytest.raises(ValueError, match=message):
             kind(8)(**{"positions": torch.arange(2), "query": torch.ones(2, 8), **changes})
 
+    def test_the_call_of_transformers(self, kind):
+        hidden, ids = torch.ones(1, 2, 8), torch.arange(2)[None]
+        for arguments, keywords in (
+            ((ids,), {}),
+            ((ids, "full_attention"), {}),
+            ((), {"position_ids": ids}),
+            ((ids,), {"layer_type": "full_attention"}),
+        ):
+            with pytest.raises((ValueError, TypeError), match=r"layers\.hf\.RotaryEmbedding\(config\)"):
+                kind(8)(hidden, *arguments, **keywords)
+
+    def test_one_token_after_a_good_one(self, kind):
+        module, position, x = kind(8), torch.tensor([3]), torch.ones(1, 16)
+        module(position, x, x)
+        for bad in (torch.ones(1, 12), x.long(), x.to("meta")):
+            with pytest.raises(ValueError, match="key"):
+                module(position, x, bad)
+
     def test_rows_of_another_width(self, kind):
         with pytest.raises(ValueError, match=r"\[T, 8\].* \[2, 4\]"):
             kind(8).rotate(torch.ones(2, 8), None, torch.ones(2, 4), torch.ones(2, 4))

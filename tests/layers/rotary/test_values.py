@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import AscendDeepseekScalingRotaryEmbedding, AscendRotaryEmbedding, TorchairRotaryEmbedding
+from layers.backends.overlap import overlap, overlaps_itself
 from tests import oracles
 from tests.oracles import assert_matches, frequencies, operator_slack, phase_slack
 
@@ -173,6 +174,45 @@ def test_in_place_with_one_tensor_as_query_and_key(rotary):
     expected = oracles.rotate(x, torch.arange(4), frequencies(64))
     rotary(64)(torch.arange(4), x, x, inplace=True)
     assert_matches(x, expected)
+
+
+@pytest.mark.parametrize("neox", [True, False])
+@pytest.mark.parametrize("rotary_dim", [32, 64])
+def test_overlapping_views(rotary, neox, rotary_dim):
+    module, positions = rotary(64, rotary_dim, is_neox_style=neox), torch.arange(4)
+    for x in (torch.randn(4, 96).unfold(1, 64, 16), torch.randn(1, 3, 64).expand(4, 3, 64)):
+        expected = oracles.rotate(x, positions, frequencies(rotary_dim), neox=neox)
+        assert_matches(module(positions, x, x)[1], expected)
+        with pytest.raises(ValueError, match="do not share memory"):
+            module(positions, x, inplace=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_in_place_with_heads_that_query_and_key_share(rotary, tokens):
+    x, positions = torch.randn(tokens, 4, 64), torch.arange(tokens) + 1
+    expected = oracles.rotate(x, positions, frequencies(64))
+    rotary(64)(positions, x[:, :3], x[:, 2:], inplace=True)
+    assert_matches(x, expected)
+
+
+@given(data=st.data())
+def test_no_shared_memory_goes_unseen(data):
+    cells, axis = torch.arange(200), st.tuples(st.integers(1, 3), st.sampled_from([0, 1, 2, 4, 8, 16, 24]))
+    a, b = (
+        cells.as_strided(
+            *zip(*data.draw(st.lists(axis, min_size=1, max_size=3)), strict=True),
+            data.draw(st.integers(0, 20)),
+        )
+        for _ in range(2)
+    )
+    assert overlaps_itself(a) or len(a.unique()) == a.numel()
+    assert overlap(a, b) or not set(a.flatten().tolist()) & set(b.flatten().tolist())
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_the_parts_of_a_fused_projection_share_no_memory(dim):
+    query, key, _ = torch.empty(5, 6, 24).chunk(3, dim)
+    assert not (overlap(query, key) or overlap(key, query) or overlaps_itself(key))
 
 
 def test_autograd_notices_an_overwritten_input(rotary):
