@@ -111,7 +111,7 @@ def _memory(text: list[int]) -> Row:
         model = load(DEFAULT_MODEL)
         cache = model.new_cache()
         _generate(model, [text], STEPS, cache)
-        used = sum(layer._nbytes_for(cache.length) for layer in cache._layers)
+        used = cache.ledger.nbytes_for(cache.length)
         needed.append(used + sum(parameter.nbytes for parameter in model.parameters()))
 
     peak = peak_bytes(run)

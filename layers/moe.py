@@ -1,17 +1,17 @@
 """The mixture-of-experts layer of the Qwen and DeepSeek models."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from layers import backends, checks
-from layers.backends.calls import Projection, needs_gradient
-from layers.fusion import is_plain
+from layers.backends.calls import Mixture, Routing, needs_gradient
+from layers.backends.mixture import weighted_sum
+from layers.fusion import is_plain, transparent
 from layers.linear import GatedMLP, Linear, checked_projection
-from layers.tracing import without_autocast
+from layers.tracing import PLAIN_TYPES, abandon_recording, readable, without_autocast
 
 
+@transparent
 class Router(nn.Module):
     """Picks `top_k` experts per token, in float32.
 
@@ -48,23 +48,22 @@ class Router(nn.Module):
         """`[T, hidden]` to the weights and the numbers of the chosen experts, each `[T, top_k]`."""
         with without_autocast(tokens):
             logits = backends.run(checked_projection(tokens.float(), (self,)), self.backend)[0]
-        bias = self.e_score_correction_bias
-        scores = logits.softmax(dim=-1) if bias is None else logits.sigmoid()
-        merit = scores if bias is None else scores + bias
-        if self.top_groups < self.groups:
-            grouped = merit.unflatten(-1, (self.groups, -1))
-            # V2 ranks a group by its best expert, V3 by its best two.
-            group_merit = grouped.amax(dim=-1) if bias is None else grouped.topk(2).values.sum(dim=-1)
-            best = group_merit.topk(self.top_groups).indices
-            eligible = torch.zeros_like(group_merit, dtype=torch.bool).scatter(-1, best, True)
-            merit = grouped.where(eligible[..., None], -torch.inf).flatten(-2)
-        chosen = merit.topk(self.top_k).indices
-        weights = scores.gather(-1, chosen)
-        if self.normalize:
-            weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
-        return weights * self.scale, chosen
+        bias, experts = self.e_score_correction_bias, logits.shape[-1]
+        groups, top_groups, top_k = self.groups, self.top_groups, self.top_k
+        divides = 0 < top_groups <= groups and experts % groups == 0
+        if not (divides and 0 < top_k <= experts // groups * top_groups and logits.dim() == 2):
+            raise ValueError(
+                f"cannot pick {top_k} experts from {top_groups} of {groups} groups, "
+                f"for logits of {list(logits.shape)}"
+            )
+        if bias is not None and bias.shape != (experts,):
+            raise ValueError(f"e_score_correction_bias must be [{experts}], got {list(bias.shape)}")
+        return backends.run(
+            Routing(logits, bias, top_k, groups, top_groups, self.normalize, self.scale), self.backend
+        )
 
 
+@transparent
 class MixtureOfExperts(nn.Module):
     """Runs each token through its chosen experts only, plus a shared one that is gated in Qwen2.
 
@@ -76,7 +75,7 @@ class MixtureOfExperts(nn.Module):
     ) -> None:
         super().__init__()
         count, hidden_size = gate.weight.shape
-        self.gate = gate
+        self.gate, self.backend = gate, gate.backend
         self.experts = nn.ModuleDict(
             {str(i): GatedMLP(hidden_size, inner_size, False, gate.backend) for i in range(count)}
         )
@@ -88,12 +87,17 @@ class MixtureOfExperts(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         tokens = hidden.flatten(0, -2)
         weights, chosen = self.gate(tokens)
-        if torch.compiler.is_compiling() and (matrices := self._matrices(tokens)):
-            numbers = [int(name) for name in self.experts]
-            output = _mix_op(tokens, weights, chosen, numbers, matrices, self.gate.backend)
+        if weights.shape != chosen.shape or chosen.shape[:-1] != tokens.shape[:1]:
+            raise ValueError(
+                f"the router must give two [{len(tokens)}, top_k] tensors, "
+                f"got {list(weights.shape)} and {list(chosen.shape)}"
+            )
+        if (call := self._as_one_call(tokens, weights, chosen)) is not None:
+            output = backends.run(call, self.backend)
         else:
+            abandon_recording()
             experts = self.experts
-            output = _mix(
+            output = weighted_sum(
                 tokens, weights, chosen, lambda i, x: experts[str(i)](x) if str(i) in experts else None
             )
         if self.shared_experts is not None:
@@ -102,60 +106,26 @@ class MixtureOfExperts(nn.Module):
             output = output + self.shared_expert_gate(tokens).sigmoid() * self.shared_expert(tokens)
         return output.view_as(hidden)
 
-    def _matrices(self, tokens: Tensor) -> list[Tensor]:
-        """Gate, up and down weights of each expert in turn; none if an expert has to be called."""
+    def _as_one_call(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Mixture | None:
+        """None if the experts have to be called: for gradients, or since one is not as it was built."""
+        held = list(map(int, self.experts))
+        # A graph or a recording has to serve any choice. Otherwise most experts need not be looked at.
+        numbers = sorted(set(held).intersection(chosen.flatten().tolist())) if readable(chosen) else held
         matrices: list[Tensor] = []
-        for expert in self.experts.values():
-            linears = list(expert.children())
-            if not is_plain(expert, GatedMLP) or not all(
-                is_plain(x, Linear) and x.bias is None for x in linears
-            ):
-                return []
-            matrices += [linear.get_parameter("weight") for linear in linears]
-        return [] if needs_gradient(tokens, *matrices) else matrices
-
-
-def _mix(
-    tokens: Tensor, weights: Tensor, chosen: Tensor, run: Callable[[int, Tensor], Tensor | None]
-) -> Tensor:
-    """The weighted sum of `run(expert, its tokens)`, which is None for an expert held elsewhere."""
-    experts, order = chosen.flatten().sort(stable=True)
-    numbers, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
-    rows, shares = (order // chosen.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
-    output = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, weights.dtype))
-    for number, own_rows, share in zip(numbers, rows, shares, strict=True):
-        result = run(number, tokens.index_select(0, own_rows))
-        if result is not None:
-            output.index_add_(0, own_rows, result * share)
-    return output.to(tokens.dtype)
-
-
-@torch.library.custom_op("ropewalk::mix_experts", mutates_args=())
-def _mix_op(
-    tokens: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
-    numbers: list[int],
-    matrices: list[Tensor],
-    backend: str | None,
-) -> Tensor:
-    """Which experts run depends on the data, so a graph sees them all as this one operator."""
-    held = {number: matrices[3 * i : 3 * i + 3] for i, number in enumerate(numbers)}
-
-    def run(number: int, x: Tensor) -> Tensor | None:
-        if number not in held:
+        for number in numbers:
+            expert: GatedMLP = self.experts[str(number)]  # type: ignore[assignment]
+            if not is_plain(expert, GatedMLP):
+                return None
+            for linear in (expert.gate_proj, expert.up_proj, expert.down_proj):
+                if not is_plain(linear, Linear) or linear.bias is not None:
+                    return None
+                matrices.append(linear.weight)
+        if not matrices or needs_gradient(tokens, weights, *matrices):
             return None
-        gate, up, down = held[number]
-        if gate.shape != up.shape or gate.shape[1] != x.shape[1] or down.shape != gate.shape[::-1]:
-            raise ValueError(
-                f"the weights of expert {number} do not fit together: {[list(m.shape) for m in held[number]]}"
-            )
-        (inner,) = backends.run(Projection(x, [gate, up], [None, None], gated=True), backend)
-        return backends.run(Projection(inner, [down], [None]), backend)[0]
-
-    return _mix(tokens, weights, chosen, run).contiguous()
-
-
-@_mix_op.register_fake
-def _(tokens: Tensor, *others: object) -> Tensor:
-    return tokens.new_empty(tokens.shape)
+        inner, hidden = matrices[0].shape[0], tokens.shape[1]
+        for i, matrix in enumerate(matrices):
+            if type(matrix) not in PLAIN_TYPES or matrix.shape != (
+                (hidden, inner) if i % 3 == 2 else (inner, hidden)
+            ):
+                return None
+        return Mixture(tokens, weights, chosen, numbers, matrices)

@@ -5,8 +5,10 @@ from torch import Tensor, nn
 
 from layers import backends
 from layers.backends.calls import Normalization
+from layers.fusion import transparent
 
 
+@transparent
 class RMSNorm(nn.Module):
     """Over the last axis. The output has the input's dtype, whatever the weight's."""
 
@@ -17,12 +19,9 @@ class RMSNorm(nn.Module):
         self.backend = backend
 
     def forward(self, x: Tensor) -> Tensor:
-        return backends.run(Normalization(x, self.weight_for(x), self.eps), self.backend)
-
-    def weight_for(self, x: Tensor) -> Tensor:
         weight = self.weight
         if weight.shape != (x.shape[-1],):
             raise ValueError(
                 f"the norm's weight is {list(weight.shape)}, got an input of shape {list(x.shape)}"
             )
-        return weight
+        return backends.run(Normalization(x, weight, self.eps), self.backend)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_Result = TypeVar("_Result")
 
 # Wrapper subclasses such as DTensor report a device, but have no memory of their own.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -22,22 +23,35 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def current_mode() -> Any:
-    return torch.utils._python_dispatch._get_current_dispatch_mode()
+def current_recording() -> Any:
+    """The `Recording` of a step for replay, if that is the only dispatch mode at work. Not in a graph."""
+    if torch._C._len_torch_dispatch_stack() != 1:
+        return None
+    mode = torch.utils._python_dispatch._get_current_dispatch_mode()
+    return mode if getattr(mode, "admits_raw_kernels", False) else None
+
+
+def abandon_recording() -> None:
+    """For work that would not come out the same if it were replayed."""
+    if not torch.compiler.is_compiling() and (recording := current_recording()) is not None:
+        recording.complete = False
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform, a dispatch mode or the JIT tracer is at work. Not in a graph."""
     return bool(
-        (torch._C._len_torch_dispatch_stack() and not getattr(current_mode(), "admits_raw_kernels", False))
+        (torch._C._len_torch_dispatch_stack() and current_recording() is None)
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
 
 
 def readable(tensor: Tensor) -> bool:
-    """Whether looking at the values is free: no wait for a device, and no break in a graph or trace."""
-    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_transformed())
+    """Whether looking at the values is free: no wait for a device, and no graph or recording to spoil."""
+    if not tensor.is_cpu or torch.compiler.is_compiling() or is_transformed():
+        return False
+    recording = current_recording()
+    return recording is None or not recording.complete
 
 
 def raw_memory_refusal() -> str | None:
@@ -52,7 +66,9 @@ def raw_memory_refusal() -> str | None:
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+    if tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
@@ -61,6 +77,15 @@ def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
     # `torch.inference_mode` wraps this in Python, where Ctrl-C could land and leave the mode switched.
     return torch._C._InferenceMode(False)
+
+
+def without_gradients(function: Callable[..., _Result], *arguments: object) -> _Result:
+    enabled = torch.is_grad_enabled()
+    try:
+        with torch.no_grad():
+            return function(*arguments)
+    finally:
+        torch.set_grad_enabled(enabled)  # a Ctrl-C may have landed inside `no_grad` itself
 
 
 def constant_in_graphs(function: _Function) -> _Function:

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from models.generation import Step, generate, stream
+    from models.generation import generate, stream
     from models.loading import load
+    from models.scheduler import Step
 
 __all__ = ["Step", "generate", "load", "stream"]
 

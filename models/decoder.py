@@ -1,19 +1,28 @@
 """What every decoder shares: the embedding, pre-norm residual layers, positions and the output head."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from layers import KVCache, checks
-from layers.fusion import is_plain
-from layers.linear import GatedMLP, Linear, project
+from layers import checks
+from layers.cache.batch import LayerCache
+from layers.cache.ledger import Step
+from layers.fusion import transparent
+from layers.linear import Linear
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
 from layers.rotary.table import RotaryBase
 from layers.tracing import readable
 from models.cache import DecoderCache
+from models.replay import Replayer
+
+
+class Planned(NamedTuple):
+    """A step of a `DecoderCache`, which whoever planned it will commit."""
+
+    step: Step
+    replayer: Replayer
 
 
 class Options(NamedTuple):
@@ -29,6 +38,7 @@ class Options(NamedTuple):
         return min((window for window in (own, self.window) if window is not None), default=None)
 
 
+@transparent
 class DecoderLayer(nn.Module):
     def __init__(self, config: Any, options: Options, self_attn: Any, mlp: nn.Module) -> None:
         super().__init__()
@@ -36,20 +46,13 @@ class DecoderLayer(nn.Module):
         self.self_attn = self_attn
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, options.backend)
         self.mlp = mlp
-        self.attention_type = type(self_attn)
         self.window: int | None = self_attn.attention.window
 
-    def forward(self, hidden: Tensor, angles: Angles, cache: KVCache | None, mask: Tensor | None) -> Tensor:
-        # An unhooked block takes the norm and the residual into its first and last kernels.
-        attention, norm = self.self_attn, self.input_layernorm
-        if is_plain(attention, self.attention_type):
-            hidden = attention.forward(hidden, angles, cache, mask, norm=norm, residual=hidden)
-        else:
-            hidden = hidden + attention(norm(hidden), angles, cache, mask)
-        mlp, norm = self.mlp, self.post_attention_layernorm
-        if is_plain(mlp, GatedMLP):
-            return mlp.forward(hidden, norm=norm, residual=hidden)
-        return hidden + mlp(norm(hidden))
+    def forward(
+        self, hidden: Tensor, angles: Angles, cache: LayerCache | None, mask: Tensor | None
+    ) -> Tensor:
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), angles, cache, mask)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
 class Decoder(nn.Module):
@@ -64,29 +67,26 @@ class Decoder(nn.Module):
         self.float32_on_cpu = False  # set for weights that were loaded as stored
 
     def forward(
-        self, input_ids: Tensor, positions: Tensor, cache: DecoderCache | None, mask: Tensor | None
+        self, input_ids: Tensor, positions: Tensor, cache: Planned | None, mask: Tensor | None
     ) -> Tensor:
-        """`[B, S]` token ids to normalized hidden states."""
+        """`[B, S]` token ids to normalized hidden states. A planned step has its mask in it already."""
         hidden = self.embed_tokens(input_ids)
         hidden = hidden.to(self.activation_dtype(hidden))
         # Only the angles for kept tokens depend on a layer's window.
-        kinds = self.windows if self.keep_first else [None] * len(self.windows)
-        angles = {
-            kind: Angles.gather(self.rotary_emb, positions, kind, self.keep_first)
-            for kind in dict.fromkeys(kinds)
-        }
-        caches: Sequence[KVCache | None] = [None] * len(kinds) if cache is None else cache._layers
+        kinds = list(dict.fromkeys(self.windows)) if self.keep_first else [None]
+        angles = [Angles.gather(self.rotary_emb, positions, kind, self.keep_first) for kind in kinds]
 
-        def run_layers() -> Tensor:
-            output = hidden
-            for layer, kind, layer_cache in zip(self.layers, kinds, caches, strict=True):
-                output = layer(output, angles[kind], layer_cache, mask)
-            return output
+        def run_layers(hidden: Tensor, angles: list[Angles]) -> Tensor:
+            for index, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
+                own = angles[kinds.index(window) if self.keep_first else 0]
+                hidden = layer(hidden, own, None if cache is None else cache.step.layer(index), mask)
+            return hidden
 
-        if cache is None or mask is not None or hidden.shape[1] > 1 or not readable(hidden):
-            return self.norm(run_layers())
-        inputs = [hidden, *(rows for each in angles.values() for rows in each.tensors())]
-        return self.norm(cache._replayer.decode(self, cache._layers, inputs, run_layers))
+        if cache is None or torch.compiler.is_compiling():
+            return self.norm(run_layers(hidden, angles))
+        return self.norm(
+            cache.replayer.run([self.layers, self.rotary_emb], cache.step, hidden, angles, run_layers)
+        )
 
     def activation_dtype(self, embeddings: Tensor) -> torch.dtype:
         widen = self.float32_on_cpu and embeddings.is_cpu
@@ -104,22 +104,28 @@ class CausalLM(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
         self.stop_token_ids: tuple[int, ...] = ()
-        self._process_group: Any = None
+        self.cache_dtype: torch.dtype | None = None
+        self.process_group: Any = None
 
-    def new_cache(self, *, rollback: int = 0, max_length: int | None = None) -> DecoderCache:
-        """See `SlidingWindowAttention.new_cache`."""
+    def new_cache(
+        self, *, rollback: int = 0, max_length: int | None = None, dtype: torch.dtype | None = None
+    ) -> DecoderCache:
+        """See `SlidingWindowAttention.new_cache`. `dtype` defaults to the `cache_dtype` given to `load`."""
+        options = {"rollback": rollback, "max_length": max_length}
+        if (dtype := dtype or self.cache_dtype) is not None:  # a user's own layer may not know the argument
+            options["dtype"] = dtype  # type: ignore[assignment]
         # The outermost module that makes a cache, since a user may have wrapped the attention block.
         makers: list[Any] = [
             next(m for m in layer.modules() if hasattr(m, "new_cache")) for layer in self.model.layers
         ]
-        return DecoderCache([block.new_cache(rollback=rollback, max_length=max_length) for block in makers])
+        return DecoderCache([block.new_cache(**options) for block in makers])
 
     def forward(
         self,
         input_ids: Tensor,
         *,
         attention_mask: Tensor | None = None,
-        cache: DecoderCache | None = None,
+        cache: DecoderCache | Planned | None = None,
         logits_to_keep: int = 0,
     ) -> Tensor:
         """`[B, S]` token ids to logits `[B, S, vocab]`, or to those of the last `logits_to_keep` tokens.
@@ -131,35 +137,20 @@ class CausalLM(nn.Module):
         mask = attention_mask
         if mask is not None:
             mask = checks.token_mask("attention_mask", mask, input_ids.shape, input_ids.device)
+        if isinstance(cache, Planned):
+            return self._logits(input_ids, cache, logits_to_keep)
         if cache is None:
-            return self._logits(input_ids, 0, None, mask, logits_to_keep)
-        self._check_cache(cache, *input_ids.shape)
-        length = None if torch.compiler.is_compiling() else cache.length
-        try:
-            logits = self._logits(input_ids, cache._next_position(), cache, mask, logits_to_keep)
-        except BaseException:
-            if length is not None:
-                cache._abandon(length)
-            raise
-        cache._finish(mask)
+            hidden = self.model(input_ids.long(), _positions(input_ids, mask), None, mask)
+            return self.lm_head(hidden[:, -logits_to_keep:])
+        check_cache(cache, self)
+        step = cache.ledger.plan(input_ids, mask, positions=True)
+        logits = self._logits(input_ids, Planned(step, cache.replayer), logits_to_keep)
+        cache.ledger.commit(step)
         return logits
 
-    def _logits(
-        self,
-        input_ids: Tensor,
-        start: int | Tensor,
-        cache: DecoderCache | None,
-        mask: Tensor | None,
-        keep: int,
-    ) -> Tensor:
-        if mask is not None:
-            positions = (start + mask.cumsum(dim=1) - 1).clamp(min=0)
-        else:
-            # Positions that are known on the host stay there, where the rotary table can check them for free.
-            device = input_ids.device if isinstance(start, Tensor) or input_ids.is_meta else "cpu"
-            positions = start + torch.arange(input_ids.shape[1], device=device)[None]
-        hidden = self.model(input_ids.long(), positions, cache, mask)
-        return project(hidden[:, -keep:], self.lm_head)[0]
+    def _logits(self, input_ids: Tensor, planned: Planned, keep: int) -> Tensor:
+        hidden = self.model(input_ids.long(), planned.step.positions, planned, None)
+        return self.lm_head(planned.step.last_tokens(hidden, keep))
 
     def _check_tokens(self, input_ids: Tensor) -> None:
         checks.integer_tensor("input_ids", input_ids)
@@ -171,11 +162,21 @@ class CausalLM(nn.Module):
             for token in input_ids.aminmax():
                 checks.integer("a token id", int(token), 0, self.config.vocab_size - 1)
 
-    def _check_cache(self, cache: DecoderCache, batch: int, tokens: int) -> None:
-        if not isinstance(cache, DecoderCache):
-            raise ValueError(f"cache must come from this model's new_cache(), got {type(cache).__name__}")
-        cache._check_step(batch, tokens, len(self.model.layers))
-
     @property
     def device(self) -> torch.device:
         return next(self.model.embed_tokens.parameters()).device
+
+
+def check_cache(cache: DecoderCache, model: CausalLM) -> None:
+    if not isinstance(cache, DecoderCache):
+        raise ValueError(f"cache must come from this model's new_cache(), got {type(cache).__name__}")
+    held, needed = len(cache.ledger.layers), len(model.model.layers)
+    if held != needed:
+        raise ValueError(f"the cache has {held} layers, but the model has {needed}")
+
+
+def _positions(input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None:
+        return (mask.cumsum(dim=1) - 1).clamp(min=0)
+    # Positions that are known on the host stay there, where the rotary table can check them for free.
+    return torch.arange(input_ids.shape[1], device="meta" if input_ids.is_meta else "cpu")[None]

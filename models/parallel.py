@@ -14,6 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from layers import SlidingWindowAttention
 from layers.attention.latent import LatentAttention
+from layers.backends.cpu.recording import run_and_record
+from layers.fusion import replayable
 from layers.linear import GatedMLP, Linear
 from layers.moe import MixtureOfExperts
 from models.decoder import CausalLM
@@ -36,25 +38,26 @@ def shard(model: CausalLM, mesh: DeviceMesh) -> dict[str, Cut]:
         return {}
     plan, group = _Plan(mesh.get_local_rank(), mesh.size()), mesh.get_group()
 
-    def add_up(block: nn.Module, inputs: Any, partial: Tensor) -> Tensor:
-        if partial.requires_grad:
+    @replayable
+    def add_up(block: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if output.requires_grad:
             raise ValueError("a model sharded over ranks is for inference, but it was asked for gradients")
-        dist.all_reduce(partial, group=group)
-        return partial
+        run_and_record(lambda: dist.all_reduce(output, group=group))
+        return output
 
     for layer in model.model.layers:
         for block in (layer.get_submodule("self_attn"), layer.get_submodule("mlp")):
             _SPLITTERS[type(block)](plan, block)
             block.register_forward_hook(add_up)
-    model._process_group = group
+    model.process_group = group
     return {name: plan.cuts[tensor] for name, tensor in model.named_parameters() if tensor in plan.cuts}
 
 
 def agree_on(tokens: Tensor, model: CausalLM) -> Tensor:
     """The first rank's choice, since ranks draw different random numbers."""
-    if model._process_group is not None:
+    if model.process_group is not None:
         tokens = tokens.to(model.device)
-        dist.broadcast(tokens, group=model._process_group, group_src=0)
+        dist.broadcast(tokens, group=model.process_group, group_src=0)
     return tokens
 
 

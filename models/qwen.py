@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from layers import KVCache, SlidingWindowAttention, checks
+from layers import SlidingWindowAttention, checks
+from layers.cache.batch import LayerCache
+from layers.fusion import transparent
 from layers.linear import GatedMLP, Linear, project
 from layers.moe import MixtureOfExperts, Router
 from layers.norm import RMSNorm
@@ -40,6 +42,7 @@ def _setting(config: Any, setting: bool | str) -> bool:
     return getattr(config, setting) if isinstance(setting, str) else setting
 
 
+@transparent
 class QwenAttention(nn.Module):
     def __init__(self, config: Any, options: Options, window: int | None) -> None:
         super().__init__()
@@ -63,28 +66,17 @@ class QwenAttention(nn.Module):
         )
         self.head_size = size
 
-    def new_cache(self, *, rollback: int = 0, max_length: int | None = None) -> KVCache:
-        return self.attention.new_cache(rollback=rollback, max_length=max_length)
-
     def forward(
-        self,
-        hidden: Tensor,
-        angles: Angles,
-        cache: KVCache | None = None,
-        key_mask: Tensor | None = None,
-        *,
-        norm: RMSNorm | None = None,
-        residual: Tensor | None = None,
+        self, hidden: Tensor, angles: Angles, cache: LayerCache | None = None, key_mask: Tensor | None = None
     ) -> Tensor:
-        """`hidden` is `[B, S, hidden_size]`. `norm` and `residual` are fused into the projections."""
-        batch, tokens, _ = hidden.shape
-        projected = project(hidden, self.q_proj, self.k_proj, self.v_proj, norm=norm)
-        query, key, value = (x.view(batch, tokens, -1, self.head_size) for x in projected)
+        """`hidden` is `[B, S, hidden_size]`."""
+        projected = project(hidden, self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = (x.view(*hidden.shape[:2], -1, self.head_size) for x in projected)
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key, kept_query = angles.apply(query, key)
         output = self.attention(query, key, value, cache=cache, key_mask=key_mask, kept_query=kept_query)
-        return project(output.flatten(2), self.o_proj, residual=residual)[0]
+        return self.o_proj(output.flatten(2))
 
 
 def _window(config: Any, index: int) -> int | None:

@@ -1,5 +1,8 @@
 """Chooses each row's next token from its logits."""
 
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from transformers import (
@@ -12,13 +15,19 @@ from transformers import (
 
 from layers import checks
 
+NO_TOKEN = -1  # for a row whose logits overflowed
+
+
+class History(NamedTuple):
+    """A row's own tokens and random stream, so that it chooses as it would if run alone."""
+
+    seen: set[int]
+    generator: torch.Generator | None
+
 
 class Sampler:
-    """Each row has its own history and random stream, so it chooses as it would if run alone."""
-
     def __init__(
         self,
-        prompts: list[list[int]],
         temperature: float,
         top_k: int | None,
         top_p: float | None,
@@ -27,12 +36,11 @@ class Sampler:
     ) -> None:
         self._greedy = checks.positive("temperature", temperature, or_zero=True) == 0
         self._processors = LogitsProcessorList()
-        self._seen = None
+        self._penalizes = repetition_penalty is not None
         if repetition_penalty is not None:
             self._processors.append(
                 RepetitionPenaltyLogitsProcessor(checks.positive("repetition_penalty", repetition_penalty))
             )
-            self._seen = [set(prompt) for prompt in prompts]
         # The filters never remove the best token, so greedy decoding honours them by doing nothing.
         filters: list[object] = []
         if top_k is not None:
@@ -43,24 +51,25 @@ class Sampler:
             filters.append(TopPLogitsWarper(float(top_p)))
         if not self._greedy:  # a lower temperature would overflow the scores, and is as good as greedy
             self._processors += [TemperatureLogitsWarper(max(float(temperature), 1e-30)), *filters]
-        seed = None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
-        self._generators = [None if seed is None else torch.Generator().manual_seed(seed) for _ in prompts]
+        self._seed = None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
 
-    def choose(self, logits: Tensor) -> Tensor:
-        """`[B, vocab]` to `[B]`."""
-        if not self._processors:
-            return logits.max(dim=-1).indices
-        return torch.cat(
-            [self._choose_for(row, scores) for row, scores in enumerate(logits.cpu().float().split(1))]
-        )
+    def start(self, tokens: Iterable[int]) -> History:
+        return History(set(tokens), None if self._seed is None else torch.Generator().manual_seed(self._seed))
 
-    def record(self, tokens: list[int]) -> None:
-        for seen, token in zip(self._seen or (), tokens, strict=False):
-            seen.add(token)
+    def choose(self, logits: Tensor, histories: Sequence[History]) -> Tensor:
+        """`[B, vocab]` to `[B]`, with no wait for a device when greedy."""
+        if self._processors:
+            rows = zip(histories, logits.cpu().float().split(1), strict=True)
+            return torch.tensor([self._choose_for(*row) for row in rows], device="cpu")
+        best, tokens = logits.max(dim=-1)
+        # In wider dtypes an infinity is no overflow, but a hook's way to force a token.
+        return tokens.where(best.isfinite() if logits.dtype == torch.float16 else ~best.isnan(), NO_TOKEN)
 
-    def _choose_for(self, row: int, scores: Tensor) -> Tensor:
-        history = torch.tensor([list(self._seen[row]) if self._seen else []], dtype=torch.long, device="cpu")
-        scores = self._processors(history, scores)  # type: ignore[arg-type]
+    def _choose_for(self, history: History, scores: Tensor) -> int:
+        if not scores.max().isfinite():
+            return NO_TOKEN
+        seen = torch.tensor([list(history.seen) if self._penalizes else []], dtype=torch.long, device="cpu")
+        scores = self._processors(seen, scores)  # type: ignore[arg-type]
         if self._greedy:
-            return scores.argmax(dim=-1)
-        return torch.multinomial(scores.softmax(dim=-1), 1, generator=self._generators[row])[0]
+            return int(scores.argmax())
+        return int(torch.multinomial(scores.softmax(dim=-1), 1, generator=history.generator))

@@ -25,7 +25,7 @@ GRAPH = EAGER.replace("*", "max_seq_len=None, is_prefill=True, is_qwen_torchair=
 ATTEND = "query, key, value, *, cache=None, key_mask=None, cu_seqlens=None, kept_query=None"
 GENERATE = (
     "model, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, repetition_penalty=None, "
-    "seed=None, stop_token_ids=None, cache=None, compile=False"
+    "seed=None, stop_token_ids=None, cache=None, compile=False, batch_size=None"
 )
 SIGNATURES = [
     (layers.AscendRotaryEmbedding, ROTARY),
@@ -52,11 +52,12 @@ SIGNATURES = [
     (layers.SlidingWindowAttention.forward, ATTEND),
     (layers.SlidingWindowAttention.explain, ATTEND),
     *[
-        (owner.new_cache, "*, rollback=0, max_length=None")
+        (owner.new_cache, "*, rollback=0, max_length=None, dtype=None")
         for owner in (layers.SlidingWindowAttention, CausalLM)
     ],
     *[(owner.rewind, "n") for owner in (layers.KVCache, DecoderCache)],
     *[(owner.select, "rows") for owner in (layers.KVCache, DecoderCache)],
+    (layers.PagedKV, "key_pages, value_pages, block_table, lengths"),
     (layers.hf.patch, "model"),
     (layers.hf.unpatch, "model"),
     (
@@ -82,7 +83,7 @@ def test_signature(function, expected):
 
 def test_nothing_else_is_exported():
     rotaries = ["AscendDeepseekScalingRotaryEmbedding", "AscendRotaryEmbedding", "TorchairRotaryEmbedding"]
-    assert set(layers.__all__) == {*rotaries, "KVCache", "SlidingWindowAttention"}
+    assert set(layers.__all__) == {*rotaries, "KVCache", "PagedKV", "SlidingWindowAttention"}
     assert set(layers.hf.__all__) == {"patch", "unpatch"}
     assert set(models.__all__) == {"load", "stream", "generate", "Step"}
     for cache in (layers.KVCache, DecoderCache):

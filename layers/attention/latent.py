@@ -3,16 +3,23 @@
 import torch
 from torch import Tensor, nn
 
-from layers.attention.cache import KVCache
-from layers.attention.window import SlidingWindowAttention
-from layers.fusion import is_plain
+from layers import backends
+from layers.attention.arguments import check_no_gradient
+from layers.attention.window import SlidingWindowAttention, kind_of
+from layers.backends.calls import HeadProduct, Kept, Keys
+from layers.backends.calls.attention import span_of
+from layers.cache.batch import LayerCache
+from layers.cache.face import KVCache
+from layers.fusion import is_plain, transparent
 from layers.linear import Linear, project
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
+from layers.tracing import PLAIN_TYPES
 
 _LATENT_EPS = 1e-6  # fixed in the published models, whatever their rms_norm_eps
 
 
+@transparent
 class LatentAttention(nn.Module):
     """Every head's keys and values are linear in one latent per token, which is all that the cache holds.
 
@@ -67,79 +74,93 @@ class LatentAttention(nn.Module):
         self.attention = attention(head_size, num_heads)
         self.absorbed = attention(kv_lora_rank + qk_rope_head_dim, 1)
 
-    def new_cache(self, *, rollback: int = 0, max_length: int | None = None) -> KVCache:
-        return KVCache(
-            self.absorbed.window, self.absorbed._kept_count(), rollback, max_length, values_in_keys=True
-        )
+    def new_cache(
+        self, *, rollback: int = 0, max_length: int | None = None, dtype: torch.dtype | None = None
+    ) -> KVCache:
+        return KVCache(*kind_of(self.absorbed), rollback, max_length, values_in_keys=True, dtype=dtype)
 
     def forward(
         self,
         hidden: Tensor,
         angles: Angles,
-        cache: KVCache | None = None,
+        cache: KVCache | LayerCache | None = None,
         key_mask: Tensor | None = None,
-        *,
-        norm: RMSNorm | None = None,
-        residual: Tensor | None = None,
     ) -> Tensor:
-        """`hidden` is `[B, S, hidden_size]`. `norm` and `residual` are fused into the projections."""
+        """`hidden` is `[B, S, hidden_size]`."""
+        if not isinstance(cache, KVCache):
+            return self._attend(hidden, angles, cache, key_mask)
+        step = cache.ledger.plan(hidden, key_mask)
+        output = self._attend(hidden, angles, step.layer(0), None)
+        cache.ledger.commit(step)
+        return output
+
+    def _attend(
+        self, hidden: Tensor, angles: Angles, cache: LayerCache | None, key_mask: Tensor | None
+    ) -> Tensor:
         if self.compresses_queries:
-            query, latent = project(hidden, self.q_a_proj, self.kv_a_proj_with_mqa, norm=norm)
-            (query,) = project(query, self.q_b_proj, norm=self.q_a_layernorm)
+            query, latent = project(hidden, self.q_a_proj, self.kv_a_proj_with_mqa)
+            query = self.q_b_proj(self.q_a_layernorm(query))
         else:
-            query, latent = project(hidden, self.q_proj, self.kv_a_proj_with_mqa, norm=norm)
+            query, latent = project(hidden, self.q_proj, self.kv_a_proj_with_mqa)
         query = query.unflatten(-1, (-1, self.plain_size + self.rotary_size))
         plain, turned = query.split([self.plain_size, self.rotary_size], dim=-1)
         latent, turned_key = latent[:, :, None].split([self.rank, self.rotary_size], dim=-1)
         turned, turned_key, kept_turned = angles.apply(turned, turned_key)
         latent = torch.cat((self.kv_a_layernorm(latent), turned_key), dim=-1)  # [B, S, 1, rank + rotary]
 
-        absorb = cache is not None and self._should_absorb(hidden.shape[1], cache)
+        backend, absorb = self.absorbed.backend, cache is not None and self._should_absorb(hidden, cache)
         if absorb:
-            expansion = self.kv_b_proj.weight.to(plain.dtype).unflatten(
-                0, (-1, self.plain_size + self.value_size)
-            )
-            to_keys, to_values = expansion.split([self.plain_size, self.value_size], dim=1)
-            plain = torch.einsum("bsnd,ndr->bsnr", plain, to_keys)
+            to_keys, to_values = self._expansions(plain.shape[2])
+            plain = backends.run(HeadProduct(plain, to_keys), backend)
         query = torch.cat((plain, turned), dim=-1)
         kept_query = None if kept_turned is None else torch.cat((plain, kept_turned), dim=-1)
         if absorb:
-            values = latent[..., : self.rank]
             output = self.absorbed(
-                query, latent, values, cache=cache, key_mask=key_mask, kept_query=kept_query
+                query, latent, latent[..., : self.rank], cache=cache, kept_query=kept_query
             )
-            output = torch.einsum("bsnr,ndr->bsnd", output, to_values)
+            output = backends.run(HeadProduct(output, to_values), backend)
+        elif cache is None:
+            output = self.attention(query, *self._expand(latent), key_mask=key_mask, kept_query=kept_query)
         else:
-            output = self._attend_expanded(query, kept_query, latent, cache, key_mask)
-        return project(output.flatten(2), self.o_proj, residual=residual)[0]
+            output = self._attend_expanded(query, kept_query, latent, cache)
+        return self.o_proj(output.flatten(2))
 
-    def _should_absorb(self, queries: int, cache: KVCache) -> bool:
+    def _should_absorb(self, hidden: Tensor, cache: LayerCache) -> bool:
         # Absorbing reads the weight instead of calling its module, which a hook or an adapter would miss.
-        if not is_plain(self.kv_b_proj, Linear) or self.kv_b_proj.bias is not None:
+        linear, paging = self.kv_b_proj, cache.batch.paging
+        if not is_plain(linear, Linear) or linear.bias is not None or type(linear.weight) not in PLAIN_TYPES:
             return False
         # Multiplications per head and cached token: to attend in the wider space, and to expand instead.
+        queries, rows = hidden.shape[0] * hidden.shape[1], paging.lengths.shape[0]
         expanded_size = self.plain_size + self.value_size
-        cheaper = queries * (2 * self.rank - expanded_size) < self.rank * expanded_size
-        return queries == 1 or (cheaper and cache._ring is not None)
+        cheaper = queries * (2 * self.rank - expanded_size) < rows * self.rank * expanded_size
+        return queries == rows or (cheaper and bool(cache.pages.stored))
 
-    def _attend_expanded(
-        self,
-        query: Tensor,
-        kept_query: Tensor | None,
-        latent: Tensor,
-        cache: KVCache | None,
-        key_mask: Tensor | None,
-    ) -> Tensor:
-        latents, mask, values = latent, key_mask, latent[..., : self.rank]
-        if cache is not None:
-            self.absorbed._check_cached_call(cache, None, query, latent)
-            ring = cache._admit(latent, values, self.absorbed.window, self.absorbed._kept_count())
-            latents, _, mask = cache._joined(ring, latent, values, key_mask)[:3]
+    def _expansions(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Views of `kv_b_proj`: `[N, plain, rank]` for the queries, and `[N, rank, value]` for the output."""
+        weight, shape = self.kv_b_proj.weight, (heads * (self.plain_size + self.value_size), self.rank)
+        if weight.shape != shape:
+            raise ValueError(f"the weight of kv_b_proj must be {list(shape)}, got {list(weight.shape)}")
+        to_keys, to_values = weight.unflatten(0, (heads, -1)).split([self.plain_size, self.value_size], dim=1)
+        return to_keys, to_values.mT
+
+    def _expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """`[B, S, 1, rank + rotary]` to the keys and the values of every head."""
         compressed, turned = latents.split([self.rank, self.rotary_size], dim=-1)
         heads = self.kv_b_proj(compressed[:, :, 0]).unflatten(-1, (-1, self.plain_size + self.value_size))
         plain, value = heads.split([self.plain_size, self.value_size], dim=-1)
-        key = torch.cat((plain, turned.expand(*plain.shape[:3], -1)), dim=-1)
-        output = self.attention(query, key, value, key_mask=mask, kept_query=kept_query)
-        if cache is not None:
-            ring.append(latent, values, key_mask, self.absorbed.backend)
-        return output
+        return torch.cat((plain, turned.expand(*plain.shape[:3], -1)), dim=-1), value
+
+    def _attend_expanded(
+        self, query: Tensor, kept_query: Tensor | None, latent: Tensor, cache: LayerCache
+    ) -> Tensor:
+        check_no_gradient(query, latent)
+        layer = self.attention
+        keys = cache.extend(kind_of(layer), latent, latent[..., : self.rank], layer.backend)
+        if keys.paging is not None:
+            keys = keys.last(span_of(keys.paging, query.shape[1], layer.window, keys.paging.slots))
+        kept = keys.kept and keys.kept.in_order()
+        if kept is not None:
+            kept = Kept(*self._expand(kept.key.to(query.dtype)), kept.positions)
+        expanded = Keys(*self._expand(keys.key.to(query.dtype)), keys.mask, keys.paging, kept)
+        return layer(query, None, None, cache=expanded, kept_query=kept_query)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Attention, Kept, Keys
+from layers.backends.calls import Attention, Kept, Keys, Paging
 
 Kernel = Callable[[Attention], Tensor]
 
@@ -15,25 +15,14 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
 
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
     def op(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        length: Tensor,
-        kept: list[Tensor],
-        window: int | None,
-        causal: bool,
-        scale: float,
-        softcap: float | None,
-        sinks: Tensor | None,
-        kept_query: Tensor | None,
-        bounds: list[int] | None,
-    ) -> Tensor:
-        # A step that overflows its cache leaves the length behind, and may get here before its assertion.
-        keys = Keys(key, value, mask, max(int(length), query.shape[1]), Kept(*kept) if kept else None)
-        return kernel(
-            Attention(query, keys, window, causal, scale, softcap, 0.0, sinks, kept_query, bounds)
-        ).contiguous()
+        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, paging: list[Tensor],
+        kept: list[Tensor], window: int | None, causal: bool, scale: float, softcap: float | None,
+        sinks: Tensor | None, kept_query: Tensor | None, bounds: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        pages = Paging(paging[0], key.shape[1], *paging[1:]) if paging else None  # type: ignore[arg-type]
+        keys = Keys(key, value, mask, pages, Kept(*kept) if kept else None)
+        call = Attention(query, keys, window, causal, scale, softcap, 0.0, sinks, kept_query, bounds)
+        return kernel(call).contiguous()
 
     @op.register_fake
     def _(query: Tensor, key: Tensor, value: Tensor, *options: object) -> Tensor:
@@ -42,33 +31,12 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
     def attend(call: Attention) -> Tensor:
         if not torch.compiler.is_compiling():
             return kernel(call)
-        (
-            query,
-            (key, value, mask, length, kept, _),
-            window,
-            causal,
-            scale,
-            softcap,
-            _,
-            sinks,
-            kept_query,
-            bounds,
-        ) = call
-        counter = length if isinstance(length, Tensor) else torch.full((), length, device="cpu")
+        key, value, mask, paging, kept = call.keys
+        parts = () if paging is None else (paging.table, paging.lengths, paging.totals), kept or ()
+        lists = [[tensor for tensor in part if tensor is not None] for part in parts]
         return op(
-            query,
-            key,
-            value,
-            mask,
-            counter,
-            list(kept or ()),
-            window,
-            causal,
-            scale,
-            softcap,
-            sinks,
-            kept_query,
-            bounds,
-        )
+            call.query, key, value, mask, *lists, call.window, call.causal, call.scale, call.softcap,
+            call.sinks, call.kept_query, call.bounds,
+        )  # fmt: skip
 
     return attend

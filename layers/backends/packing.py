@@ -3,6 +3,7 @@
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from layers.backends.calls import Attention, Keys
@@ -25,33 +26,28 @@ def band_refusal(call: Attention) -> str | None:
     """Why the keys that each query sees are not a band that two integers describe."""
     if call.keys.mask is not None:
         return "padding would need a dense mask"
-    if call.ordered_slots() is None:
-        return "the keys are not in order in the cache"
+    paging = call.keys.paging
+    if torch.compiler.is_compiling() and (paging is not None or call.bounds is not None):
+        return "a graph cannot read the lengths"
+    if paging is not None and (paging.totals is not None or len(set(paging.read(0)[0])) > 1):
+        return "the rows have unequal lengths"
     return None
 
 
 def in_reach(call: Attention) -> Keys:
-    """Just the keys that some query can see, in order. `ordered_slots` must not be None."""
-    key, value, mask, _, kept, clean = call.keys
-    slots = call.ordered_slots()
-    assert slots is not None
-    mask = None if mask is None else mask.narrow(1, *slots)
-    return Keys(key.narrow(1, *slots), value.narrow(1, *slots), mask, slots[1], kept, clean)
+    """Just the keys that some query can see, in order and in the query's dtype. Pages are copied."""
+    keys, count = call.keys, call.keys_in_reach()
+    if keys.paging is not None:
+        if not torch.compiler.is_compiling() and call.query.shape[1] > 1:
+            count = min(count, max(keys.paging.read(0)[0]))
+        keys = keys.last(count)
+    key, value, mask = (x if x is None else x[:, -count:] for x in keys[:3])
+    return Keys(key.to(call.query.dtype), value.to(call.query.dtype), mask, None, keys.kept)  # type: ignore[union-attr]
 
 
-def lone_query_keys(call: Attention) -> tuple[Keys, Tensor | None]:
-    """For a single query: the slots to read, where they lie, and which of them it sees, `[B or 1, slots]`."""
-    keys = call.keys
-    if call.ordered_slots() is not None:
-        keys = in_reach(call).cleaned()
-        return keys, keys.mask
-    return keys, visible_slots(call)
-
-
-def visible_slots(call: Attention) -> Tensor:
-    """Which slots the last query sees, `[B or 1, slots]`."""
-    positions = call.keys.slot_positions()
-    return (positions >= 0) & (call.keys.length - 1 - positions <= call.reach()[0])
+def is_packed(call: Attention) -> bool:
+    paging = call.keys.paging
+    return call.bounds is not None or (paging is not None and paging.totals is not None)
 
 
 class Packed(NamedTuple):
@@ -72,7 +68,7 @@ def sequence_lengths(call: Attention) -> tuple[list[int], list[int]]:
         for begin, query, end in call.sequences()
         if end > query
     ]
-    spans *= call.query.shape[0]
+    spans *= call.query.shape[0] if call.keys.paging is None else 1
     return [queries for queries, _ in spans], [keys for _, keys in spans]
 
 

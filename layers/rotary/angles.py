@@ -7,7 +7,14 @@ from torch import Tensor
 
 from layers import backends
 from layers.backends.calls import Rotation
+from layers.fusion import transparent
+from layers.rotary.eager import AscendRotaryEmbedding
+from layers.rotary.graph import TorchairRotaryEmbedding
 from layers.rotary.table import RotaryBase
+
+# As `Angles` uses them: `rotate` keeps no state.
+transparent(AscendRotaryEmbedding)
+transparent(TorchairRotaryEmbedding)
 
 
 class Angles(NamedTuple):
@@ -34,6 +41,10 @@ class Angles(NamedTuple):
 
     def tensors(self) -> tuple[Tensor, ...]:
         return *self.rows, *(self.kept_rows or ())
+
+    def cloned(self) -> "Angles":
+        cos, sin, *kept = (rows.clone() for rows in self.tensors())
+        return Angles(self.rotary, (cos, sin), (kept[0], kept[1]) if kept else None)
 
     def apply(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rotated query and key, and the query to score kept tokens with."""

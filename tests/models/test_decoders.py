@@ -118,8 +118,8 @@ def test_rewind_select_and_clone_over_padding(saved, family):
     assert (cache.length, branch.nbytes) == (24, cache.nbytes * 3 // 2)
 
 
-@pytest.mark.parametrize(("held", "tokens", "usable"), [(0, 30, True), (20, 1, True), (20, 30, False)])
-def test_a_step_that_fails_midway(saved, held, tokens, usable):
+@pytest.mark.parametrize(("held", "tokens"), [(0, 30), (20, 1), (20, 30)])
+def test_a_step_that_fails_midway(saved, held, tokens):
     model, ids = models.load(saved("mistral")[1]), padded_batch(50)[0]
     cache = model.new_cache()
     if held:
@@ -130,11 +130,7 @@ def test_a_step_that_fails_midway(saved, held, tokens, usable):
 
     with model.model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model(ids[:, :tokens].flip(1), cache=cache)
-    if usable:
-        assert_same_logits(model(ids[:, held:], cache=cache), model(ids)[:, held:])
-    else:
-        with pytest.raises(ValueError, match="failed midway"):
-            model(ids[:, :1], cache=cache)
+    assert_same_logits(model(ids[:, held:], cache=cache), model(ids)[:, held:])
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,7 @@ def test_through_growth_and_wrapping(saved, family, options, padded):
     cache = model.new_cache()
     model(ids[:, :3], attention_mask=mask[:, :3] if padded else None, cache=cache)
     assert_same_logits(decode(model, ids[:, 3:], cache), model(ids, attention_mask=mask)[:, 3:])
-    if family == "llama" and not options:
-        assert cache._replayer._step is not None
+    assert cache.replayer.replays > 280
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def replaying(saved):
     cache = model.new_cache()
     with torch.inference_mode():
         decode(model, ids[:, :10], cache)
-    assert cache._replayer._step is not None
+    assert cache.replayer.replays > 0
     return model, cache, ids
 
 

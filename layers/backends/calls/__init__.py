@@ -6,14 +6,14 @@ The first field of each call is a tensor on the device that the work runs on.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from layers.backends.calls.attention import Attention, Kept, Keys, Store
-from layers.backends.calls.linear import Normalization, Projection
+from layers.backends.calls.attention import NOWHERE, Attention, Kept, Keys, Paging, Store
+from layers.backends.calls.linear import HeadProduct, Mixture, Normalization, Projection, Routing
 from layers.backends.calls.rotation import FAR_POSITION, Rotation
 from layers.tracing import needs_gradient
 
 __all__ = [
-    "FAR_POSITION", "Attention", "Call", "Kept", "Keys", "Normalization", "Operator", "Operators",
-    "Projection", "Rotation", "Store", "needs_gradient",
+    "FAR_POSITION", "NOWHERE", "Attention", "Call", "HeadProduct", "Kept", "Keys", "Mixture", "Normalization",
+    "Operator", "Operators", "Paging", "Projection", "Rotation", "Routing", "Store", "needs_gradient",
 ]  # fmt: skip
 
 
@@ -25,5 +25,5 @@ class Operator(NamedTuple):
     run: Callable[[Any], Any]
 
 
-Call = Rotation | Attention | Store | Normalization | Projection
+Call = tuple[Any, ...]
 Operators = dict[type, tuple[Operator, ...]]

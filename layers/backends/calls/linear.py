@@ -1,4 +1,4 @@
-"""The calls of the norm and of the linear layers."""
+"""The calls of the norm, the linear layers and the experts. Outputs have the input's dtype."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Normalization(NamedTuple):
-    """RMS norm over the last axis, in the input's dtype."""
+    """RMS norm over the last axis."""
 
     input: Tensor
     weight: Tensor
@@ -14,16 +14,49 @@ class Normalization(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """Applies several linear layers to one input; gives a list of outputs in the input's dtype.
+    """Applies several linear layers to one input; gives a list of outputs.
 
-    With `norm_weight` the input is RMS-normalized first. `gated` makes one output of two,
-    `silu(first) * second`. `residual` is added to the only output.
+    `gated` makes one output of two, `silu(first) * second`.
     """
 
     input: Tensor
     weights: list[Tensor]
     biases: list[Tensor | None]
-    norm_weight: Tensor | None = None
-    epsilon: float = 0.0
     gated: bool = False
-    residual: Tensor | None = None
+
+
+class HeadProduct(NamedTuple):
+    """Multiplies each head of `input`, `[B, S, N, K]`, by its own matrix of `weight`, `[N, K, M]`."""
+
+    input: Tensor
+    weight: Tensor
+
+
+class Routing(NamedTuple):
+    """From float32 `logits`, `[T, E]`, gives the weights and the numbers of the chosen, each `[T, top_k]`.
+
+    Scores are a softmax. With `bias` they are sigmoids, and it shifts the choice but never the weights.
+    Only the experts of the best `top_groups` are eligible.
+    """
+
+    logits: Tensor
+    bias: Tensor | None
+    top_k: int
+    groups: int
+    top_groups: int
+    normalize: bool
+    scale: float
+
+
+class Mixture(NamedTuple):
+    """The sum of each token's `chosen` experts, times its `weights`. Tokens are `[T, hidden]`.
+
+    `matrices` holds the gate, up and down weight of each of `numbers` in turn, all of one size. An expert
+    that is not among them adds nothing.
+    """
+
+    tokens: Tensor
+    weights: Tensor
+    chosen: Tensor
+    numbers: list[int]
+    matrices: list[Tensor]

@@ -1,12 +1,16 @@
 """Native CPU kernels: float32 arithmetic over float32, bfloat16 or float16 storage."""
 
-from layers.backends.calls import Attention, Normalization, Operator, Operators, Projection, Rotation, Store
-from layers.backends.cpu import attention, linear, rotary
+from layers.backends import calls
+from layers.backends.calls import Operator
+from layers.backends.cpu import attention, experts, linear, rotary
 
-OPERATORS: Operators = {
-    Rotation: (Operator("native rotary", rotary.refusal, rotary.rotate),),
-    Attention: (Operator("native attention", attention.refusal, attention.attend),),
-    Store: (Operator("native store", attention.store_refusal, attention.store),),
-    Normalization: (Operator("native norm", linear.norm_refusal, linear.normalize),),
-    Projection: (Operator("native linear", linear.refusal, linear.project),),
+OPERATORS: calls.Operators = {
+    calls.Rotation: (Operator("native rotary", rotary.refusal, rotary.rotate),),
+    calls.Attention: (Operator("native attention", attention.refusal, attention.attend),),
+    calls.Store: (Operator("native store", attention.store_refusal, attention.store),),
+    calls.Normalization: (Operator("native norm", linear.norm_refusal, linear.normalize),),
+    calls.Projection: (Operator("native linear", linear.refusal, linear.project),),
+    calls.HeadProduct: (Operator("native head product", linear.heads_refusal, linear.multiply_heads),),
+    calls.Routing: (Operator("native routing", experts.route_refusal, experts.route),),
+    calls.Mixture: (Operator("native experts", experts.refusal, experts.mix),),
 }

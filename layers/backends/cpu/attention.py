@@ -1,94 +1,98 @@
-"""Native window attention for inference, with every option but dropout, and the cache write."""
+"""Native window attention for inference, with every option but dropout, and the write into pages."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from layers.backends.attention_op import opaque_in_graphs
-from layers.backends.calls import Attention, Store
+from layers.backends.calls import Attention, Keys, Store
 from layers.backends.cpu import native
-from layers.backends.cpu.native import address, adjacent_channels
-from layers.backends.cpu.recording import Length
+from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 from layers.tracing import PLAIN_TYPES
 
 _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
+
+
+def _index_refusal(keys: Keys, bounds: Tensor | None = None) -> str | None:
+    paging = keys.paging
+    for tensor in (keys.mask, bounds) if paging is None else (keys.mask, paging.table, paging.lengths):
+        if tensor is not None and type(tensor) not in PLAIN_TYPES:
+            return f"it takes plain tensors as masks and tables, not a {type(tensor).__name__}"
+    return None
 
 
 def refusal(call: Attention) -> str | None:
     keys = call.keys
     if call.dropout:
         return "it has no dropout"
-    if keys.mask is not None and type(keys.mask) not in PLAIN_TYPES:
-        return f"it takes a plain tensor as the mask, not a {type(keys.mask).__name__}"
-    return native.refusal((call.query, keys.key, keys.value, call.sinks, call.kept_query))
+    tensors = call.query, keys.key, keys.value, call.sinks, call.kept_query
+    return native.refusal(tensors) or _index_refusal(keys, call.bounds)
 
 
-def _launch(call: Attention) -> Tensor:
-    key, value, mask, length, kept, _ = call.keys
-    query, query_strides = adjacent_channels(call.query)
-    key, key_strides = adjacent_channels(key)
-    value, value_strides = adjacent_channels(value)
+def _paging(new: Tensor, keys: Keys, bounds: Tensor | None = None) -> dict[str, Any]:
+    paging, (rows, tokens) = keys.paging, new.shape[:2]
+    table, lengths, totals = (
+        (None, None, bounds) if paging is None else (paging.table, paging.lengths, paging.totals)
+    )
+    return {
+        "sequences": rows if totals is None else totals.shape[0] - 1,
+        "tokens": tokens,
+        "page_size": keys.key.shape[1],
+        "table_width": 0 if table is None else table.shape[1],
+        "table": address(table),
+        "lengths": address(lengths),
+        "totals": address(totals),
+    }
+
+
+def _attend(call: Attention) -> Tensor:
+    keys, kept = call.keys, call.keys.kept
+    query, key, value = map(adjacent_channels, (call.query, keys.key, keys.value))
     batch, queries, heads, head_size = query.shape
-    _, slots, kv_heads, value_size = value.shape
+    _, _, kv_heads, value_size = value.shape
     output = query.new_empty((batch, queries, heads, value_size))
-    mask = None if mask is None else mask.contiguous()
+    mask = None if keys.mask is None else keys.mask.contiguous()
     sinks = None if call.sinks is None else call.sinks.float().contiguous()
-    bounds = None if call.bounds is None else torch.tensor(call.bounds, device="cpu")
     behind, ahead = call.reach()
-
-    kept_arguments: list[int | tuple[int, ...]] = []
+    kept_query = kept_key = kept_value = kept_positions = None
     if kept is not None:
-        kept_query = query if call.kept_query is None else call.kept_query
-        held = [adjacent_channels(tensor) for tensor in (kept_query, kept.key, kept.value)]
-        positions = kept.positions.contiguous()
-        pointers = [item for tensor, strides in held for item in (tensor.data_ptr(), strides)]
-        kept_arguments = [positions.shape[1], *pointers, positions.data_ptr()]
+        kept_query = query if call.kept_query is None else adjacent_channels(call.kept_query)
+        kept_key, kept_value = adjacent_channels(kept.key), adjacent_channels(kept.value)
+        kept_positions = kept.positions.contiguous()
 
-    native.launch(
-        native.kernels.attend, native.DTYPES[query.dtype],
-        query.data_ptr(), query_strides, key.data_ptr(), key_strides, value.data_ptr(), value_strides,
-        output.data_ptr(), address(mask), address(sinks), address(bounds),
-        batch if bounds is None else len(bounds) - 1, queries, Length(length), slots,
-        heads, kv_heads, head_size, value_size, min(behind, _FARTHEST), min(ahead, _FARTHEST), call.causal,
-        call.scale, call.softcap or 0.0, torch.get_num_threads(), *kept_arguments,
-    )  # fmt: skip
+    native.run(native.kernels.attend(
+        **_paging(query, keys, call.bounds), dtype=DTYPES[query.dtype], page_dtype=DTYPES[key.dtype],
+        query=strided(query), key=strided(key), value=strided(value), output=output.data_ptr(),
+        mask=address(mask), sinks=address(sinks),
+        heads=heads, kv_heads=kv_heads, head_size=head_size, value_size=value_size,
+        behind=min(behind, _FARTHEST), ahead=min(ahead, _FARTHEST), causal=call.causal,
+        scale=call.scale, softcap=call.softcap or 0.0,
+        kept=0 if kept_positions is None else kept_positions.shape[1],
+        kept_query=strided(kept_query), kept_key=strided(kept_key), kept_value=strided(kept_value),
+        kept_positions=address(kept_positions), kept_rows=address(kept and kept.rows),
+        threads=torch.get_num_threads(),
+    ))  # fmt: skip
     return output
 
 
-attend = opaque_in_graphs("attend_cpu", _launch)
+attend = opaque_in_graphs("attend_cpu", _attend)
 
 
 def store_refusal(call: Store) -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler writes in place by itself"
-    return native.refusal(call[:4])
+    return native.refusal((call.key, call.value, *call.pages[:2])) or _index_refusal(call.pages)
 
 
 def store(call: Store) -> None:
-    key, strides = adjacent_channels(call.key)
-    batch, tokens, heads, channels = key.shape
-    arguments: list[int | tuple[int, ...]] = [
-        key.data_ptr(),
-        strides,
-        call.key_ring.data_ptr(),
-        call.key_ring.stride(),
-        channels,
-    ]
-    if call.value is not None:
-        value, strides = adjacent_channels(call.value)
-        arguments += (
-            value.data_ptr(),
-            strides,
-            call.value_ring.data_ptr(),
-            call.value_ring.stride(),
-            value.shape[3],
-        )
-    native.launch(
-        native.kernels.store,
-        native.DTYPES[key.dtype],
-        batch,
-        tokens,
-        heads,
-        Length(call.start),
-        call.key_ring.shape[1],
-        *arguments,
-    )
+    key, pages = adjacent_channels(call.key), call.pages
+    value = None if call.value is None else adjacent_channels(call.value)
+    _, _, heads, head_size = key.shape
+    mask = None if pages.mask is None else pages.mask.contiguous()
+    native.run(native.kernels.store(
+        **_paging(key, pages), dtype=DTYPES[key.dtype], page_dtype=DTYPES[pages.key.dtype],
+        key=strided(key), key_pages=strided(pages.key),
+        value=strided(value), value_pages=strided(pages.value), mask=address(mask),
+        heads=heads, head_size=head_size, value_size=pages.value.shape[3],
+    ))  # fmt: skip

@@ -2,13 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from layers.tracing import PLAIN_TYPES, constant_in_graphs, current_mode, raw_memory_refusal
+from layers.tracing import PLAIN_TYPES, constant_in_graphs, current_recording, raw_memory_refusal
 
 try:
     import layers.backends.cpu._kernels as kernels
@@ -17,7 +17,7 @@ except ImportError as error:
 else:
     LOAD_ERROR = None
 
-__all__ = ["DTYPES", "LOAD_ERROR", "address", "adjacent_channels", "kernels", "launch", "refusal"]
+__all__ = ["DTYPES", "LOAD_ERROR", "address", "adjacent_channels", "kernels", "refusal", "run", "strided"]
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -54,20 +54,22 @@ def refusal(tensors: Iterable[Tensor | None], *, differentiable: bool = False) -
     return raw_memory_refusal()
 
 
-def launch(kernel: Callable[..., None], *arguments: Any) -> None:
-    if torch._C._len_torch_dispatch_stack():  # only a `Recording` gets past `refusal`
-        current_mode().add(kernel, arguments)
-    kernel(*arguments)
+def run(launch: Any) -> None:
+    """Runs what one of the `kernels` made of its arguments. Hold on to their tensors until it returns."""
+    if (recording := current_recording()) is not None:
+        recording.add_launch(launch)
+    kernels.run(launch)
 
 
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def adjacent_channels(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The tensor, copied if its last axis is strided, and its strides. Hold on to it during the call."""
-    strides = tensor.stride()
-    if strides[-1] == 1:
-        return tensor, strides
-    tensor = tensor.contiguous()
-    return tensor, tensor.stride()
+def strided(tensor: Tensor | None) -> tuple[int, tuple[int, ...]] | None:
+    """A `[batch, token, head, channel]` tensor with adjacent channels, as the kernels take it."""
+    return None if tensor is None else (tensor.data_ptr(), tensor.stride())
+
+
+def adjacent_channels(tensor: Tensor) -> Tensor:
+    """The tensor, copied if its last axis is strided."""
+    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()

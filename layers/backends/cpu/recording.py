@@ -1,56 +1,117 @@
-"""Records the native launches of a step so that they can run again without the Python between them.
+"""Records a step so that it can run again without the Python between its kernels.
 
-It is to these kernels what a CUDA graph is to a GPU's: the same launches over the same memory.
+It is to the CPU what a CUDA graph is to a GPU: the same launches over the same memory. The recording keeps
+alive every tensor that the step made or showed to PyTorch. Whoever replays it vouches for the others.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from layers.backends.cpu import elementwise, native
+from layers.tracing import current_recording
+
+_Result = TypeVar("_Result")
 _ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
-
-
-class Length(int):
-    """A kernel argument that counts cached tokens: the only kind that changes from step to step."""
+_UNREPEATABLE = {
+    torch.Tag.nondeterministic_seeded,
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+}
 
 
 class Recording(TorchDispatchMode):
-    """Enter it around one step. It is `complete` if PyTorch did nothing but allocate and take views."""
+    """`complete` turns false once the step does something that would not come out the same again."""
 
     admits_raw_kernels = True
 
     def __init__(self) -> None:
         super().__init__()
         self.complete = True
-        self._launches: list[tuple[Any, list[Any]]] = []
-        self._lengths: list[tuple[list[Any], int, int]] = []
-        self._tensors: list[object] = []  # the launches hold only their addresses
+        self._steps: list[Callable[[], object]] = []
+        self._launches: list[Any] = []  # since the last step; they become one native call
+        self._tensors: list[object] = []
+        self._inside_a_step = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket not in _ALLOCATIONS and (
-            func._schema.is_mutable or not _is_view(result, args)
-        ):
-            self.complete = False
-        self._tensors.append(result)
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # PyTorch would take seconds to import its compiler, only to switch it off here
+
+    def record(self, step: Callable[[], _Result]) -> _Result:
+        # Not `with self`, whose many lines of Python a Ctrl-C could leave half done.
+        try:
+            torch._C._push_on_torch_dispatch_stack(self)
+            result = step()
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+        self._join_launches()
         return result
 
-    def add(self, kernel: Any, arguments: tuple[Any, ...]) -> None:
-        own = list(arguments)
-        self._launches.append((kernel, own))
-        self._lengths += [(own, i, value) for i, value in enumerate(own) if isinstance(value, Length)]
+    def replay(self) -> None:
+        for step in self._steps:
+            step()
 
-    def replay(self, tokens_later: int) -> None:
-        """The caller vouches that all tensors from outside the step still lie where they did."""
-        for arguments, i, length in self._lengths:
-            arguments[i] = length + tokens_later
-        for kernel, arguments in self._launches:
-            kernel(*arguments)
+    def add_launch(self, launch: Any) -> None:
+        self._launches.append(launch)
+
+    def run_step(self, step: Callable[[], object]) -> None:
+        self._inside_a_step = True
+        step()
+        self._inside_a_step = False
+        self._add_step(step)
+
+    def _add_step(self, step: Callable[[], object]) -> None:
+        self._join_launches()
+        self._steps.append(step)
+
+    def _join_launches(self) -> None:
+        if self._launches:
+            self._steps.append(partial(native.kernels.run, *self._launches))
+            self._launches = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not self.complete or self._inside_a_step:
+            return result
+        self._tensors += result, args
+        if func.overloadpacket in _ALLOCATIONS or _is_view(func, args, result):
+            return result
+        if func.namespace != "aten" or _UNREPEATABLE.intersection(func.tags):
+            self.complete = False
+        elif func._schema.is_mutable:
+            self._add_step(partial(func, *args, **kwargs))
+        elif (launches := elementwise.launches_for(func, args, kwargs, result)) is not None:
+            self._launches += launches
+        else:
+            self._add_step(partial(_repeat, partial(func, *args, **kwargs), _each(result)))
+        return result
 
 
-def _is_view(result: object, args: Any) -> bool:
-    if not (isinstance(result, Tensor) and args and isinstance(args[0], Tensor)):
+def run_and_record(step: Callable[[], object]) -> None:
+    """For work in place that a recording cannot see into, such as a collective. A replay calls it again."""
+    recording = None if torch.compiler.is_compiling() else current_recording()
+    if recording is None:
+        step()
+    else:
+        recording.run_step(step)
+
+
+def _each(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def _repeat(operator: Callable[[], Any], outputs: list[Tensor]) -> None:
+    for output, new in zip(outputs, _each(operator()), strict=True):
+        output.copy_(new)
+
+
+def _is_view(func: Any, args: Any, result: Any) -> bool:
+    if func._schema.is_mutable or not (args and isinstance(args[0], Tensor)):
         return False
-    return result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+    memory = args[0].untyped_storage().data_ptr()
+    return all(isinstance(x, Tensor) and x.untyped_storage().data_ptr() == memory for x in _each(result))

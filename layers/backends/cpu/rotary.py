@@ -1,5 +1,7 @@
 """The native rotation: looks up each token's row and turns query and key in one pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,28 +31,26 @@ def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
     axes, tokens = len(angles), angles[-1]
     batch = query.shape[0] if axes == 2 else 1
 
-    arguments: list[int | tuple[int, ...]] = []
-    inputs, outputs = [], []
-    for operand in (query,) if key is None else (query, key):
-        operand, strides = native.adjacent_channels(operand)
+    def prepare(operand: Tensor) -> tuple[Tensor, Any, Tensor, int]:
+        """The input, also as the kernel takes it; the output; and the number of heads."""
+        operand = native.adjacent_channels(operand)
+        strides = operand.stride()
+        by_head = strides[0], strides[axes - 1], strides[axes] if len(strides) > axes + 1 else head_size
         output = operand if inplace else torch.empty_like(operand, memory_format=torch.contiguous_format)
-        head_stride = strides[axes] if len(strides) > axes + 1 else head_size
-        heads = operand.numel() // (batch * tokens * head_size)
-        arguments += (
-            operand.data_ptr(),
-            (strides[0], strides[axes - 1], head_stride),
-            output.data_ptr(),
-            heads,
-        )
-        inputs.append(operand)
-        outputs.append(output)
+        return operand, (operand.data_ptr(), by_head), output, operand.numel() // (batch * tokens * head_size)
 
-    native.launch(
-        native.kernels.rotate, native.DTYPES[query.dtype], cos.data_ptr(), sin.data_ptr(), lookup,
-        batch, tokens, tokens if angles[0] == batch else 0, head_size, cos.shape[-1], interleaved,
-        torch.get_num_threads(), *arguments,
-    )  # fmt: skip
-    return outputs[0], None if key is None else outputs[1]
+    query, query_input, query_output, query_heads = prepare(query)
+    key, key_input, key_output, key_heads = (None, None, None, 0) if key is None else prepare(key)
+    native.run(native.kernels.rotate(
+        dtype=native.DTYPES[query.dtype],
+        query=query_input, query_output=query_output.data_ptr(), query_heads=query_heads,
+        key=key_input, key_output=native.address(key_output), key_heads=key_heads,
+        cos=cos.data_ptr(), sin=sin.data_ptr(), positions=lookup,
+        batch=batch, tokens=tokens, rows_per_batch=tokens if angles[0] == batch else 0,
+        head_size=head_size, rotary_dim=cos.shape[-1], interleaved=interleaved,
+        threads=torch.get_num_threads(),
+    ))  # fmt: skip
+    return query_output, key_output
 
 
 rotate = with_autograd("rotate_cpu", _launch)
@@ -76,10 +76,12 @@ def rotate_token(
     turned_query, turned_key = torch.empty_like(query), torch.empty_like(key)
     rotary_dim, strides = cos.shape[1], (0, 0, head_size)
     offset = 4 * row * rotary_dim
-    native.launch(
-        native.kernels.rotate, native.DTYPES[dtype], cos.data_ptr() + offset, sin.data_ptr() + offset, None,
-        1, 1, 0, head_size, rotary_dim, interleaved, 1,
-        query.data_ptr(), strides, turned_query.data_ptr(), query_heads,
-        key.data_ptr(), strides, turned_key.data_ptr(), key_heads,
-    )  # fmt: skip
+    native.run(native.kernels.rotate(
+        dtype=native.DTYPES[dtype],
+        query=(query.data_ptr(), strides), query_output=turned_query.data_ptr(), query_heads=query_heads,
+        key=(key.data_ptr(), strides), key_output=turned_key.data_ptr(), key_heads=key_heads,
+        cos=cos.data_ptr() + offset, sin=sin.data_ptr() + offset, positions=None,
+        batch=1, tokens=1, rows_per_batch=0,
+        head_size=head_size, rotary_dim=rotary_dim, interleaved=interleaved, threads=1,
+    ))  # fmt: skip
     return turned_query, turned_key

@@ -10,17 +10,17 @@ from layers.tracing import constant_in_graphs
 
 
 def decode_refusal(call: Attention) -> str | None:
-    if call.query.shape[1] != 1 or call.bounds is not None:
+    if call.query.shape[1] != 1 or packing.is_packed(call):
         return "it knows no window, so it serves single queries only"
     return packing.option_refusal(call)
 
 
 def decode(call: Attention) -> Tensor:
-    keys, visible = packing.lone_query_keys(call)
+    keys = packing.in_reach(call).cleaned()
     batch, _, heads, size = call.query.shape
     # The heads of a group become the queries of their KV head, which is then read once.
     query = call.query.reshape(batch, keys.key.shape[2], -1, size)
-    mask = None if visible is None else visible[:, None, None]
+    mask = None if keys.mask is None else keys.mask[:, None, None]
     key, value = keys.key.transpose(1, 2), keys.value.transpose(1, 2)
     output = F.scaled_dot_product_attention(query, key, value, mask, scale=call.scale)
     if mask is not None:

@@ -27,8 +27,10 @@ def refusal(call: Attention) -> str | None:
         return "in a graph it runs as one operator, which has no backward"
     if reason := raw_memory_refusal() or packing.option_refusal(call._replace(softcap=None), sinks=True):
         return reason
-    if query.shape[1] == 1 or call.ordered_slots() is None:
+    if query.shape[1] == 1:
         return "a decode step has no blocks to skip"
+    if call.keys.paging is not None and call.keys.paging.totals is not None:
+        return "it takes packed queries only with keys that are not paged"
     if query.dtype == torch.float64:
         return "it does not take float64"
     if min(sizes) < 16 or max(sizes) > 256:
@@ -57,8 +59,8 @@ def _key_ranges(call: Attention, keys: int) -> tuple[Tensor, Tensor]:
     behind, ahead = (min(reach, keys) for reach in call.reach())
     device = call.query.device
     positions = torch.arange(keys - call.query.shape[1], keys, device=device)
-    bounds = call.bounds or [0, int(call.keys.length)]
-    edges = (torch.tensor(bounds, device=device) - (bounds[-1] - keys)).clamp(min=0)
+    bounds = torch.tensor([0, keys], device="cpu") if call.bounds is None else call.bounds
+    edges = (bounds - (bounds[-1] - keys)).clamp(min=0).to(device)
     sequence = torch.searchsorted(edges, positions, right=True)
     return (positions - behind).maximum(edges[sequence - 1]), (positions + ahead).minimum(edges[sequence] - 1)
 

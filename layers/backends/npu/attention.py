@@ -80,7 +80,7 @@ def _packed_refusal(call: Attention, sizes: tuple[tuple[int, int], ...]) -> str 
 
 
 def _is_batched(call: Attention) -> bool:
-    return call.bounds is None and call.query.shape[3] == call.keys.value.shape[3]
+    return not packing.is_packed(call) and call.query.shape[3] == call.keys.value.shape[3]
 
 
 def infer_refusal(call: Attention) -> str | None:
@@ -93,7 +93,7 @@ def infer_refusal(call: Attention) -> str | None:
         return f"its head size is a multiple of 16 up to 512, not {size}"
     if call.query.shape[1] > 1:
         return packing.band_refusal(call)
-    if call.keys.key.shape[1] > _MOST_DECODE_KEYS:
+    if call.keys_in_reach() > _MOST_DECODE_KEYS:
         return f"it decodes over at most {_MOST_DECODE_KEYS:,} keys"
     return None
 
@@ -112,25 +112,11 @@ def infer(call: Attention) -> Tensor:
         return operator(*tensors, input_layout="BSND", **shared, **_band(call))[0]
 
     # With one query it ignores the band, so the window goes into the keys passed, or into a mask.
-    keys, options = call.keys, {}
-    if (
-        keys.clean and keys.key.transpose(1, 2).is_contiguous()
-    ):  # a cache, whose slots need no copy as a whole
-        visible: Tensor | None = packing.visible_slots(call)
-        if not isinstance(keys.length, Tensor):
-            options["actual_seq_lengths_kv"] = [min(keys.length, keys.key.shape[1])] * len(call.query)
-    else:
-        keys, visible = packing.lone_query_keys(call)
-    hidden = None if visible is None else (~visible).expand(len(call.query), -1)[:, None, None].contiguous()
+    keys = packing.in_reach(call).cleaned()
+    hidden = None if keys.mask is None else (~keys.mask)[:, None, None].contiguous()
     tensors = [tensor.transpose(1, 2).contiguous() for tensor in (call.query, keys.key, keys.value)]
-    output = operator(*tensors, input_layout="BNSD", atten_mask=hidden, **options, **shared)[0].transpose(
-        1, 2
-    )
-    return (
-        output
-        if hidden is None or keys.mask is None
-        else output.masked_fill(hidden.all(dim=-1, keepdim=True), 0)
-    )
+    output = operator(*tensors, input_layout="BNSD", atten_mask=hidden, **shared)[0].transpose(1, 2)
+    return output if hidden is None else output.masked_fill(hidden.all(dim=-1, keepdim=True), 0)
 
 
 def sink_refusal(call: Attention) -> str | None:

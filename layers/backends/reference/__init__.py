@@ -1,26 +1,28 @@
 """Plain PyTorch for every operation: any device, dtype and option, with gradients."""
 
-from layers.backends.calls import (
-    Attention,
-    Call,
-    Normalization,
-    Operator,
-    Operators,
-    Projection,
-    Rotation,
-    Store,
-)
-from layers.backends.reference import attention, linear, rotary
+from collections.abc import Callable
+from typing import Any
+
+from layers.backends import calls
+from layers.backends.reference import attention, experts, linear, pages, rotary
+from layers.tracing import abandon_recording
+
+_FUNCTIONS: dict[type, Callable[[Any], Any]] = {
+    calls.Rotation: rotary.rotate,
+    calls.Attention: attention.attend,
+    calls.Store: pages.store,
+    calls.Normalization: linear.normalize,
+    calls.Projection: linear.project,
+    calls.HeadProduct: linear.multiply_heads,
+    calls.Routing: experts.route,
+    calls.Mixture: experts.mix,
+}
 
 
-def _accept(call: Call) -> None:
-    return None
+def _accept(call: calls.Call) -> None:
+    abandon_recording()  # it reads values as it goes, and a recording would keep all of its copies
 
 
-OPERATORS: Operators = {
-    Rotation: (Operator("reference", _accept, rotary.rotate),),
-    Attention: (Operator("reference", _accept, attention.attend),),
-    Store: (Operator("reference", _accept, attention.store),),
-    Normalization: (Operator("reference", _accept, linear.normalize),),
-    Projection: (Operator("reference", _accept, linear.project),),
+OPERATORS: calls.Operators = {
+    kind: (calls.Operator("reference", _accept, function),) for kind, function in _FUNCTIONS.items()
 }

@@ -1,23 +1,29 @@
 """Linear layers and the RMS norm, over weights that may be stored in another dtype than the input."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.calls import Normalization, Projection
+from layers.backends.calls import HeadProduct, Normalization, Projection
+from layers.tracing import PLAIN_TYPES
 
 
 def normalize(call: Normalization) -> Tensor:
     return F.rms_norm(call.input, call.weight.shape, call.weight.to(call.input.dtype), call.epsilon)
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # A tensor subclass, such as a quantized weight, may not know how to change its dtype.
+    dtype = x.dtype if type(weight) in PLAIN_TYPES else weight.dtype
+    weight = weight if weight.dtype == dtype else weight.to(dtype)
+    output = F.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+    return output if dtype == x.dtype else output.to(x.dtype)
+
+
 def project(call: Projection) -> list[Tensor]:
-    x = call.input
-    if call.norm_weight is not None:
-        x = normalize(Normalization(x, call.norm_weight, call.epsilon))
-    outputs = [
-        F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-        for weight, bias in zip(call.weights, call.biases, strict=True)
-    ]
-    if call.gated:
-        outputs = [F.silu(outputs[0]) * outputs[1]]
-    return outputs if call.residual is None else [call.residual + outputs[0]]
+    outputs = [_linear(call.input, *pair) for pair in zip(call.weights, call.biases, strict=True)]
+    return [F.silu(outputs[0]) * outputs[1]] if call.gated else outputs
+
+
+def multiply_heads(call: HeadProduct) -> Tensor:
+    return torch.einsum("bsnk,nkm->bsnm", call.input, call.weight.to(call.input.dtype))

@@ -85,30 +85,24 @@ def unaligned(tensor):
 @given(
     rows=st.sampled_from([1, 2, 3, 5, 8, 16, 17, 23, 530]), depth=st.sampled_from([1, 7, 16, 50, 129, 1043]),
     widths=st.lists(st.sampled_from([1, 3, 16, 67, 130]), min_size=1, max_size=3),
-    stored=st.sampled_from(DTYPES), dtype=st.sampled_from(DTYPES), bias=st.booleans(), normed=st.booleans(),
-    form=st.sampled_from(["plain", "gated", "residual"]), threads=THREADS,
+    stored=st.sampled_from(DTYPES), dtype=st.sampled_from(DTYPES), bias=st.booleans(),
+    gated=st.booleans(), threads=THREADS,
 )  # fmt: skip
-def test_linear(instruction_set, rows, depth, widths, stored, dtype, bias, normed, form, threads):
+def test_linear(instruction_set, rows, depth, widths, stored, dtype, bias, gated, threads):
     torch.set_num_threads(threads)
-    widths = {"plain": widths, "gated": widths[:1] * 2, "residual": widths[:1]}[form]
+    widths = widths[:1] * 2 if gated else widths
     linears = [Linear(depth, width, bias).to(stored).requires_grad_(False) for width in widths]
     linears[0].weight.data = unaligned(linears[0].weight)
     norm = RMSNorm(depth, 1e-3).to(stored).requires_grad_(False)
     norm.weight.uniform_(0.5, 1.5)
-    x, residual = torch.randn(depth, rows).to(dtype).T, torch.randn(rows, widths[0]).to(dtype)
+    x = torch.randn(depth, rows).to(dtype).T
 
     normalized = exact(x) / (exact(x).square().mean(dim=-1, keepdim=True) + 1e-3).sqrt() * exact(norm.weight)
     assert_matches(norm(x), normalized)
-    inner = normalized if normed else exact(x)
-    truths = [inner @ exact(linear.weight).T + (exact(linear.bias) if bias else 0) for linear in linears]
-    if form != "plain":
-        truths = [F.silu(truths[0]) * truths[1] if form == "gated" else truths[0] + exact(residual)]
-    options = {
-        "norm": norm if normed else None,
-        "gated": form == "gated",
-        "residual": residual if form == "residual" else None,
-    }
-    results = project(x, *linears, **options)
+    truths = [exact(x) @ exact(linear.weight).T + (exact(linear.bias) if bias else 0) for linear in linears]
+    if gated:
+        truths = [F.silu(truths[0]) * truths[1]]
+    results = project(x, *linears, gated=gated)
     for result, truth in zip(results, truths, strict=True):
         assert result.dtype == dtype
         assert_matches(result, truth)

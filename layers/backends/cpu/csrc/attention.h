@@ -6,53 +6,93 @@ constexpr Index KEYS_PER_SPLIT = 128;  // at least
 inline std::vector<Tile> cut_into_tiles(const Attention& call) {
   const Index group = call.heads / call.kv_heads;
   std::vector<Tile> tiles;
-  for (Index sequence = 0; sequence < call.sequences; sequence++) {
-    const Index begin = call.bounds ? call.bounds[sequence] : 0;
-    const Index end = call.bounds ? call.bounds[sequence + 1] : call.length;
-    const Index first_query = std::max(begin, call.length - call.queries);
+  for (Index number = 0; number < call.paging.sequences; number++) {
+    const Sequence sequence = call.paging.sequence(number);
+    const Index end = sequence.end * group;
     for (Index kv_head = 0; kv_head < call.kv_heads; kv_head++) {
-      for (Index row = first_query * group; row < end * group; row += QUERY_ROWS) {
-        const Index rows = std::min(QUERY_ROWS, end * group - row);
-        const Index key_begin = std::max(begin, row / group - call.behind);
-        const Index key_end = std::min(end, (row + rows - 1) / group + call.ahead + 1);
-        tiles.push_back(
-            {sequence, call.bounds ? 0 : sequence, kv_head, group, row, rows, key_begin, key_end, true});
+      for (Index row = sequence.first_new * group; row < end; row += QUERY_ROWS) {
+        const Index rows = std::min(QUERY_ROWS, end - row);
+        const Index key_begin = std::max(sequence.begin, row / group - call.behind);
+        const Index key_end = std::min(sequence.end, (row + rows - 1) / group + call.ahead + 1);
+        tiles.push_back({sequence, number, kv_head, group, row, rows, key_begin, key_end, true});
       }
     }
   }
   return tiles;
 }
 
+// Takes keys one by one, wherever they lie, and passes them on in blocks once it knows what follows.
+template <class Softmax>
+class KeyQueue {
+ public:
+  KeyQueue(Softmax& softmax, bool kept) : softmax_(softmax), kept_(kept) {}
+
+  // `count` keys at consecutive positions and slots.
+  void add(Stored key, Stored value, Index position, Index count) {
+    for (Index done = 0; done < count;) {
+      const Index first = count_, taken = std::min(count - done, ROOM - first);
+      for (Index j = 0; j < taken; j++) {
+        keys_[first + j] = key.at(done + j);
+        values_[first + j] = value.at(done + j);
+        positions_[first + j] = position + done + j;
+      }
+      done += taken;
+      if ((count_ += taken) == ROOM) pass_block();
+    }
+  }
+
+  void finish() {
+    while (count_ > 0) {
+      std::fill(keys_ + count_, keys_ + ROOM, keys_[count_ - 1]);
+      std::fill(values_ + count_, values_ + ROOM, values_[count_ - 1]);
+      pass_block();
+    }
+  }
+
+ private:
+  void pass_block() {
+    const Index passed = std::min(count_, KEY_BLOCK);
+    softmax_.absorb({{keys_}, {values_}, positions_, passed, kept_});
+    count_ -= passed;
+    std::copy_n(keys_ + passed, count_, keys_);
+    std::copy_n(values_ + passed, count_, values_);
+    std::copy_n(positions_ + passed, count_, positions_);
+  }
+
+  static constexpr Index ROOM = KEY_BLOCK + LISTED_AHEAD;
+  Softmax& softmax_;
+  const bool kept_;
+  const char *keys_[ROOM], *values_[ROOM];
+  Index positions_[ROOM], count_ = 0;
+};
+
 // Masked keys are stepped over rather than given zero weight, so even a NaN there has no effect.
 template <class Softmax>
 void walk_keys(const Attention& call, const Tile& tile, Softmax softmax) {
-  const auto rows_from = [&](const Heads& source, Index batch, Index slot) {
-    return Stored{source.at(batch, slot, tile.kv_head), source.token};
+  const auto rows_from = [&](const Heads& source, Index page, Index slot) {
+    return Stored{source.at(page, slot, tile.kv_head), source.token};
   };
   softmax.load_queries(call.query);
+  KeyQueue near(softmax, false);
   for (Index position = tile.key_begin; position < tile.key_end;) {
-    const Index slot = position % call.slots;
-    Index count = std::min({KEY_BLOCK, tile.key_end - position, call.slots - slot});
+    const auto [page, slot] = call.paging.locate(tile.sequence, position);
+    Index count = std::min(tile.key_end - position, call.paging.page_size - slot);
     if (call.mask) {
-      const bool* real = call.mask + tile.batch * call.slots + slot;
+      const bool* real = call.mask + page * call.paging.page_size + slot;
       count = std::find(real, real + count, false) - real;
     }
-    if (count > 0) {
-      softmax.absorb({rows_from(call.key, tile.batch, slot), rows_from(call.value, tile.batch, slot),
-                      position, count, false});
-    }
+    near.add(rows_from(call.key, page, slot), rows_from(call.value, page, slot), position, count);
     position += std::max<Index>(count, 1);
   }
+  near.finish();
   if (call.kept > 0 && tile.first_split) {
     softmax.load_queries(call.kept_query);
-    const Index* positions = call.kept_positions + tile.sequence * call.kept;
-    for (Index k = 0, count; k < call.kept && positions[k] >= 0; k += count) {
-      count = 1;
-      while (count < KEY_BLOCK && k + count < call.kept && positions[k + count] == positions[k] + count)
-        count++;
-      softmax.absorb({rows_from(call.kept_key, tile.sequence, k),
-                      rows_from(call.kept_value, tile.sequence, k), positions[k], count, true});
-    }
+    KeyQueue kept(softmax, true);
+    const Index* positions = call.kept_positions + tile.number * call.kept;
+    const Index row = call.kept_rows ? call.kept_rows[tile.number] : tile.number;
+    for (Index k = 0; k < call.kept && positions[k] < tile.sequence.end; k++)
+      kept.add(rows_from(call.kept_key, row, k), rows_from(call.kept_value, row, k), positions[k], 1);
+    kept.finish();
   }
   softmax.finish();
 }
@@ -79,16 +119,14 @@ inline void merge(const Tile& tile, Totals into, Totals other) {
   }
 }
 
-template <class T>
-void write_output(const Attention& call, const Tile& tile, Totals totals) {
+inline void write_output(const Attention& call, const Tile& tile, Totals totals) {
   for (Index r = 0; r < tile.rows; r++) {
     const float sink = call.sinks ? std::exp(call.sinks[tile.head(r)] - totals.peak[r]) : 0.0f;
     const float scale = totals.sum[r] == 0 ? 0.0f : 1.0f / (totals.sum[r] + sink);
-    const Index token = tile.batch * call.queries + tile.query_index(call, r);
-    char* output = call.output + (token * call.heads + tile.head(r)) * call.value_size * T::size;
-    for (Index i = 0; i < call.value_size; i += LANES) {
-      store<T>(output, i, call.value_size, vec(totals.values.at(r, i)) * scale);
-    }
+    for (Index i = 0; i < call.value_size; i += LANES) vec(totals.values.at(r, i)) *= scale;
+    const Index token = tile.sequence.batch * call.paging.tokens + tile.token(r);
+    char* output = call.output + (token * call.heads + tile.head(r)) * call.value_size * size_of(call.dtype);
+    narrow(call.dtype, output, totals.values.at(r), call.value_size);
   }
 }
 
@@ -121,16 +159,16 @@ void attend_as(const Attention& call) {
       tile.first_split = split == 0;
       const Totals totals = totals_at(splits > 1 ? task : worker.id);
       accumulate<T>(call, tile, totals, memory + worker.id * own_size);
-      if (splits == 1) write_output<T>(call, tile, totals);
+      if (splits == 1) write_output(call, tile, totals);
     }
   });
   for (Index i = 0; splits > 1 && i < count; i++) {
     for (Index split = 1; split < splits; split++)
       merge(tiles[i], totals_at(i * splits), totals_at(i * splits + split));
-    write_output<T>(call, tiles[i], totals_at(i * splits));
+    write_output(call, tiles[i], totals_at(i * splits));
   }
 }
 
 void attend(const Attention& call) {
-  with_type(call.dtype, [&](auto type) { attend_as<decltype(type)>(call); });
+  with_type(call.page_dtype, [&](auto type) { attend_as<decltype(type)>(call); });
 }

@@ -1,4 +1,4 @@
-#include "calls.h"
+#include "launch.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -17,5 +17,5 @@
 #pragma clang attribute pop
 #endif
 
-const Kernels avx2_kernels{"avx2", rotate, attend, project, normalize};
+const InstructionSet avx2_set{"avx2", std::begin(KERNELS), std::end(KERNELS)};
 #endif

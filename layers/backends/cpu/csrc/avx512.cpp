@@ -1,4 +1,4 @@
-#include "calls.h"
+#include "launch.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -18,5 +18,5 @@
 #pragma clang attribute pop
 #endif
 
-const Kernels avx512_kernels{"avx512", rotate, attend, project, normalize};
+const InstructionSet avx512_set{"avx512", std::begin(KERNELS), std::end(KERNELS)};
 #endif

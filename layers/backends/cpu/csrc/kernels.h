@@ -5,10 +5,36 @@ namespace {
 #include "simd.h"
 #include "threads.h"
 #include "products.h"
+#include "elementwise.h"
 #include "rotary.h"
 #include "norm.h"
 #include "linear.h"
+#include "head_product.h"
+#include "experts.h"
+#include "pages.h"
 #include "softmax.h"
 #include "attention.h"
 // clang-format on
+
+template <class Fields, void (*kernel)(const Fields&)>
+Launch* prepare(Arguments& in) {
+  struct Prepared : Launch {
+    const Fields call;
+    explicit Prepared(Arguments& in) : call{{in}} {}
+    void run() const override { kernel(call); }
+  };
+  return new Prepared(in);
+}
+
+constexpr Kernel KERNELS[] = {
+    {"combine", prepare<Elementwise, combine>},
+    {"rotate", prepare<Rotation, rotate>},
+    {"normalize", prepare<Normalization, normalize>},
+    {"project", prepare<Linear, project_linear>},
+    {"multiply_heads", prepare<HeadProduct, multiply_heads>},
+    {"route", prepare<Routing, route>},
+    {"mix", prepare<Mixture, mix>},
+    {"store", prepare<Store, store_tokens>},
+    {"attend", prepare<Attention, attend>},
+};
 }  // namespace

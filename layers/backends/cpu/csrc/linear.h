@@ -1,4 +1,31 @@
-// Linear layers over weights of any dtype, with the norm before them and the gate or residual after.
+// Linear layers over weights of any dtype. Several can share an input, and two can make a gate.
+
+struct Projection {
+  struct Part {
+    const char *weight, *bias;
+    char* output;
+    Index width;
+  };
+  Rows input;
+  Dtype weight_dtype;
+  std::vector<Part> parts;
+  bool gated;  // silu(part 0) * part 1, written to the output of part 0
+  int threads;
+};
+
+inline std::vector<Projection::Part> read_parts(Arguments& in) {
+  const auto weights = in.addresses("weights"), biases = in.addresses("biases");
+  const auto outputs = in.addresses("outputs");
+  const auto widths = in.integers("widths");
+  std::vector<Projection::Part> parts;
+  for (size_t i = 0; i < weights.size(); i++)
+    parts.push_back({weights[i], biases.at(i), outputs.at(i), widths.at(i)});
+  return parts;
+}
+
+struct Linear : Call {
+  Projection projection{read_rows(in), in.dtype("weight_dtype"), read_parts(in), in.flag("gated"), in.threads()};
+};
 
 constexpr Index FEW_ROWS = 16;    // up to here, transposing the weights costs more than it saves
 constexpr Index ROW_CHUNK = 516;  // rows converted at a time; a multiple of TILE_ROWS
@@ -54,7 +81,6 @@ struct Projector {
         for (Index i = 0; i < count; i += LANES) {
           Vec y = vec(products[0] + r * ROW_STRIDE + i);
           if (call.gated) y = silu(y) * vec(products[1] + r * ROW_STRIDE + i);
-          if (call.residual) y += load<Output>(call.residual + offset, i, count);
           store<Output>(part->output + offset, i, count, y);
         }
       }
@@ -83,7 +109,7 @@ void project_rows(const Projection& call, Index first_row, Index rows) {
     const Floats input{memory + threads * own_size + (shared ? 0 : worker.id * stride), stride, 1};
     const Worker loader = shared ? worker : Worker{0, 1};
     for (Index r = loader.begin(rows); r < loader.end(rows); r++)
-      load_row(call.input, first_row + r, input.at(r));
+      call.input.load(first_row + r, input.at(r));
     loader.wait_for_team();
 
     float* own = memory + worker.id * own_size;
@@ -104,3 +130,5 @@ void project(const Projection& call) {
     }
   });
 }
+
+void project_linear(const Linear& call) { project(call.projection); }

@@ -1,9 +1,12 @@
 // The Python entry points. They take addresses and sizes as plain numbers, so no torch header is needed.
+//
+// Each kernel's entry point only reads its arguments into a launch, and `run` runs launches.
 #include <Python.h>
 
 #include <stdexcept>
+#include <string>
 
-#include "calls.h"
+#include "launch.h"
 
 float* scratch(Index floats) {
   struct alignas(64) Line {
@@ -17,147 +20,101 @@ float* scratch(Index floats) {
 
 namespace {
 
-std::vector<const Kernels*> supported_kernels() {
-  std::vector<const Kernels*> found;
+std::vector<const InstructionSet*> supported_sets() {
+  std::vector<const InstructionSet*> found;
 #ifdef __x86_64__
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    found.push_back(&avx512_kernels);
+    found.push_back(&avx512_set);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_kernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_set);
 #endif
-  found.push_back(&portable_kernels);
+  found.push_back(&portable_set);
   return found;
 }
 
-const Kernels* kernels = supported_kernels().front();
+const InstructionSet* current_set = supported_sets().front();
 
-// Reads positional arguments in order. Braced initializers are evaluated left to right.
-class Arguments {
+class Keywords final : public Arguments {
  public:
-  Arguments(PyObject* const* items, Py_ssize_t count) : next_(items), end_(items + count) {}
+  Keywords(PyObject* const* values, PyObject* names)
+      : values_(values), names_(names), count_(names ? PyTuple_Size(names) : 0) {}
 
-  bool done() const { return next_ == end_; }
-  Index integer() { return PyLong_AsLongLong(take()); }
-  int threads() { return static_cast<int>(integer()); }
-  bool flag() { return integer() != 0; }
-  float real() { return static_cast<float>(PyFloat_AsDouble(take())); }
-  Dtype dtype() { return static_cast<Dtype>(integer()); }
-
-  template <class T = char>
-  T* optional() {
-    PyObject* item = take();
-    if (item == Py_None) return nullptr;
-    T* address = static_cast<T*>(PyLong_AsVoidPtr(item));
-    if (!address) throw std::invalid_argument("a tensor has no memory; its storage was freed");
-    return address;
+  bool all_read() const { return next_ == count_; }
+  Index integer(const char* name) override { return PyLong_AsLongLong(take(name)); }
+  float real(const char* name) override { return static_cast<float>(PyFloat_AsDouble(take(name))); }
+  char* address(const char* name) override { return as_address(take(name)); }
+  std::vector<char*> addresses(const char* name) override { return each<char*>(take(name), as_address); }
+  std::vector<Index> integers(const char* name) override {
+    return each<Index>(take(name), PyLong_AsLongLong);
   }
 
-  template <class T = char>
-  T* address() {
-    if (T* found = optional<T>()) return found;
-    throw std::invalid_argument("expected an address, got None");
-  }
-
-  // An address, then a tuple that starts with the batch, token and head strides in elements.
-  Heads heads(Dtype dtype) {
-    char* data = address();
-    PyObject* strides = take();
+  Heads heads(const char* name, Dtype dtype) override {
+    PyObject* pair = take(name);
+    if (pair == Py_None) return {};
     const auto stride = [&](int axis) -> Index {
-      PyObject* item = PyTuple_GetItem(strides, axis);
-      return item ? PyLong_AsLongLong(item) * size_of(dtype) : 0;
+      return PyLong_AsLongLong(item(item(pair, 1), axis)) * size_of(dtype);
     };
-    return {data, stride(0), stride(1), stride(2)};
+    return {as_address(item(pair, 0)), stride(0), stride(1), stride(2)};
   }
-
-  Rows rows() { return {dtype(), address(), integer(), integer(), dtype(), optional(), real()}; }
 
  private:
-  PyObject* take() {
-    if (done()) throw std::invalid_argument("too few arguments");
-    return *next_++;
+  PyObject* take(const char* name) {
+    if (all_read() || PyUnicode_CompareWithASCIIString(item(names_, next_), name) != 0) {
+      throw std::invalid_argument(std::string("the next argument must be ") + name);
+    }
+    return values_[next_++];
   }
 
-  PyObject *const *next_, *const *end_;
+  static PyObject* item(PyObject* tuple, Py_ssize_t i) {
+    if (PyObject* found = PyTuple_GetItem(tuple, i)) return found;
+    throw std::invalid_argument("expected a longer tuple");
+  }
+
+  static char* as_address(PyObject* number) {
+    if (number == Py_None) return nullptr;
+    if (void* address = PyLong_AsVoidPtr(number)) return static_cast<char*>(address);
+    throw std::invalid_argument("a tensor has no memory; its storage was freed");
+  }
+
+  template <class T, class Convert>
+  static std::vector<T> each(PyObject* list, Convert convert) {
+    if (!PyList_Check(list)) throw std::invalid_argument("expected a list");
+    std::vector<T> values(PyList_Size(list));
+    for (size_t i = 0; i < values.size(); i++) values[i] = convert(PyList_GetItem(list, i));
+    return values;
+  }
+
+  PyObject *const *values_, *names_;
+  Py_ssize_t count_, next_ = 0;
 };
 
-Rotation read_rotation(Arguments& in) {
-  Rotation call{in.dtype(),           {},           in.address(), in.address(),
-                in.optional<Index>(), in.integer(), in.integer(), in.integer(),
-                in.integer(),         in.integer(), in.flag(),    in.threads()};
-  for (Rotation::Operand& operand : call.operands) {
-    if (!in.done()) operand = {in.heads(call.dtype), in.address(), in.integer()};
+template <class Body>
+PyObject* raising_in_python(Body body) {
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+    return nullptr;
   }
-  return call;
 }
 
-Attention read_attention(Arguments& in) {
-  const Dtype dtype = in.dtype();
-  Attention call{dtype,
-                 in.heads(dtype),
-                 in.heads(dtype),
-                 in.heads(dtype),
-                 in.address(),
-                 in.optional<bool>(),
-                 in.optional<float>(),
-                 in.optional<Index>(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.integer(),
-                 in.flag(),
-                 in.real(),
-                 in.real(),
-                 in.threads()};
-  if (!in.done()) {
-    call.kept = in.integer();
-    for (Heads* heads : {&call.kept_query, &call.kept_key, &call.kept_value}) *heads = in.heads(dtype);
-    call.kept_positions = in.address<Index>();
-  }
-  return call;
-}
+constexpr const char* LAUNCH = "ropewalk.launch";
 
-Store read_store(Arguments& in) {
-  Store call{in.dtype(), {}, {}, {}, in.integer(), in.integer(), in.integer(), in.integer(), in.integer()};
-  for (int i = 0; i < 2 && !in.done(); i++) {
-    call.source[i] = in.heads(call.dtype);
-    call.ring[i] = in.heads(call.dtype);
-    call.channels[i] = in.integer();
-  }
-  return call;
-}
+Launch* launch_in(PyObject* capsule) { return static_cast<Launch*>(PyCapsule_GetPointer(capsule, LAUNCH)); }
 
-Projection read_projection(Arguments& in) {
-  Projection call{in.rows(), in.dtype(), {}, in.flag(), in.optional(), in.threads()};
-  call.parts.reserve(3);
-  while (!in.done()) call.parts.push_back({in.address(), in.optional(), in.address(), in.integer()});
-  return call;
-}
-
-Normalization read_normalization(Arguments& in) { return {in.rows(), in.address(), in.threads()}; }
-
-void run(const Rotation& call) { kernels->rotate(call); }
-void run(const Attention& call) { kernels->attend(call); }
-void run(const Projection& call) { kernels->project(call); }
-void run(const Normalization& call) { kernels->normalize(call); }
-
-void run(const Store& call) {
-  for (int i = 0; i < 2 && call.channels[i] > 0; i++) {
-    for (Index b = 0; b < call.batch; b++) {
-      for (Index t = 0; t < call.tokens; t++) {
-        const Index slot = (call.start + t) % call.slots, bytes = call.channels[i] * size_of(call.dtype);
-        for (Index h = 0; h < call.heads; h++)
-          std::memmove(call.ring[i].at(b, slot, h), call.source[i].at(b, t, h), bytes);
-      }
-    }
-  }
+// `number` is the kernel's place in the table of every instruction set.
+PyObject* prepare(PyObject* number, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
+  return raising_in_python([&]() -> PyObject* {
+    Keywords in(values + positional, names);
+    std::unique_ptr<Launch> launch(current_set->begin[PyLong_AsLong(number)].prepare(in));
+    if (PyErr_Occurred()) return nullptr;
+    if (positional || !in.all_read()) throw std::invalid_argument("too many arguments");
+    return PyCapsule_New(launch.release(), LAUNCH, [](PyObject* capsule) { delete launch_in(capsule); });
+  });
 }
 
 struct ReleasedInterpreter {
@@ -165,47 +122,38 @@ struct ReleasedInterpreter {
   ~ReleasedInterpreter() { PyEval_RestoreThread(state); }
 };
 
-template <auto read_call>
-PyObject* entry(PyObject*, PyObject* const* items, Py_ssize_t count) {
-  try {
-    Arguments in(items, count);
-    const auto call = read_call(in);
+PyObject* run(PyObject*, PyObject* const* capsules, Py_ssize_t count) {
+  return raising_in_python([&]() -> PyObject* {
+    std::vector<const Launch*> launches(count);
+    std::transform(capsules, capsules + count, launches.begin(), launch_in);
     if (PyErr_Occurred()) return nullptr;
-    ReleasedInterpreter released;
-    run(call);
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-    return nullptr;
-  }
-  Py_RETURN_NONE;
+    {
+      ReleasedInterpreter released;
+      for (const Launch* launch : launches) launch->run();
+    }
+    Py_RETURN_NONE;
+  });
 }
 
-PyObject* instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(kernels->name); }
+PyObject* instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(current_set->name); }
 
 PyObject* use_instruction_set(PyObject*, PyObject* name) {
-  for (const Kernels* candidate : supported_kernels()) {
+  for (const InstructionSet* candidate : supported_sets()) {
     if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, candidate->name) == 0) {
-      kernels = candidate;
+      current_set = candidate;
       Py_RETURN_TRUE;
     }
   }
   Py_RETURN_FALSE;
 }
 
-template <auto read_call>
-PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry<read_call>)), METH_FASTCALL,
-          nullptr};
+template <class Function>
+PyCFunction as_method(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
 PyMethodDef methods[] = {
-    method<read_rotation>("rotate"),
-    method<read_attention>("attend"),
-    method<read_store>("store"),
-    method<read_projection>("project"),
-    method<read_normalization>("normalize"),
+    {"run", as_method(run), METH_FASTCALL, "Runs the given launches in order."},
     {"instruction_set", instruction_set, METH_NOARGS, "The name of the instruction set in use."},
     {"use_instruction_set", use_instruction_set, METH_O,
      "Switches to a set, for tests; False if the CPU lacks it."},
@@ -214,6 +162,23 @@ PyMethodDef methods[] = {
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", "Inner loops of the CPU backend.", 0, methods};
 
+bool add_kernel(PyObject* module, long place) {
+  const char* name = portable_set.begin[place].name;
+  auto* method = new PyMethodDef{name, as_method(prepare), METH_FASTCALL | METH_KEYWORDS, nullptr};
+  PyObject* number = PyLong_FromLong(place);
+  PyObject* function = number ? PyCFunction_NewEx(method, number, nullptr) : nullptr;
+  const bool added = PyModule_AddObjectRef(module, name, function) == 0;
+  Py_XDECREF(number);
+  Py_XDECREF(function);
+  return added;
+}
+
 }  // namespace
 
-PyMODINIT_FUNC PyInit__kernels() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__kernels() {
+  PyObject* module = PyModule_Create(&definition);
+  for (long place = 0; module && place < portable_set.end - portable_set.begin; place++) {
+    if (!add_kernel(module, place)) Py_CLEAR(module);
+  }
+  return module;
+}

@@ -1,33 +1,45 @@
-// RMS normalization, alone or as the first step of a projection.
+// RMS normalization.
 
-// Row `r` of the input as floats in scratch memory, normalized if the call asks for it.
-inline void load_row(const Rows& input, Index r, float* row) {
-  const Index width = input.width;
-  with_type(input.dtype,
-            [&](auto type) { widen<decltype(type)>(row, input.data + r * width * type.size, width); });
-  if (!input.norm_weight) return;
+// Contiguous rows.
+struct Rows {
+  Dtype dtype;
+  const char* data;
+  Index count, width;
+
+  void load(Index r, float* row) const { widen(dtype, row, data + r * width * size_of(dtype), width); }
+};
+
+inline Rows read_rows(Arguments& in) {
+  return {in.dtype("dtype"), in.address("input"), in.integer("rows"), in.integer("depth")};
+}
+
+struct Normalization : Call {
+  Rows input = read_rows(in);
+  Dtype weight_dtype = in.dtype("weight_dtype");
+  const char* weight = in.address("weight");
+  float epsilon = in.real("epsilon");
+  char* output = in.address("output");
+  int threads = in.threads();
+};
+
+template <class T, class Weight>
+void normalize_row(const Normalization& call, Index r) {
+  const Index width = call.input.width;
+  const char *input = call.input.data + r * width * T::size, *weight = call.weight;
+  char* output = call.output + r * width * T::size;
   Vec squares{};
-  for (Index i = 0; i < width; i += LANES) squares += vec(row + i) * vec(row + i);
-  const float scale = 1.0f / std::sqrt(sum_of(squares) / width + input.epsilon);
-  with_type(input.norm_dtype, [&](auto type) {
-    for (Index i = 0; i < width; i += LANES) {
-      vec(row + i) = vec(row + i) * scale * load<decltype(type)>(input.norm_weight, i, width);
-    }
-  });
+  for (Index i = 0; i < width; i += LANES) squares += load<T>(input, i, width) * load<T>(input, i, width);
+  const float scale = 1.0f / std::sqrt(sum_of(squares) / width + call.epsilon);
+  for (Index i = 0; i < width; i += LANES)
+    store<T>(output, i, width, load<T>(input, i, width) * scale * load<Weight>(weight, i, width));
 }
 
 void normalize(const Normalization& call) {
-  const Index count = call.input.count, width = call.input.width, padded = round_up(width, 16);
-  const int threads = team_size(call.threads, count * width);
-  float* memory = scratch(threads * padded);
-  in_parallel(threads, [&](Worker worker) {
-    float* row = memory + worker.id * padded;
-    for (Index r = worker.begin(count); r < worker.end(count); r++) {
-      load_row(call.input, r, row);
-      with_type(call.input.dtype, [&](auto type) {
-        char* output = call.output + r * width * type.size;
-        for (Index i = 0; i < width; i += LANES) store<decltype(type)>(output, i, width, vec(row + i));
-      });
-    }
+  const Index count = call.input.count;
+  in_parallel(team_size(call.threads, count * call.input.width), [&](Worker worker) {
+    with_types(call.input.dtype, call.weight_dtype, [&](auto type, auto weight_type) {
+      for (Index r = worker.begin(count); r < worker.end(count); r++)
+        normalize_row<decltype(type), decltype(weight_type)>(call, r);
+    });
   });
 }

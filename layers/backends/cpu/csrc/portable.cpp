@@ -1,5 +1,5 @@
 // 128-bit vectors with no intrinsics: NEON on Arm, SSE2 on x86.
-#include "calls.h"
+#include "launch.h"
 
 #define LANES 4
 #ifdef __aarch64__
@@ -9,4 +9,4 @@
 #endif
 #include "kernels.h"
 
-const Kernels portable_kernels{"portable", rotate, attend, project, normalize};
+const InstructionSet portable_set{"portable", std::begin(KERNELS), std::end(KERNELS)};

@@ -15,21 +15,33 @@ struct Floats {
   Floats from(Index r, Index c = 0) const { return {at(r, c), row, column}; }
 };
 
+// Memory streams fastest when it is asked for in order of address, and into the second cache, which
+// can wait for more lines at once than the first.
+INLINE void prefetch(const char* from, Index bytes) {
+  for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
+
 // Rows of adjacent elements of some dtype, `stride` bytes apart.
 struct Stored {
   const char* data;
   Index stride;
 
   const char* at(Index r) const { return data + r * stride; }
+  Stored from(Index r, Index bytes = 0) const { return {at(r) + bytes, stride}; }
+};
+
+// Such rows, each at an address of its own. The list goes on for LISTED_AHEAD rows, to read ahead by.
+constexpr Index LISTED_AHEAD = 96;
+
+struct Listed {
+  const char* const* rows;
+  Index offset = 0;
+
+  const char* at(Index r) const { return rows[r] + offset; }
+  Listed from(Index r, Index bytes = 0) const { return {rows + r, offset + bytes}; }
 };
 
 inline Stored panel_at(const float* data) { return {reinterpret_cast<const char*>(data), PANEL * 4}; }
-
-// Memory streams fastest when it is asked for in order of address, and into the second cache, which
-// can wait for more lines at once than the first.
-INLINE void prefetch(const char* from, Index bytes) {
-  for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
-}
 
 // Calls body(constant) with min(count, most) known at compile time.
 template <int most, class Body>
@@ -40,19 +52,30 @@ INLINE void with_count(Index count, Body body) {
   body(std::integral_constant<int, most>{});
 }
 
-template <class T, int rows, int vectors, bool streaming>
-void multiply_tile(Floats a, Stored b, Floats c, Index depth, bool accumulate, Index lookahead) {
+template <class T, int rows, int vectors, bool streaming, class Right>
+void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate, Index ahead) {
   Vec sums[rows][vectors];
   UNROLL for (int r = 0; r < rows; r++) {
     UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = accumulate ? vec(c.at(r) + v * LANES) : Vec{};
   }
   for (Index k = 0; k < depth; k++) {
-    Vec right[vectors];
-    if (streaming) prefetch(b.at(k) + lookahead, vectors * LANES * T::size);
-    UNROLL for (int v = 0; v < vectors; v++) right[v] = T::load(b.at(k) + v * LANES * T::size);
-    UNROLL for (int r = 0; r < rows; r++) {
-      const Vec left = splat(*a.at(r, k));
-      UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += left * right[v];
+    if (streaming) prefetch(b.at(k + ahead), vectors * LANES * T::size);
+    const auto right_at = [&](int v) { return T::load(b.at(k) + v * LANES * T::size); };
+    // The shorter side stays in registers.
+    if constexpr (rows < vectors) {
+      Vec left[rows];
+      UNROLL for (int r = 0; r < rows; r++) left[r] = splat(*a.at(r, k));
+      UNROLL for (int v = 0; v < vectors; v++) {
+        const Vec right = in_register(right_at(v));
+        UNROLL for (int r = 0; r < rows; r++) sums[r][v] += left[r] * right;
+      }
+    } else {
+      Vec right[vectors];
+      UNROLL for (int v = 0; v < vectors; v++) right[v] = right_at(v);
+      UNROLL for (int r = 0; r < rows; r++) {
+        const Vec left = splat(*a.at(r, k));
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += left * right[v];
+      }
     }
   }
   UNROLL for (int r = 0; r < rows; r++) {
@@ -61,39 +84,62 @@ void multiply_tile(Floats a, Stored b, Floats c, Index depth, bool accumulate, I
 }
 
 // c[rows, vectors * LANES] (+)= a[rows, depth] @ b[depth, vectors * LANES]
-template <class T, int vectors = TILE_VECTORS, bool streaming = false>
-void multiply(Floats a, Stored b, Floats c, Index rows, Index depth, bool accumulate, Index lookahead = 0) {
-  for (Index r = 0; r < rows; r += TILE_ROWS) {
-    with_count<TILE_ROWS>(rows - r, [&](auto count) {
-      multiply_tile<T, count.value, vectors, streaming>(a.from(r), b, c.from(r), depth, accumulate,
-                                                        lookahead);
+template <class T, int vectors = TILE_VECTORS, bool streaming = false, class Right>
+void multiply(Floats a, Right b, Floats c, Index rows, Index depth, bool accumulate, Index ahead = 0) {
+  constexpr int MOST_ROWS = vectors > TILE_VECTORS ? TILE_ROWS / 2 : TILE_ROWS;
+  for (Index r = 0; r < rows; r += MOST_ROWS) {
+    with_count<MOST_ROWS>(rows - r, [&](auto count) {
+      multiply_tile<T, count.value, vectors, streaming>(a.from(r), b, c.from(r), depth, accumulate, ahead);
     });
   }
 }
 
-template <class T, int rows, int columns>
-INLINE void dot_tile(Floats a, Stored b, Floats c, Index depth, Index lookahead) {
-  Vec sums[rows * columns] = {};
+// c[rows, width] += a[rows, depth] @ b[depth, width], for few rows, reading b once as it lies.
+template <class T, class Right>
+void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index width, Index ahead) {
+  Index i = 0;
+  const auto sweep = [&](auto vectors) {
+    for (; i + vectors * LANES <= width; i += vectors * LANES)
+      multiply<T, vectors.value, true>(a, b.from(0, i * T::size), c.from(0, i), rows, depth, true, ahead);
+  };
+  if (rows <= TILE_ROWS / 2) sweep(std::integral_constant<int, 2 * TILE_VECTORS>{});
+  sweep(std::integral_constant<int, TILE_VECTORS>{});
+  sweep(std::integral_constant<int, 1>{});
+  for (Index k = 0; i < width && k < depth; k++) {
+    const Vec tail = load<T>(b.at(k), i, width);
+    for (Index r = 0; r < rows; r++) vec(c.at(r, i)) += tail * *a.at(r, k);
+  }
+}
+
+// `upcoming` is read ahead, at the pace at which `b` is read. It may be null.
+template <class T, int rows, int columns, class Right>
+INLINE void dot_tile(Floats a, Right b, Floats c, Index depth, const char* upcoming) {
+  Vec sums[rows][columns] = {};
+  const char* stored[columns];
+  UNROLL for (int j = 0; j < columns; j++) stored[j] = b.at(j);
   const auto add = [&](Index k, auto fetch) __attribute__((always_inline)) {
     UNROLL for (int j = 0; j < columns; j++) {
-      const Vec right = fetch(b.at(j));
-      UNROLL for (int r = 0; r < rows; r++) sums[r * columns + j] += vec(a.at(r) + k) * right;
+      const Vec right = in_register(fetch(j));
+      UNROLL for (int r = 0; r < rows; r++) sums[r][j] += vec(a.at(r) + k) * right;
     }
   };
   Index k = 0;
   for (; k + LANES <= depth; k += LANES) {
-    prefetch(b.data + k * columns * T::size + lookahead, columns * LANES * T::size);
-    add(k, [&](const char* row) __attribute__((always_inline)) { return T::load(row + k * T::size); });
+    if (upcoming) prefetch(upcoming + k * columns * T::size, columns * LANES * T::size);
+    add(k, [&](int j) __attribute__((always_inline)) { return T::load(stored[j] + k * T::size); });
   }
   if (k < depth) {
     Vec tails[columns];
-    for (int j = 0; j < columns; j++) tails[j] = load<T>(b.at(j), k, depth);
-    int j = 0;
-    add(k, [&](const char*) __attribute__((always_inline)) { return tails[j++]; });
+    for (int j = 0; j < columns; j++) tails[j] = load<T>(stored[j], k, depth);
+    add(k, [&](int j) __attribute__((always_inline)) { return tails[j]; });
   }
-  float totals[round_up(rows * columns, LANES)];
-  sum_each(sums, totals);
-  UNROLL for (int r = 0; r < rows; r++) std::memcpy(c.at(r), totals + r * columns, columns * 4);
+  UNROLL for (int r = 0; r < rows; r++) {
+    if constexpr (columns == 4) {
+      write(c.at(r), sums_of(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+    } else {
+      *c.at(r) = sum_of(sums[r][0]);
+    }
+  }
 }
 
 // One row at a time is the order in which the matrix lies in memory.
@@ -112,15 +158,22 @@ INLINE float dot(const float* a, const char* b, Index depth) {
 
 // c[rows, columns] = a[rows, depth] @ b[columns, depth].T, for few rows, reading b once as it lies.
 // The rows of `a` are padded with zeros to whole vectors.
-template <class T>
-void dot_products(Floats a, Stored b, Floats c, Index rows, Index columns, Index depth) {
+template <class T, class Right>
+void dot_products(Floats a, Right b, Floats c, Index rows, Index columns, Index depth) {
   constexpr int STEP = 4, MOST_ROWS = REGISTERS == 32 ? 4 : 3;
-  const Index lookahead = round_up(ceil_div(LOOKAHEAD_BYTES, depth * T::size), STEP) * b.stride;
+  const Index bytes = depth * T::size;
+  const Index ahead = std::min(LISTED_AHEAD, round_up(ceil_div(LOOKAHEAD_BYTES, bytes), STEP));
   const auto sweep = [&](Index j, auto width) {
+    const char* upcoming = b.at(j + ahead);
+    if (b.at(j + ahead + width - 1) != upcoming + (width - 1) * bytes) {
+      for (Index i = 0; i < width; i++) prefetch(b.at(j + ahead + i), bytes);
+      upcoming = nullptr;
+    }
     for (Index r = 0; r < rows; r += MOST_ROWS) {
       with_count<MOST_ROWS>(rows - r, [&](auto count) {
-        dot_tile<T, count.value, width.value>(a.from(r), {b.at(j), b.stride}, c.from(r, j), depth, lookahead);
+        dot_tile<T, count.value, width.value>(a.from(r), b.from(j), c.from(r, j), depth, upcoming);
       });
+      upcoming = nullptr;
     }
   };
   Index j = 0;

@@ -1,5 +1,23 @@
 // The rotation of queries and keys, in one pass over both.
 
+struct Rotation : Call {
+  struct Operand {
+    Heads input;
+    char* output;  // contiguous, unless it is the input
+    Index heads;
+  };
+  Dtype dtype = in.dtype("dtype");
+  Operand operands[2] = {{in.heads("query", dtype), in.address("query_output"), in.integer("query_heads")},
+                         {in.heads("key", dtype), in.address("key_output"), in.integer("key_heads")}};
+  const char *cos = in.address("cos"), *sin = in.address("sin");  // float32 [rows, rotary_dim]
+  const Index* positions = in.array<Index>("positions");  // each token's row; null if they are in order
+  Index batch = in.integer("batch"), tokens = in.integer("tokens");
+  Index rows_per_batch = in.integer("rows_per_batch");  // 0 if the whole batch shares its rows
+  Index head_size = in.integer("head_size"), rotary_dim = in.integer("rotary_dim");
+  bool interleaved = in.flag("interleaved");
+  int threads = in.threads();
+};
+
 template <class T, bool interleaved>
 INLINE void rotate_head(const char* input, char* output, const char* cos, const char* sin, Index pairs) {
   const Index second = pairs * T::size;

@@ -14,6 +14,14 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
+// Or the compiler would load it again for each use.
+INLINE Vec in_register(Vec x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Mapped weights can sit at any address, so all access goes through memcpy.
 template <class T>
 INLINE T read(const void* from) {
@@ -87,6 +95,11 @@ INLINE void with_type(Dtype dtype, Body body) {
   body(Float16{});
 }
 
+template <class Body>
+INLINE void with_types(Dtype first, Dtype second, Body body) {
+  with_type(first, [&](auto a) { with_type(second, [&](auto b) { body(a, b); }); });
+}
+
 // Elements [at, at + LANES) of an array that ends at `end`; those past the end read as zero.
 template <class T>
 INLINE Vec load(const void* array, Index at, Index end) {
@@ -116,10 +129,29 @@ INLINE void widen(float* to, const char* from, Index count) {
   for (Index i = 0; i < count; i += LANES) vec(to + i) = load<T>(from, i, count);
 }
 
-enum class Pick { evens, odds, zip_low, zip_high };
+inline void widen(Dtype dtype, float* to, const char* from, Index count) {
+  with_type(dtype, [&](auto type) { widen<decltype(type)>(to, from, count); });
+}
+
+inline void convert(Dtype from_dtype, const void* from, Dtype to_dtype, void* to, Index count) {
+  if (from_dtype == to_dtype) return void(std::memmove(to, from, count * size_of(to_dtype)));
+  with_types(from_dtype, to_dtype, [&](auto source, auto target) {
+    for (Index i = 0; i < count; i += LANES)
+      store<decltype(target)>(to, i, count, load<decltype(source)>(from, i, count));
+  });
+}
+
+inline void narrow(Dtype dtype, char* to, const float* from, Index count) {
+  convert(Dtype::float32, from, dtype, to, count);
+}
+
+// The `near` ones stay within groups of four lanes, which is a single cheap instruction.
+enum class Pick { evens, odds, zip_low, zip_high, near_evens, near_odds };
 
 constexpr int source_lane(Pick pick, int lane) {
   if (pick == Pick::evens || pick == Pick::odds) return 2 * lane + (pick == Pick::odds);
+  if (pick == Pick::near_evens || pick == Pick::near_odds)
+    return lane / 4 * 4 + lane % 2 * 2 + lane % 4 / 2 * LANES + (pick == Pick::near_odds);
   return lane / 2 + lane % 2 * LANES + (pick == Pick::zip_high ? LANES / 2 : 0);
 }
 
@@ -148,25 +180,20 @@ INLINE void transpose(Vec (&rows)[LANES]) {
   }
 }
 
-// sums[i] = the sum of the lanes of vectors[i]. Folding in pairs shares the shuffles between them.
-template <int count, int lanes_left = LANES>
-INLINE void sum_each(const Vec (&vectors)[count], float* sums) {
-  if constexpr (lanes_left == 1) {
-    std::memcpy(sums, vectors, sizeof vectors);
-  } else {
-    Vec folded[(count + 1) / 2];
-    UNROLL for (int i = 0; i < count; i += 2) {
-      const Vec a = vectors[i], b = vectors[i + 1 < count ? i + 1 : i];
-      folded[i / 2] = shuffle<Pick::evens>(a, b) + shuffle<Pick::odds>(a, b);
-    }
-    sum_each<(count + 1) / 2, lanes_left / 2>(folded, sums);
-  }
+typedef float Quad __attribute__((vector_size(16)));
+
+// The sum of the lanes of each. Folding in pairs shares the shuffles between them.
+INLINE Quad sums_of(Vec a, Vec b, Vec c, Vec d) {
+  const auto fold = [](Vec x, Vec y) __attribute__((always_inline)) {
+    return shuffle<Pick::near_evens>(x, y) + shuffle<Pick::near_odds>(x, y);
+  };
+  const Vec folded = fold(fold(a, b), fold(c, d));
+  Quad sums{folded[0], folded[1], folded[2], folded[3]};
+  UNROLL for (int i = 4; i < LANES; i += 4) sums += Quad{folded[i], folded[i + 1], folded[i + 2], folded[i + 3]};
+  return sums;
 }
 
-INLINE float sum_of(Vec x) {
-  UNROLL for (int n = 1; n < LANES; n *= 2) x = shuffle<Pick::evens>(x, x) + shuffle<Pick::odds>(x, x);
-  return x[0];
-}
+INLINE float sum_of(Vec x) { return sums_of(x, x, x, x)[0]; }
 
 INLINE float max_of(Vec x) {
   UNROLL for (int n = 1; n < LANES; n *= 2) {
@@ -196,4 +223,5 @@ INLINE Vec tanh(Vec x) {
   return square < 0.09f ? x * series : 1.0f - 2.0f / (exp(x + x) + 1.0f);
 }
 
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }

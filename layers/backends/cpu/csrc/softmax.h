@@ -7,24 +7,47 @@ constexpr Index QUERY_ROWS = 64, KEY_BLOCK = 96;
 constexpr float HIDDEN = -INFINITY;
 constexpr float NO_PEAK = -3.0e38f;  // finite, so that HIDDEN - NO_PEAK is not NaN
 
+struct Attention : Call {
+  Paging paging{{in}};
+  Dtype dtype = in.dtype("dtype"), page_dtype = in.dtype("page_dtype");
+  Heads query = in.heads("query", dtype);
+  Heads key = in.heads("key", page_dtype), value = in.heads("value", page_dtype);
+  char* output = in.address("output");            // contiguous
+  const bool* mask = in.array<bool>("mask");      // [pages, page_size], or null
+  const float* sinks = in.array<float>("sinks");  // [heads], or null
+  Index heads = in.integer("heads"), kv_heads = in.integer("kv_heads");
+  Index head_size = in.integer("head_size"), value_size = in.integer("value_size");
+  // The query at p sees keys p - behind to p + ahead.
+  Index behind = in.integer("behind"), ahead = in.integer("ahead");
+  bool causal = in.flag("causal");
+  float scale = in.real("scale"), softcap = in.real("softcap");  // a cap of 0 is none
+  Index kept = in.integer("kept");
+  Heads kept_query = in.heads("kept_query", dtype);
+  Heads kept_key = in.heads("kept_key", page_dtype), kept_value = in.heads("kept_value", page_dtype);
+  const Index* kept_positions = in.array<Index>("kept_positions");  // [sequences, kept], rising
+  const Index* kept_rows = in.array<Index>("kept_rows");  // each sequence's; null if they are in order
+  int threads = in.threads();
+};
+
 struct Tile {
-  Index sequence, batch, kv_head, group;
-  Index first_row, rows;  // row r is at position (first_row + r) / group
+  Sequence sequence;
+  Index number, kv_head, group;  // the number is the sequence's
+  Index first_row, rows;         // row r is at position (first_row + r) / group
   Index key_begin, key_end;
   bool first_split;
 
-  Index position(Index r) const { return (first_row + r) / group; }
   Index head(Index r) const { return kv_head * group + (first_row + r) % group; }
-  Index query_index(const Attention& call, Index r) const { return position(r) - call.length + call.queries; }
-  const char* row_of(const Attention& call, const Heads& queries, Index r) const {
-    return queries.at(batch, query_index(call, r), head(r));
+  Index token(Index r) const { return (first_row + r) / group + sequence.shift; }
+  const char* row_of(const Heads& queries, Index r) const {
+    return queries.at(sequence.batch, token(r), head(r));
   }
 };
 
-// Real keys at consecutive positions and addresses.
+// Real keys at rising positions.
 struct KeyBlock {
-  Stored key, value;
-  Index position, count;
+  Listed key, value;
+  const Index* positions;
+  Index count;
   bool kept;  // seen only by the rows whose window they are outside of
 };
 
@@ -61,16 +84,16 @@ inline void hide_scores(const Attention& call, Index group, Index first_row, Ind
   const auto first_row_at = [&](Index position) {
     return std::clamp<Index>(position * group - first_row, 0, rows);
   };
-  const Index last = block.position + block.count - 1;
+  const Index first = block.positions[0], last = block.positions[block.count - 1];
   const bool inside =
-      first_row_at(last - call.ahead) == 0 && first_row_at(block.position + call.behind + 1) == rows;
+      first_row_at(last - call.ahead) == 0 && first_row_at(first + call.behind + 1) == rows;
   if (inside && !block.kept) return;
   for (Index j = 0; j < block.count; j++) {
     const auto hide = [&](Index from, Index to) {
       for (Index r = from; r < to; r++) *scores.at(r, j) = HIDDEN;
     };
-    const Index begin = first_row_at(block.position + j - call.ahead);
-    const Index end = first_row_at(block.position + j + call.behind + 1);
+    const Index begin = first_row_at(block.positions[j] - call.ahead);
+    const Index end = first_row_at(block.positions[j] + call.behind + 1);
     if (block.kept) {
       hide(call.causal ? 0 : begin, end);
     } else {
@@ -104,7 +127,7 @@ struct FewRows {
 
   void load_queries(const Heads& source) {
     for (Index r = 0; r < tile.rows; r++)
-      widen<T>(queries.at(r), tile.row_of(call, source, r), call.head_size);
+      widen(call.dtype, queries.at(r), tile.row_of(source, r), call.head_size);
   }
 
   void absorb(const KeyBlock& block) {
@@ -112,7 +135,7 @@ struct FewRows {
     for (Index r = 0; r < tile.rows; r++) scale_scores(call, scores.at(r), block.count);
     hide_scores(call, tile.group, tile.first_row, tile.rows, block, scores);
     for (Index r = 0; r < tile.rows; r++) weigh(r, block.count);
-    add_values(block);
+    add_products<T>(scores, block.value, totals.values, tile.rows, block.count, call.value_size, LISTED_AHEAD);
   }
 
   void weigh(Index r, Index count) {
@@ -129,23 +152,6 @@ struct FewRows {
       totals.peak[r] = peak;
     }
     totals.sum[r] += sum_of(sum);
-  }
-
-  void add_values(const KeyBlock& block) {
-    const Index size = call.value_size, stride = block.value.stride;
-    const auto channels = [&](Index i) { return Stored{block.value.data + i * T::size, stride}; };
-    Index i = 0;
-    for (; i + PANEL <= size; i += PANEL) {
-      multiply<T, TILE_VECTORS, true>(scores, channels(i), totals.values.from(0, i), tile.rows, block.count,
-                                      true, KEY_BLOCK * stride);
-    }
-    for (; i + LANES <= size; i += LANES) {
-      multiply<T, 1>(scores, channels(i), totals.values.from(0, i), tile.rows, block.count, true);
-    }
-    for (Index j = 0; i < size && j < block.count; j++) {
-      const Vec tail = load<T>(block.value.at(j), i, size);
-      for (Index r = 0; r < tile.rows; r++) vec(totals.values.at(r, i)) += tail * *scores.at(r, j);
-    }
   }
 
   void finish() {}
@@ -178,8 +184,10 @@ struct ManyRows {
 
   void load_queries(const Heads& source) {
     for (Index first = 0; first < tile.rows; first += PANEL) {
-      const auto row_at = [&](Index r) { return tile.row_of(call, source, first + r); };
-      pack_transposed<T>(queries + first * key_size, row_at, tile.rows - first, 0, call.head_size);
+      const auto row_at = [&](Index r) { return tile.row_of(source, first + r); };
+      with_type(call.dtype, [&](auto type) {
+        pack_transposed<decltype(type)>(queries + first * key_size, row_at, tile.rows - first, 0, call.head_size);
+      });
     }
   }
 

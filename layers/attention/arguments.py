@@ -1,0 +1,55 @@
+"""Checks of the tensors that an attention layer is called with."""
+
+import torch
+from torch import Tensor
+
+from layers import checks
+from layers.tracing import needs_gradient
+
+
+def of_one_dtype(query: Tensor, **others: Tensor | None) -> list[Tensor]:
+    """The query and the others that are given. Only autocast may mix dtypes, and then its own is used."""
+    checks.float_tensor("query", query)
+    dtype, device, mixed = query.dtype, query.device, False
+    for name, other in others.items():
+        if isinstance(other, Tensor) and other.dtype == dtype and other.device == device:
+            continue
+        checks.float_tensor(name, other)
+        if other.device != device or not torch.is_autocast_enabled(device.type):  # type: ignore[union-attr]
+            raise ValueError(
+                f"{name} must be {dtype} on {device} like the query, got {checks.describe(other)}"
+            )
+        mixed = True
+    tensors: list[Tensor] = [query, *others.values()]  # type: ignore[list-item]
+    return [x.to(torch.get_autocast_dtype(device.type)) for x in tensors] if mixed else tensors
+
+
+def check_query(query: Tensor, kept_query: Tensor | None, heads: int, size: int, keep_first: int) -> None:
+    shape = query.shape
+    if len(shape) not in (3, 4) or shape[-2] != heads or shape[-1] != size:
+        raise ValueError(
+            f"query must have shape [B, S, {heads}, {size}] or [T, {heads}, {size}], got {list(shape)}"
+        )
+    if kept_query is not None and not keep_first:
+        raise ValueError("kept_query needs keep_first above 0, got keep_first=0")
+    if kept_query is not None and kept_query.shape != shape:
+        raise ValueError(
+            f"kept_query must have the query's shape {list(shape)}, got {list(kept_query.shape)}"
+        )
+
+
+def check_keys(query: Tensor, key: Tensor, value: Tensor, kv_heads: int, cached: bool) -> None:
+    q, k, v = query.shape, key.shape, value.shape
+    if len(k) != len(q) or k[-2] != kv_heads or k[-1] != q[-1] or (len(q) == 4 and k[0] != q[0]):
+        wanted = ", ".join(map(str, [*q[:-3], "S", kv_heads, q[-1]]))
+        raise ValueError(f"key must have shape [{wanted}], got {list(k)}")
+    if v != k and (v[:-1] != k[:-1] or v[-1] == 0):
+        raise ValueError(f"value must have the key's shape {list(k)} but for the head size, got {list(v)}")
+    if k[-3] < q[-3] or (cached and k[-3] != q[-3]):
+        wanted = "with a cache there must be one key per query" if cached else "each query needs its key"
+        raise ValueError(f"{wanted}, got {q[-3]} queries and {k[-3]} keys")
+
+
+def check_no_gradient(*inputs: Tensor | None) -> None:
+    if needs_gradient(*inputs):
+        raise ValueError("a cache is for inference, but the inputs need gradients; use torch.no_grad()")

@@ -1,0 +1,44 @@
+"""What every way of running experts shares: sorting tokens to them, and one operator for a graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from layers.backends.calls import Mixture
+
+Kernel = Callable[[Mixture], Tensor]
+
+
+def weighted_sum(
+    tokens: Tensor, weights: Tensor, chosen: Tensor, run: Callable[[int, Tensor], Tensor | None]
+) -> Tensor:
+    """Of `run(expert, its tokens)`, which is None for an expert held elsewhere. Reads `chosen` back."""
+    experts, order = chosen.flatten().sort(stable=True)
+    numbers, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
+    rows, shares = (order // chosen.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
+    output = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, weights.dtype))
+    for number, own_rows, share in zip(numbers, rows, shares, strict=True):
+        result = run(number, tokens.index_select(0, own_rows))
+        if result is not None:
+            output.index_add_(0, own_rows, result * share)
+    return output.to(tokens.dtype)
+
+
+def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
+    """Which experts run depends on the data, so a graph without gradients sees them all as one operator."""
+
+    @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
+    def op(
+        tokens: Tensor, weights: Tensor, chosen: Tensor, numbers: list[int], matrices: list[Tensor]
+    ) -> Tensor:
+        return kernel(Mixture(tokens, weights, chosen, numbers, matrices)).contiguous()
+
+    @op.register_fake
+    def _(tokens: Tensor, *others: object) -> Tensor:
+        return tokens.new_empty(tokens.shape)
+
+    def mix(call: Mixture) -> Tensor:
+        return op(*call) if torch.compiler.is_compiling() else kernel(call)
+
+    return mix

@@ -1,0 +1,43 @@
+"""Routing, and the experts one after another."""
+
+import torch
+from torch import Tensor
+
+from layers.backends.calls import Mixture, Projection, Routing
+from layers.backends.mixture import opaque_in_graphs, weighted_sum
+from layers.backends.reference.linear import project
+
+
+def route(call: Routing) -> tuple[Tensor, Tensor]:
+    logits, bias = call.logits, call.bias
+    scores = logits.softmax(dim=-1) if bias is None else logits.sigmoid()
+    merit = scores if bias is None else scores + bias
+    if call.top_groups < call.groups:
+        grouped = merit.unflatten(-1, (call.groups, -1))
+        # V2 ranks a group by its best expert, V3 by its best two.
+        counted = 1 if bias is None else min(2, grouped.shape[-1])
+        group_merit = grouped.topk(counted).values.sum(dim=-1)
+        best = group_merit.topk(call.top_groups).indices
+        eligible = torch.zeros_like(group_merit, dtype=torch.bool).scatter(-1, best, True)
+        merit = grouped.where(eligible[..., None], -torch.inf).flatten(-2)
+    chosen = merit.topk(call.top_k).indices
+    weights = scores.gather(-1, chosen)
+    if call.normalize:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return weights * call.scale, chosen
+
+
+def _mix(call: Mixture) -> Tensor:
+    held = {number: call.matrices[3 * i : 3 * i + 3] for i, number in enumerate(call.numbers)}
+
+    def run(number: int, x: Tensor) -> Tensor | None:
+        if number not in held:
+            return None
+        gate, up, down = held[number]
+        (inner,) = project(Projection(x, [gate, up], [None, None], gated=True))
+        return project(Projection(inner, [down], [None]))[0]
+
+    return weighted_sum(call.tokens, call.weights, call.chosen, run)
+
+
+mix = opaque_in_graphs("mix_reference", _mix)

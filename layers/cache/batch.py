@@ -1,0 +1,132 @@
+"""One step, as the layers of one kind see it: tensors that say where its tokens go and what they can see."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers import backends
+from layers.backends.calls import Kept, Keys, Paging, Store
+from layers.backends.calls.attention import span_of
+from layers.cache.pages import Kind, Pages
+from layers.cache.table import PageTable
+
+
+@dataclass
+class Batch:
+    """Nothing that it writes before the commit is a slot that the cache's present state needs.
+
+    A chunk that would overwrite such slots of a ring is `staged`: it goes to a copy of the tokens in
+    reach, and its tail reaches the ring through `at_commit`.
+    """
+
+    table: PageTable
+    paging: Paging  # of the R rows in the step, as they are after it
+    staged: bool
+    rows: Tensor | None  # [R], if these are not all rows in order
+    kept_positions: Tensor | None  # [R, K]
+    adds_kept: bool
+    fits: Tensor | None  # in a graph, where the writes may run before the check of max_length
+    stored_mask: Tensor | None = None  # [pages, page_size]
+    mask: Tensor | None = None  # of the keys that `extend` gives: the same, unless the step is staged
+    at_commit: list[Callable[[], object]] = field(default_factory=list)
+
+    def tensors(self) -> list[Tensor]:
+        """All that differs between two decode steps over the same number of rows."""
+        return [
+            x
+            for x in (self.paging.table, self.paging.lengths, self.rows, self.kept_positions)
+            if x is not None
+        ]
+
+    def own_tensors(self) -> None:
+        """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
+        self.paging = Paging(self.paging.table.clone(), self.paging.page_size, self.paging.lengths.clone())
+        self.rows, self.kept_positions = (
+            x if x is None else x.clone() for x in (self.rows, self.kept_positions)
+        )
+
+    def store_mask(self, bits: Pages, real: Tensor) -> None:
+        """Keeps which of the step's tokens are `real`. Those before the first mask all were."""
+        new, fresh = real[:, :, None, None], not bits.stored
+        bits.admit(new, new, self.table)
+        if fresh:
+            bits.stored[0].fill_(True)
+        self.mask = self._write(Keys(*bits.pair(bits.stored), None, self.paging), new, None, "reference").key[
+            ..., 0, 0
+        ]
+        self.stored_mask = bits.stored[0][..., 0, 0]
+
+    def extend(self, pages: Pages, key: Tensor, value: Tensor, backend: str | None) -> Keys:
+        """Stores the step's keys and values, and gives all that its queries can see."""
+        pages.admit(key, value, self.table)
+        kept = None
+        if self.kept_positions is not None:
+            if self.adds_kept:
+                self._keep(pages.kept, (key, value), self.kept_positions)
+            kept = Kept(*pages.pair(pages.kept), self.kept_positions, self.rows)
+        keys = Keys(*pages.pair(pages.stored), self.stored_mask, self.paging, kept)
+        return self._write(keys, key, None if pages.values_in_keys else value, backend)
+
+    def _write(self, keys: Keys, key: Tensor, value: Tensor | None, backend: str | None) -> Keys:
+        if self.staged:
+            self.at_commit.append(partial(backends.run, self._tail(keys, key, value), backend))
+            window, tokens = self.table.window or 1, key.shape[1]
+            keys = keys.last(span_of(self.paging, tokens, window, tokens + window - 1))
+            mask = keys.mask if self.mask is None else self.mask
+            keys = keys._replace(
+                mask=mask, value=keys.key[..., : keys.value.shape[3]] if value is None else keys.value
+            )
+        backends.run(Store(key, value, keys, self.fits), backend)
+        return keys
+
+    def _tail(self, keys: Keys, key: Tensor, value: Tensor | None) -> Store:
+        """Copies as many of each row's last tokens as its ring holds."""
+        paging, ring = self.paging, self.paging.slots
+        if paging.totals is None:
+            tail = [x if x is None else x[:, -ring:].clone() for x in (key, value)]
+        else:
+            counts = paging.read(0)[1]
+            ends, counts = list(accumulate(counts)), [min(count, ring) for count in counts]
+            tokens = [i for end, count in zip(ends, counts, strict=True) for i in range(end - count, end)]
+            tail = [x if x is None else x[:, tokens] for x in (key, value)]
+            totals = paging.totals.new_tensor([0, *accumulate(counts)])
+            paging = Paging(paging.table, paging.page_size, paging.lengths, totals)
+        return Store(tail[0], tail[1], Keys(*keys[:3], paging), self.fits)  # type: ignore[arg-type]
+
+    def _keep(self, kept: tuple[Tensor, ...], new: tuple[Tensor, Tensor], positions: Tensor) -> None:
+        """Copies the step's tokens that are at `positions` into `kept`."""
+        totals, tokens = self.paging.totals, new[0].shape[1]
+        behind_end = self.paging.lengths[:, None] - positions
+        if totals is None:
+            rows = torch.arange(positions.shape[0], device=positions.device)[:, None]
+            found, places = behind_end <= tokens, tokens - behind_end
+        else:
+            rows = totals.new_zeros(())
+            found, places = behind_end <= totals.diff()[:, None], totals[1:, None] - behind_end
+        found = (found & (behind_end > 0))[:, :, None, None]
+        for held, x in zip(kept, new, strict=False):
+            picked = x[rows, places.clamp(0, tokens - 1)].to(held.dtype)
+            if self.rows is None:
+                held.copy_(picked.where(found, held))
+            else:
+                held[self.rows] = picked.where(found, held[self.rows])
+
+
+class LayerCache(NamedTuple):
+    """What one attention layer is given as its `cache` during a step."""
+
+    pages: Pages
+    batch: Batch
+
+    def extend(self, kind: Kind, key: Tensor, value: Tensor, backend: str | None) -> Keys:
+        if kind != self.pages.kind:
+            raise ValueError(
+                "the cache was made for window={} and keep_first={}, ".format(*self.pages.kind)
+                + "but this layer has window={} and keep_first={}".format(*kind)
+            )
+        return self.batch.extend(self.pages, key, value, backend)

@@ -1,0 +1,43 @@
+"""The one length that a cache shows for rows of unequal lengths: that of the same batch with padding.
+
+No padding is stored. Between two marks, the tokens that each row gained count as aligned to the right.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import sub
+
+Lengths = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Columns:
+    marks: tuple[tuple[int, Lengths], ...]  # a column, and each row's length there
+    peak: int = 0  # the greatest length before the latest rewind
+
+    def length(self, lengths: Lengths) -> int:
+        column, marked = self.marks[-1]
+        return column + max(map(sub, lengths, marked))
+
+    def marked(self, lengths: Lengths) -> "Columns":
+        """So that all that comes next stands to the right of all that is here."""
+        if lengths == self.marks[-1][1]:
+            return self
+        return replace(self, marks=(*self.marks, (self.length(lengths), lengths)))
+
+    def rewound(self, lengths: Lengths, column: int) -> tuple["Columns", Lengths]:
+        marks = list(self.marked(lengths).marks)
+        peak = max(self.peak, marks[-1][0])
+        while marks[-1][0] > column:
+            end, at_end = marks.pop()
+            lengths = tuple(max(a, b - (end - column)) for a, b in zip(marks[-1][1], at_end, strict=True))
+        return Columns(tuple(marks), peak)._ending_at(column, lengths), lengths
+
+    def selected(self, lengths: Lengths, rows: Sequence[int]) -> "Columns":
+        marks = tuple((column, tuple(marked[row] for row in rows)) for column, marked in self.marks)
+        return Columns(marks, self.peak)._ending_at(self.length(lengths), tuple(lengths[row] for row in rows))
+
+    def _ending_at(self, column: int, lengths: Lengths) -> "Columns":
+        return (
+            self if self.length(lengths) == column else replace(self, marks=(*self.marks, (column, lengths)))
+        )

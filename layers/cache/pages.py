@@ -1,0 +1,94 @@
+"""The storage of one attention layer. It knows nothing of rows' lengths, so a failed step cannot spoil it."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers import checks
+from layers.cache.table import PageTable
+from layers.tracing import abandon_recording, outside_inference_mode
+
+
+class Kind(NamedTuple):
+    """Layers of one kind put a token in the same place."""
+
+    window: int | None
+    keep_first: int
+
+
+@dataclass(eq=False)
+class Pages:
+    """Keys and values `[pages, page_size, Nkv, D]`, and each row's kept ones, `[B, K, Nkv, D]`.
+
+    Each head's tokens are adjacent from page to page, so that a decode step reads in long runs.
+    """
+
+    kind: Kind
+    dtype: torch.dtype | None = None  # None takes that of the first keys
+    values_in_keys: bool = False  # the values are the leading channels of the keys, and are not stored again
+    value_size: int = 0
+    stored: tuple[Tensor, ...] = ()  # the keys, and the values if they are stored
+    kept: tuple[Tensor, ...] = ()
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.stored + self.kept
+
+    def bytes_per_token(self) -> int:
+        return sum(x[0, 0].numel() * x.element_size() for x in self.stored)
+
+    def blank(self) -> "Pages":
+        return Pages(self.kind, self.dtype, self.values_in_keys)
+
+    def pair(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """The keys and the values, of `stored` or of `kept`."""
+        return tensors[0], tensors[0][..., : self.value_size] if self.values_in_keys else tensors[1]
+
+    def admit(self, key: Tensor, value: Tensor, table: PageTable) -> None:
+        """Checks that these tokens are like the earlier ones, and makes room for all of `table`."""
+        if not self.stored:
+            self._allocate(key, value, table)
+            return
+        held = self.stored[0]
+        pages, _, heads, size = held.shape
+        layout = heads, size, self.value_size, held.dtype, held.device
+        if layout != (key.shape[2], key.shape[3], value.shape[3], self.dtype or key.dtype, key.device):
+            raise ValueError(
+                "the cache holds {} KV heads of {} with values of {}, in {} on {}; ".format(*layout)
+                + f"got key {checks.describe(key)} and values of {value.shape[3]}"
+            )
+        if pages < table.pages:
+            grown = tuple([_new_pages(x, table.pages, table.page_size, x.dtype) for x in self.stored])
+            for new, old in zip(grown, self.stored, strict=True):
+                new[:pages] = old
+            self.stored = grown
+        elif not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()) and held.is_inference():
+            # A graph made them in inference mode. An alias from outside it may be written to.
+            self.kept = tuple(x.new_empty(0).set_(x) for x in self.kept)
+            self.stored = tuple(x.new_empty(0).set_(x) for x in self.stored)
+
+    def selected(self, sources: Tensor, rows: Tensor) -> "Pages":
+        """A copy of the pages `sources`, and of the kept tokens of `rows`."""
+        with outside_inference_mode():
+            stored = [_new_pages(x, len(sources), x.shape[1], x.dtype).copy_(x[sources]) for x in self.stored]
+            return replace(self, stored=tuple(stored), kept=tuple(x[rows] for x in self.kept))
+
+    def _allocate(self, key: Tensor, value: Tensor, table: PageTable) -> None:
+        likes, dtype = (key,) if self.values_in_keys else (key, value), self.dtype or key.dtype
+        self.value_size = value.shape[3]
+        if self.kind.keep_first:
+            shape = table.tensor.shape[0], self.kind.keep_first
+            with outside_inference_mode():
+                self.kept = tuple([x.new_zeros((*shape, *x.shape[2:]), dtype=dtype) for x in likes])
+        self.stored = tuple([_new_pages(x, table.pages, table.page_size, dtype) for x in likes])
+
+
+def _new_pages(like: Tensor, pages: int, page_size: int, dtype: torch.dtype) -> Tensor:
+    abandon_recording()  # or a replay would fill the new storage from the old again
+    heads, size = like.shape[2:]
+    strides = page_size * size, size, pages * page_size * size, 1
+    with outside_inference_mode():
+        tensor = like.new_empty_strided((pages, page_size, heads, size), strides, dtype=dtype)
+        # On a CPU, memory that is never touched costs nothing. A device's kernel may read whole pages.
+        return tensor if like.is_cpu else tensor.zero_()

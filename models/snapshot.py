@@ -1,0 +1,55 @@
+"""All that a recorded step took for granted about a model and a cache, and a quick check that it holds."""
+
+import sys
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter, is_
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from layers.cache.pages import Pages
+from layers.rotary.angles import Angles
+
+_DTYPE, _REQUIRES_GRAD = attrgetter("dtype"), attrgetter("requires_grad")
+
+
+def _settings() -> tuple[object, ...]:
+    # Registering any kind of hook anywhere takes the next id.
+    return RemovableHandle.next_id, torch.get_num_threads(), torch.is_autocast_enabled("cpu")
+
+
+class Snapshot:
+    """The check runs no Python per module, and compares identities, never values."""
+
+    def __init__(self, modules: list[nn.Module], pages: Sequence[Pages]) -> None:
+        self._modules, self._types = modules, list(map(type, modules))
+        classes = {base for kind in {*self._types, Angles} for base in kind.__mro__[:-1]}
+        files = {sys.modules[kind.__module__] for kind in classes}
+        namespaces = [
+            *map(vars, chain(modules, pages, classes, files)),
+            *(own for m in modules for own in (m._modules, m._parameters, m._buffers) if own),
+        ]
+        self._live = [namespace.values() for namespace in namespaces]
+        self._sizes, self._members = list(map(len, self._live)), list(chain.from_iterable(self._live))
+
+        self._tensors = [x for x in self._members if isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided]
+        self._tensors += [x for own in pages for x in own.tensors()]
+        self._aliases = [x.detach() for x in self._tensors]  # they also keep each address from other use
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._dtypes = list(map(_DTYPE, self._tensors))
+        self._settings = _settings()
+
+    def holds(self) -> bool:
+        tensors = self._tensors
+        return (
+            _settings() == self._settings
+            and list(map(len, self._live)) == self._sizes
+            and all(map(is_, chain.from_iterable(self._live), self._members))
+            and list(map(type, self._modules)) == self._types
+            and list(map(Tensor.data_ptr, tensors)) == self._addresses
+            and list(map(_DTYPE, tensors)) == self._dtypes
+            and all(map(Tensor.is_set_to, tensors, self._aliases))  # the same shape and strides
+            and not (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)))
+        )
