@@ -34,7 +34,9 @@ class Snapshot:
         self._live = [namespace.values() for namespace in namespaces]
         self._sizes, self._members = list(map(len, self._live)), list(chain.from_iterable(self._live))
 
-        self._tensors = [x for x in self._members if isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided]
+        self._tensors = [
+            x for x in self._members if isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided
+        ]
         self._tensors += [x for own in pages for x in own.tensors()]
         self._aliases = [x.detach() for x in self._tensors]  # they also keep each address from other use
         self._addresses = list(map(Tensor.data_ptr, self._tensors))

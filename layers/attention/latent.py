@@ -77,7 +77,10 @@ class LatentAttention(nn.Module):
     def new_cache(
         self, *, rollback: int = 0, max_length: int | None = None, dtype: torch.dtype | None = None
     ) -> KVCache:
-        return KVCache(*kind_of(self.absorbed), rollback, max_length, values_in_keys=True, dtype=dtype)
+        layer = self.absorbed
+        return KVCache(
+            *kind_of(layer), rollback, max_length, values_in_keys=True, dtype=dtype, backend=layer.backend
+        )
 
     def forward(
         self,

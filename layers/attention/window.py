@@ -88,7 +88,7 @@ class SlidingWindowAttention(nn.Module):
         defaults to that of the first keys.
         """
         _check_cached_call(self)
-        return KVCache(*kind_of(self), rollback, max_length, dtype=dtype)
+        return KVCache(*kind_of(self), rollback, max_length, dtype=dtype, backend=self.backend)
 
     def forward(
         self,

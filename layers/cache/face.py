@@ -60,10 +60,11 @@ class KVCache(Cache):
         max_length: int | None,
         values_in_keys: bool = False,
         dtype: torch.dtype | None = None,
+        backend: str | None = None,
     ) -> None:
         checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
         super().__init__(
-            Ledger([Pages(Kind(window, keep_first), dtype, values_in_keys)], rollback, max_length)
+            Ledger([Pages(Kind(window, keep_first), dtype, values_in_keys, backend)], rollback, max_length)
         )
 
     def __repr__(self) -> str:

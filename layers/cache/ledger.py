@@ -15,6 +15,7 @@ from torch import Tensor
 from layers import checks
 from layers.backends.calls import Paging
 from layers.backends.calls.attention import packed_positions
+from layers.backends.page_format import page_format
 from layers.cache.batch import Batch, LayerCache
 from layers.cache.columns import Columns
 from layers.cache.pages import Kind, Pages
@@ -221,11 +222,13 @@ class Ledger:
         )
 
     def _empty(self, rows: int, device: torch.device) -> State:
-        kinds = self._kinds
+        kinds, size = self._kinds, page_format(self.layers[0].backend, device).size
         return State(
             Sequences.empty(rows, max([kind.keep_first for kind in kinds]), device),
             Columns(((0, (0,) * rows),)),
-            tuple([PageTable.empty(k.window, self.rollback, self.max_length, rows, device) for k in kinds]),
+            tuple(
+                [PageTable.empty(k.window, self.rollback, self.max_length, size, rows, device) for k in kinds]
+            ),
             tuple([Pages(Kind(kind.window, 0), values_in_keys=True) for kind in kinds]),
             tuple([pages.blank() for pages in self.layers]),
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
+from layers.backends.page_format import page_format
 from layers.cache.table import PageTable
 from layers.tracing import abandon_recording, outside_inference_mode
 
@@ -20,14 +21,12 @@ class Kind(NamedTuple):
 
 @dataclass(eq=False)
 class Pages:
-    """Keys and values `[pages, page_size, Nkv, D]`, and each row's kept ones, `[B, K, Nkv, D]`.
-
-    Each head's tokens are adjacent from page to page, so that a decode step reads in long runs.
-    """
+    """Keys and values `[pages, page_size, Nkv, D]`, and each row's kept ones, `[B, K, Nkv, D]`."""
 
     kind: Kind
     dtype: torch.dtype | None = None  # None takes that of the first keys
     values_in_keys: bool = False  # the values are the leading channels of the keys, and are not stored again
+    backend: str | None = None
     value_size: int = 0
     stored: tuple[Tensor, ...] = ()  # the keys, and the values if they are stored
     kept: tuple[Tensor, ...] = ()
@@ -39,7 +38,7 @@ class Pages:
         return sum(x[0, 0].numel() * x.element_size() for x in self.stored)
 
     def blank(self) -> "Pages":
-        return Pages(self.kind, self.dtype, self.values_in_keys)
+        return Pages(self.kind, self.dtype, self.values_in_keys, self.backend)
 
     def pair(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The keys and the values, of `stored` or of `kept`."""
@@ -59,7 +58,7 @@ class Pages:
                 + f"got key {checks.describe(key)} and values of {value.shape[3]}"
             )
         if pages < table.pages:
-            grown = tuple([_new_pages(x, table.pages, table.page_size, x.dtype) for x in self.stored])
+            grown = tuple([self._new_pages(x, table.pages, table.page_size, x.dtype) for x in self.stored])
             for new, old in zip(grown, self.stored, strict=True):
                 new[:pages] = old
             self.stored = grown
@@ -71,7 +70,9 @@ class Pages:
     def selected(self, sources: Tensor, rows: Tensor) -> "Pages":
         """A copy of the pages `sources`, and of the kept tokens of `rows`."""
         with outside_inference_mode():
-            stored = [_new_pages(x, len(sources), x.shape[1], x.dtype).copy_(x[sources]) for x in self.stored]
+            stored = [
+                self._new_pages(x, len(sources), x.shape[1], x.dtype).copy_(x[sources]) for x in self.stored
+            ]
             return replace(self, stored=tuple(stored), kept=tuple(x[rows] for x in self.kept))
 
     def _allocate(self, key: Tensor, value: Tensor, table: PageTable) -> None:
@@ -81,14 +82,14 @@ class Pages:
             shape = table.tensor.shape[0], self.kind.keep_first
             with outside_inference_mode():
                 self.kept = tuple([x.new_zeros((*shape, *x.shape[2:]), dtype=dtype) for x in likes])
-        self.stored = tuple([_new_pages(x, table.pages, table.page_size, dtype) for x in likes])
+        self.stored = tuple([self._new_pages(x, table.pages, table.page_size, dtype) for x in likes])
 
-
-def _new_pages(like: Tensor, pages: int, page_size: int, dtype: torch.dtype) -> Tensor:
-    abandon_recording()  # or a replay would fill the new storage from the old again
-    heads, size = like.shape[2:]
-    strides = page_size * size, size, pages * page_size * size, 1
-    with outside_inference_mode():
-        tensor = like.new_empty_strided((pages, page_size, heads, size), strides, dtype=dtype)
-        # On a CPU, memory that is never touched costs nothing. A device's kernel may read whole pages.
-        return tensor if like.is_cpu else tensor.zero_()
+    def _new_pages(self, like: Tensor, pages: int, page_size: int, dtype: torch.dtype) -> Tensor:
+        abandon_recording()  # or a replay would fill the new storage from the old again
+        shape, strides, stride = (pages, page_size, *like.shape[2:]), [1] * 4, like.shape[3]
+        for axis in reversed(page_format(self.backend, like.device).order):
+            strides[axis], stride = stride, stride * shape[axis]
+        with outside_inference_mode():
+            tensor = like.new_empty_strided(shape, strides, dtype=dtype)
+            # Memory that a CPU never touches costs nothing. Another backend's kernel may read whole pages.
+            return tensor if like.is_cpu and self.backend in (None, "cpu", "reference") else tensor.zero_()

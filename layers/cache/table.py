@@ -7,7 +7,6 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
-PAGE_SIZE = 16
 _FIRST_SLOTS = 256  # without a window
 _FIRST_WINDOW_SLOTS = 8192  # a larger window is grown into, since it may never fill
 
@@ -27,10 +26,15 @@ class PageTable:
 
     @staticmethod
     def empty(
-        window: int | None, rollback: int, max_length: int | None, rows: int, device: torch.device
+        window: int | None,
+        rollback: int,
+        max_length: int | None,
+        page_size: int,
+        rows: int,
+        device: torch.device,
     ) -> "PageTable":
         tensor = torch.zeros(rows, 1, dtype=torch.int32, device=device)
-        table = PageTable(window, rollback, max_length, PAGE_SIZE, tensor, ((),) * rows)
+        table = PageTable(window, rollback, max_length, page_size, tensor, ((),) * rows)
         return table if max_length is None else table._grown([table.most_pages or 0] * rows)
 
     @property

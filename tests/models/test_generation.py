@@ -128,6 +128,7 @@ def test_a_paused_stream_leaves_gradients_on(saved):
         ({"repetition_penalty": 0}, "repetition_penalty .* got 0"),
         ({"seed": "x"}, "seed .* got 'x'"),
         ({"stop_token_ids": 3}, "got 3"),
+        ({"batch_size": 0}, "batch_size .* got 0"),
         ({"compile": True}, "max_length"),
     ],
 )

@@ -46,6 +46,12 @@ def compare_with_one_rank(mesh, folders, uneven, wide):
             1 if "deepseek" in family else 0.5, abs=0.01
         )
 
+        answers = [
+            models.generate(m, [[3], [4, 5]], max_new_tokens=7, cache=c)
+            for m, c in zip((whole, part), caches, strict=True)
+        ]
+        assert answers[0] == answers[1] and caches[1].replayer.replays > 0
+
         torch.manual_seed(dist.get_rank())
         sampled = [None] * mesh.size()
         dist.all_gather_object(sampled, models.generate(part, [[3, 4]], max_new_tokens=6, temperature=2.0))

@@ -1,20 +1,23 @@
 """Replayed decode steps give the numbers of ordinary ones, and notice every change to the model."""
 
 import copy
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 import models
-from tests.checkpoints import assert_same_logits, padded_batch
+from layers.linear import GatedMLP, Linear
+from layers.norm import RMSNorm
+from tests.checkpoints import assert_same_logits, padded_batch, small_model
 
 
 def decode(model, ids, cache):
     return torch.cat([model(token, cache=cache) for token in ids.split(1, dim=1)], dim=1)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v3"])
 @pytest.mark.parametrize("options", [{}, {"window": 9, "keep_first": 6}])
 @pytest.mark.parametrize("padded", [False, True])
 def test_through_growth_and_wrapping(saved, family, options, padded):
@@ -65,6 +68,11 @@ CHANGES = {
     ),
     "new data": lambda mlp, norm: setattr(mlp.up_proj.weight, "data", torch.randn(72, 48)),
     "written in place": lambda mlp, norm: mlp.up_proj.weight.mul_(2),
+    "transposed": lambda mlp, norm: setattr(
+        mlp.up_proj.weight, "data", mlp.up_proj.weight.data.view(48, 72).T
+    ),
+    "moved and written": lambda mlp, norm: mlp.share_memory().up_proj.weight.mul_(2),
+    "swapped tensors": lambda mlp, norm: torch.utils.swap_tensors(mlp.up_proj.weight, mlp.gate_proj.weight),
     "cast": lambda mlp, norm: mlp.bfloat16(),
     "no bias": lambda mlp, norm: setattr(mlp.up_proj, "bias", None),
     "setting": lambda mlp, norm: setattr(norm, "eps", 9.0),
@@ -83,3 +91,79 @@ def test_a_change_takes_effect_at_once(replaying, change):
     after = model(ids)
     assert (after - before).abs().max() > 1e-3
     assert_same_logits(decode(model, ids[:, 10:], cache), after[:, 10:])
+
+
+def doubled(forward):
+    return lambda self, x: 2 * forward(self, x)
+
+
+@pytest.mark.parametrize("kind", [GatedMLP, Linear, RMSNorm])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_forward_patched_on_the_class_takes_effect(saved, monkeypatch, family, kind):
+    model, ids = models.load(saved(family)[1]), padded_batch(20)[0]
+    cache = model.new_cache()
+    decode(model, ids[:, :10], cache)
+    twin = cache.clone()
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "forward", doubled(kind.forward))
+        patched = decode(model, ids[:, 10:], cache)
+    assert cache.replayer.replays == 7
+    for module in model.modules():
+        if type(module) is kind:
+            module.register_forward_hook(double)
+    assert_same_logits(patched, decode(model, ids[:, 10:], twin))
+
+
+def test_a_change_to_a_router_or_an_idle_expert_takes_effect(saved):
+    model, ids = models.load(saved("deepseek_v3")[1]), padded_batch(20)[0]
+    cache, layer = model.new_cache(), model.model.layers[-1].mlp
+    layer.gate.e_score_correction_bias[5] = -9
+    decode(model, ids[:, :10], cache)
+    layer.gate.e_score_correction_bias = layer.gate.e_score_correction_bias.abs()
+    layer.experts["5"].down_proj.weight.data = torch.randn(48, 20)
+    assert_same_logits(decode(model, ids[:, 10:], cache), model(ids)[:, 10:])
+    assert cache.replayer.replays == 7 + 7
+
+
+def test_gradients_turned_on_between_steps_are_noticed(replaying):
+    model, cache, ids = replaying
+    decode(model, ids[:, 10:15], cache)
+    model.model.layers.requires_grad_()
+    with pytest.raises(ValueError, match="for inference"):
+        model(ids[:, :1], cache=cache)
+
+
+@pytest.mark.parametrize("max_length", [None, 64])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2_moe", "deepseek_v3"])
+def test_replay_goes_on_after_a_row_has_stopped(saved, family, max_length):
+    model, prompts = models.load(saved(family)[1]), [[5, 9], [7, 3, 8, 21, 4], [60]]
+    free = [models.generate(model, [prompt], max_new_tokens=30)[0] for prompt in prompts]
+    stop = next(token for token in free[1] if token not in free[0])
+    cache = model.new_cache(max_length=max_length)
+    answers = models.generate(model, prompts, max_new_tokens=30, stop_token_ids=[stop], cache=cache)
+    assert answers == [row[: row.index(stop) + 1] if stop in row else row for row in free]
+    assert cache.replayer.replays >= 29 - 3 * 3
+
+
+def test_masked_steps_are_replayed(saved):
+    model, (ids, mask, _) = models.load(saved("qwen2")[1]), padded_batch(20, 20)
+    mask[1, 9::2], cache = 0, model.new_cache()
+    steps = [model(ids[:, i, None], attention_mask=mask[:, i, None], cache=cache) for i in range(20)]
+    assert_same_logits(torch.cat(steps, dim=1), model(ids, attention_mask=mask))
+    assert cache.replayer.replays == 17
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2_moe", "deepseek_v2"])
+def test_a_layer_adds_no_python_to_a_replayed_step(tmp_path, family):
+    def calls(layers):
+        small_model(family, num_hidden_layers=layers).save_pretrained(tmp_path / str(layers))
+        model, events = models.load(tmp_path / str(layers), dtype=torch.bfloat16), []
+        steps = models.stream(model, [[5, 9], [7, 3, 8, 21]], max_new_tokens=9)
+        for _ in range(12):
+            next(steps)
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        next(steps)
+        sys.setprofile(None)
+        return events.count("call") + events.count("c_call")
+
+    assert calls(6) == calls(3)

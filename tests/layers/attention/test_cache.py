@@ -259,3 +259,24 @@ def test_a_cache_made_by_a_graph_in_inference_mode(graphs):
     cache.rewind(2)
     cache.select([0])
     assert_matches(layer(*(x[:, 6:] for x in tensors), cache=cache), expected(layer, *tensors)[:, 6:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_dtype_of_its_own(backend, dtype):
+    layer, (query, key, value) = layer_of(6, backend, 8, keep_first=2), qkv(45, 8)
+    cache, wide = layer.new_cache(dtype=dtype), layer.new_cache()
+    output = feed(layer, cache, (query, key, value), [30, 1, 3, 1, 10])
+    feed(layer, wide, (query, key, value), [45])
+    assert (output.dtype, cache.nbytes) == (torch.float32, wide.nbytes // 2)
+    assert_matches(output, expected(layer, query, key.to(dtype), value.to(dtype)))
+    with pytest.raises(ValueError, match=r"got torch\.int8"):
+        layer.new_cache(dtype=torch.int8)
+
+
+def test_the_reference_widens_a_16_bit_cache_a_piece_at_a_time():
+    layer = layer_of(None, "reference", 128)
+    cache, step = layer.new_cache(max_length=4096), qkv(1, 128, torch.bfloat16)
+    layer_of(None, "cpu", 128)(*qkv(4000, 128, torch.bfloat16), cache=cache)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        layer(*step, cache=cache)
+    assert 0 < sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) < cache.nbytes / 3

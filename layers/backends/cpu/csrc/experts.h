@@ -1,8 +1,8 @@
 // The choice of experts for each token, and the weighted sum of what they give.
 
 struct Routing : Call {
-  const char* logits = in.address("logits");  // float32 [tokens, experts]
-  const char* bias = in.address("bias");      // float32 [experts]; makes the scores sigmoids. May be null
+  const char* logits = in.address("logits");    // float32 [tokens, experts]
+  const char* bias = in.address("bias");        // float32 [experts]; makes the scores sigmoids. May be null
   float* weights = in.array<float>("weights");  // [tokens, top_k], and likewise:
   Index* chosen = in.array<Index>("chosen");
   Index tokens = in.integer("tokens"), experts = in.integer("experts"), top_k = in.integer("top_k");

@@ -12,6 +12,7 @@ namespace {
 #include "head_product.h"
 #include "experts.h"
 #include "pages.h"
+#include "attention_call.h"
 #include "softmax.h"
 #include "attention.h"
 // clang-format on

@@ -24,7 +24,8 @@ inline std::vector<Projection::Part> read_parts(Arguments& in) {
 }
 
 struct Linear : Call {
-  Projection projection{read_rows(in), in.dtype("weight_dtype"), read_parts(in), in.flag("gated"), in.threads()};
+  Projection projection{read_rows(in), in.dtype("weight_dtype"), read_parts(in), in.flag("gated"),
+                        in.threads()};
 };
 
 constexpr Index FEW_ROWS = 16;    // up to here, transposing the weights costs more than it saves
@@ -108,8 +109,7 @@ void project_rows(const Projection& call, Index first_row, Index rows) {
   in_parallel(threads, [&](Worker worker) {
     const Floats input{memory + threads * own_size + (shared ? 0 : worker.id * stride), stride, 1};
     const Worker loader = shared ? worker : Worker{0, 1};
-    for (Index r = loader.begin(rows); r < loader.end(rows); r++)
-      call.input.load(first_row + r, input.at(r));
+    for (Index r = loader.begin(rows); r < loader.end(rows); r++) call.input.load(first_row + r, input.at(r));
     loader.wait_for_team();
 
     float* own = memory + worker.id * own_size;

@@ -49,8 +49,8 @@ void store_tokens(const Store& call) {
       const auto write = [&](const Heads& source, const Heads& pages, Index channels) {
         for (Index h = 0; h < call.heads; h++) {
           char* target = pages.at(place.first, place.second, h);
-          convert(call.dtype, source.at(sequence.batch, position + sequence.shift, h), call.page_dtype, target,
-                  channels);
+          convert(call.dtype, source.at(sequence.batch, position + sequence.shift, h), call.page_dtype,
+                  target, channels);
           if (!real) std::memset(target, 0, channels * size_of(call.page_dtype));
         }
       };

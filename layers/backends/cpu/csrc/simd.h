@@ -189,7 +189,8 @@ INLINE Quad sums_of(Vec a, Vec b, Vec c, Vec d) {
   };
   const Vec folded = fold(fold(a, b), fold(c, d));
   Quad sums{folded[0], folded[1], folded[2], folded[3]};
-  UNROLL for (int i = 4; i < LANES; i += 4) sums += Quad{folded[i], folded[i + 1], folded[i + 2], folded[i + 3]};
+  UNROLL for (int i = 4; i < LANES; i += 4) sums +=
+      Quad{folded[i], folded[i + 1], folded[i + 2], folded[i + 3]};
   return sums;
 }
 

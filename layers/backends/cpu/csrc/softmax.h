@@ -7,28 +7,6 @@ constexpr Index QUERY_ROWS = 64, KEY_BLOCK = 96;
 constexpr float HIDDEN = -INFINITY;
 constexpr float NO_PEAK = -3.0e38f;  // finite, so that HIDDEN - NO_PEAK is not NaN
 
-struct Attention : Call {
-  Paging paging{{in}};
-  Dtype dtype = in.dtype("dtype"), page_dtype = in.dtype("page_dtype");
-  Heads query = in.heads("query", dtype);
-  Heads key = in.heads("key", page_dtype), value = in.heads("value", page_dtype);
-  char* output = in.address("output");            // contiguous
-  const bool* mask = in.array<bool>("mask");      // [pages, page_size], or null
-  const float* sinks = in.array<float>("sinks");  // [heads], or null
-  Index heads = in.integer("heads"), kv_heads = in.integer("kv_heads");
-  Index head_size = in.integer("head_size"), value_size = in.integer("value_size");
-  // The query at p sees keys p - behind to p + ahead.
-  Index behind = in.integer("behind"), ahead = in.integer("ahead");
-  bool causal = in.flag("causal");
-  float scale = in.real("scale"), softcap = in.real("softcap");  // a cap of 0 is none
-  Index kept = in.integer("kept");
-  Heads kept_query = in.heads("kept_query", dtype);
-  Heads kept_key = in.heads("kept_key", page_dtype), kept_value = in.heads("kept_value", page_dtype);
-  const Index* kept_positions = in.array<Index>("kept_positions");  // [sequences, kept], rising
-  const Index* kept_rows = in.array<Index>("kept_rows");  // each sequence's; null if they are in order
-  int threads = in.threads();
-};
-
 struct Tile {
   Sequence sequence;
   Index number, kv_head, group;  // the number is the sequence's
@@ -85,8 +63,7 @@ inline void hide_scores(const Attention& call, Index group, Index first_row, Ind
     return std::clamp<Index>(position * group - first_row, 0, rows);
   };
   const Index first = block.positions[0], last = block.positions[block.count - 1];
-  const bool inside =
-      first_row_at(last - call.ahead) == 0 && first_row_at(first + call.behind + 1) == rows;
+  const bool inside = first_row_at(last - call.ahead) == 0 && first_row_at(first + call.behind + 1) == rows;
   if (inside && !block.kept) return;
   for (Index j = 0; j < block.count; j++) {
     const auto hide = [&](Index from, Index to) {
@@ -135,7 +112,8 @@ struct FewRows {
     for (Index r = 0; r < tile.rows; r++) scale_scores(call, scores.at(r), block.count);
     hide_scores(call, tile.group, tile.first_row, tile.rows, block, scores);
     for (Index r = 0; r < tile.rows; r++) weigh(r, block.count);
-    add_products<T>(scores, block.value, totals.values, tile.rows, block.count, call.value_size, LISTED_AHEAD);
+    add_products<T>(scores, block.value, totals.values, tile.rows, block.count, call.value_size,
+                    LISTED_AHEAD);
   }
 
   void weigh(Index r, Index count) {
@@ -186,7 +164,8 @@ struct ManyRows {
     for (Index first = 0; first < tile.rows; first += PANEL) {
       const auto row_at = [&](Index r) { return tile.row_of(source, first + r); };
       with_type(call.dtype, [&](auto type) {
-        pack_transposed<decltype(type)>(queries + first * key_size, row_at, tile.rows - first, 0, call.head_size);
+        pack_transposed<decltype(type)>(queries + first * key_size, row_at, tile.rows - first, 0,
+                                        call.head_size);
       });
     }
   }

@@ -1,0 +1,19 @@
+"""How each backend wants the pages of our own caches."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class PageFormat(NamedTuple):
+    size: int  # tokens
+    order: tuple[int, int, int]  # in memory, outermost first, of the axes page (0), slot (1) and head (2)
+
+
+# Each head's tokens are adjacent from page to page, so that a decode step reads in long runs.
+_LONG_RUNS = PageFormat(16, (2, 0, 1))
+_FORMATS: dict[str, PageFormat] = {}
+
+
+def page_format(backend: str | None, device: torch.device) -> PageFormat:
+    return _FORMATS.get(backend or device.type, _LONG_RUNS)

@@ -1,0 +1,103 @@
+"""Rows of their own lengths in `stream`: each equals its solo run, and none pays for another."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import models
+from models import scheduler
+from tests.checkpoints import VOCAB, assert_same_logits
+
+PROMPTS = st.lists(st.integers(2, VOCAB - 1), min_size=1, max_size=40)
+MODELS = [("qwen2", {}), ("qwen3_moe", {"keep_first": 2}), ("deepseek_v3", {"window": 7, "keep_first": 3})]
+
+
+def solo(model, text, count, stops):
+    """With no cache at all."""
+    new = []
+    while len(new) < count and not stops & set(new):
+        new.append(int(model(torch.tensor([text + new]))[0, -1].argmax()))
+    return new
+
+
+@pytest.mark.parametrize(("family", "options"), MODELS)
+@settings(max_examples=10)
+@given(
+    turns=st.lists(st.tuples(PROMPTS, PROMPTS), min_size=1, max_size=4),
+    batch_size=st.sampled_from([None, 1, 2]), chunk=st.sampled_from([9, 512]),
+)  # fmt: skip
+def test_each_row_equals_its_solo_run(saved, monkeypatch, family, options, turns, batch_size, chunk):
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", chunk)
+    model, stops = models.load(saved(family)[1], **options), set(range(0, VOCAB, 5))
+    call = {"max_new_tokens": 6, "stop_token_ids": stops, "batch_size": batch_size}
+    firsts, seconds = map(list, zip(*turns, strict=True))
+    answers, cache = [solo(model, prompt, 6, stops) for prompt in firsts], model.new_cache()
+    assert models.generate(model, firsts, **call) == answers
+    assert models.generate(model, firsts, cache=cache, **call) == answers
+    rows = list(zip(firsts, answers, seconds, strict=True))
+    continued = models.generate(
+        model, [answer[-1:] + second for _, answer, second in rows], cache=cache, **call
+    )
+    assert continued == [solo(model, first + answer + second, 6, stops) for first, answer, second in rows]
+
+
+def test_no_token_is_padding_and_the_next_prompt_takes_a_finished_row(saved):
+    model, fed = models.load(saved("llama")[1]), []
+    prompts, stops = [list(range(2, 2 + n)) for n in (60, 2, 9, 4, 30)], range(0, VOCAB, 7)
+    model.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel()))
+    steps = list(models.stream(model, prompts, max_new_tokens=12, stop_token_ids=stops, batch_size=2))
+    assert sum(fed) == sum(map(len, prompts)) + len(steps) - len(prompts)
+    running, counts = set(), []
+    for step in steps:
+        running.add(step.row)
+        counts.append(len(running))
+        running -= {step.row} if step.finish_reason else set()
+    assert max(counts) == 2 and len({step.finish_reason for step in steps}) == 3
+    assert len(fed) <= (len(steps) + 12) // 2
+
+
+def test_memory_is_that_of_the_running_rows(saved, monkeypatch):
+    model = models.load(saved("llama")[1])
+    cache = model.new_cache()
+    monkeypatch.setattr(model, "new_cache", lambda **options: cache)
+    sizes = [cache.nbytes for _ in models.stream(model, [[5] * 30] * 40, max_new_tokens=2, batch_size=2)]
+    assert max(sizes) == sizes[0] == 2 * 32 * 3 * 2 * 2 * 12 * 4
+
+
+def test_length_and_rewind_count_rows_as_if_they_were_padded(saved):
+    model, prompts = models.load(saved("qwen2")[1]), [[5, 9], [7, 3, 8, 21, 4, 60, 2]]
+    free, cache = models.generate(model, prompts, max_new_tokens=6), model.new_cache(rollback=9)
+    stop = next(token for token in free[1][1:4] if token not in free[0])
+    answers = models.generate(model, prompts, max_new_tokens=6, stop_token_ids=[stop], cache=cache)
+    assert cache.length == 7 + 5 and len(answers[1]) < 5
+    models.generate(model, [[4, 4, 4], [6]], max_new_tokens=2, cache=cache)
+    assert cache.length == 12 + 3 + 1
+    longest_alone = cache.clone()
+    longest_alone.select([1])
+    assert longest_alone.length == 16
+
+    for n, kept in ((4, (5, len(answers[1]) - 1)), (5, (0, 0))):
+        cache.rewind(n)
+        logits = model(torch.tensor([[11], [11]]), cache=cache.clone())
+        for row, count in enumerate(kept):
+            text = prompts[row] + answers[row][:count] + [11]
+            assert_same_logits(logits[row], model(torch.tensor([text]))[0, -1:])
+
+
+def test_a_masked_cache_goes_on_with_rows_of_unequal_length(saved):
+    model = models.load(saved("mistral")[1], keep_first=3)
+    cache, turns = model.new_cache(), [list(range(2, 30)), [8, 9]]
+    model(
+        torch.tensor([[4, 5, 6], [0, 0, 7]]), attention_mask=torch.tensor([[1, 1, 1], [0, 0, 1]]), cache=cache
+    )
+    expected = [solo(model, text, 5, set()) for text in ([4, 5, 6, *turns[0]], [7, *turns[1]])]
+    assert models.generate(model, turns, max_new_tokens=5, cache=cache) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}])
+def test_logits_that_overflow_are_an_error(saved, options):
+    model = models.load(saved("llama")[1], dtype=torch.float16)
+    model.model.layers[0].mlp.down_proj.weight *= 1e6
+    with pytest.raises(FloatingPointError, match=r"torch\.float16; try a dtype of bfloat16 or float32"):
+        models.generate(model, [[3, 4]], max_new_tokens=2, **options)
