@@ -18,7 +18,7 @@ from models.decoder import CausalLM
 ROOT = Path(__file__).parents[1]
 ROTARY = (
     "head_size, rotary_dim=None, max_position_embeddings=2048, base=None, is_neox_style=True, dtype=None, "
-    "init_cache=True, *, scaling=None, backend=None"
+    "init_cache=True, *, scaling=None, backend=None, fixed_length=None"
 )
 EAGER = "positions, query, key=None, offsets=None, is_neox_style_override=None, *, inplace=False"
 GRAPH = EAGER.replace("*", "max_seq_len=None, is_prefill=True, is_qwen_torchair=False, *")
@@ -63,7 +63,7 @@ SIGNATURES = [
     (
         models.load,
         "name_or_folder, *, dtype=None, device=None, backend=None, rotary='ascend', rope_scaling=None, "
-        "window=None, keep_first=0, revision=None, device_mesh=None",
+        "window=None, keep_first=0, revision=None, device_mesh=None, cache_dtype=None",
     ),
     (CausalLM.forward, "input_ids, *, attention_mask=None, cache=None, logits_to_keep=0"),
     (models.stream, GENERATE),
@@ -100,7 +100,7 @@ def test_flags():
     flags = (
         "help prompt prompt-file chat system raw batch-size max-new-tokens stop json check explain "
         "temperature top-k top-p repetition-penalty seed model revision device dtype threads backend "
-        "rotary compile rope-scaling window keep-first"
+        "rotary compile rope-scaling window keep-first file chat-template-kwargs sample cache-dtype"
     )
     assert set(_parser()._option_string_actions) == {"-h", *(f"--{flag}" for flag in flags.split())}
 
