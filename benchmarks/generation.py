@@ -40,9 +40,9 @@ def _generate(
     return models.generate(model, prompts, max_new_tokens=count, stop_token_ids=(), cache=cache)
 
 
-def _decoder(model: CausalLM, prompt: list[int], batch: int = 1) -> Any:
+def _decoder(model: CausalLM, prompt: list[int], batch: int = 1, dtype: torch.dtype | None = None) -> Any:
     """Work that decodes STEPS tokens after `prompt`, which is prefilled only once."""
-    cache = model.new_cache()
+    cache = model.new_cache(dtype=dtype)
     first = _generate(model, [prompt] * batch, 1, cache)
 
     def timer() -> float:
@@ -146,23 +146,25 @@ def _against_llama_cpp(model: CausalLM, text: list[int], weights: int, path: Pat
         "prefill 512 tokens", 512, ours, "llama.cpp F16", min(theirs), 1.25, flops_per_second=flops / ours
     )
 
-    token_bytes = (
-        2 * model.config.num_hidden_layers * model.config.num_key_value_heads * model.config.head_dim * 4
-    )
+    config = model.config
+    token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     for length, target in ((16, 0.9), (4096, 1.5)):
         firsts = [int(peer.feed(text[:length], 0).argmax()) for peer in peers]
         timers = [
             partial(seconds_of, partial(peer.decode, first, length, STEPS))
             for peer, first in zip(peers, firsts, strict=True)
         ]
-        ours, *theirs = best_of(_decoder(model, text[:length]), *timers, rounds=9 if length == 16 else 4)
-        moved = (weights + length * token_bytes) * STEPS
-        yield _rate(
-            f"decode after {length:,} tokens",
-            STEPS,
-            ours,
-            "llama.cpp F16",
-            min(theirs),
-            target,
-            bytes_per_second=moved / ours,
-        )
+        dtypes = [torch.float32] if length == 16 else [torch.float32, torch.float16]
+        decoders = [_decoder(model, text[:length], dtype=dtype) for dtype in dtypes]
+        times = best_of(*decoders, *timers, rounds=9 if length == 16 else 4)
+        for dtype, ours in zip(dtypes, times, strict=False):
+            narrow = dtype == torch.float16
+            yield _rate(
+                f"decode after {length:,} tokens{', float16 cache' if narrow else ''}",
+                STEPS,
+                ours,
+                "llama.cpp F16",
+                min(times[len(dtypes) :]),
+                2 if narrow else target,
+                bytes_per_second=(weights + length * token_values * dtype.itemsize) * STEPS / ours,
+            )

@@ -73,7 +73,7 @@ class Decoder(nn.Module):
         hidden = self.embed_tokens(input_ids)
         hidden = hidden.to(self.activation_dtype(hidden))
         # Only the angles for kept tokens depend on a layer's window.
-        kinds = list(dict.fromkeys(self.windows)) if self.keep_first else [None]
+        kinds: list[int | None] = list(dict.fromkeys(self.windows)) if self.keep_first else [None]
         angles = [Angles.gather(self.rotary_emb, positions, kind, self.keep_first) for kind in kinds]
 
         def run_layers(hidden: Tensor, angles: list[Angles]) -> Tensor:

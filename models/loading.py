@@ -78,7 +78,7 @@ def load(
     if keep_first and not any(model.model.windows):
         raise ValueError(f"keep_first={keep_first} needs a window, but no layer has one; pass window= too")
     model.stop_token_ids = stop_tokens(config, read_generation_config(source, base))
-    model.cache_dtype = cache_dtype  # type: ignore[assignment, unused-ignore]
+    model.cache_dtype = cache_dtype
     model.model.float32_on_cpu = dtype is None
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     cuts = {} if device_mesh is None else parallel.shard(model, device_mesh)

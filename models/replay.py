@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from layers.backends.calls import needs_gradient
 from layers.backends.cpu.recording import Recording
+from layers.cache.batch import Batch
 from layers.cache.ledger import Step
 from layers.fusion import is_as_written
 from layers.rotary.angles import Angles
@@ -34,7 +35,7 @@ class _Recorded(NamedTuple):
 
 
 def _inputs(step: Step, hidden: Tensor, angles: list[Angles]) -> list[Tensor]:
-    return [hidden, *chain.from_iterable(part.tensors() for part in (*angles, *step.batches))]
+    return [hidden, *chain(*map(Angles.tensors, angles), *map(Batch.tensors, step.batches))]
 
 
 class Replayer:

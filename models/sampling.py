@@ -54,7 +54,8 @@ class Sampler:
         self._seed = None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
 
     def start(self, tokens: Iterable[int]) -> History:
-        return History(set(tokens), None if self._seed is None else torch.Generator().manual_seed(self._seed))
+        seen = set(tokens if self._penalizes else ())
+        return History(seen, None if self._seed is None else torch.Generator().manual_seed(self._seed))
 
     def choose(self, logits: Tensor, histories: Sequence[History]) -> Tensor:
         """`[B, vocab]` to `[B]`, with no wait for a device when greedy."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 
 class Request(NamedTuple):
-    prompt: list[int]
+    prompt: Sequence[int]
     max_new_tokens: int
     earlier: Sequence[int] = ()  # tokens that are cached already, and that a repetition penalty counts too
 
@@ -39,7 +39,7 @@ class Request(NamedTuple):
 class _Running:
     number: int  # of its request
     row: int  # of the cache
-    pending: list[int]  # tokens that the cache lacks
+    pending: Sequence[int]  # tokens that the cache lacks
     left: int
     history: History
     is_prompt: bool = True
@@ -74,8 +74,8 @@ class Scheduler:
         """Takes each request only when there is a row for it. `Step.row` counts the requests."""
         waiting, previous = enumerate(requests), None
         while True:
-            for number, request in islice(waiting, self._batch_size - len(self._running)):
-                self._admit(number, request)
+            for number, new in islice(waiting, self._batch_size - len(self._running)):
+                self._admit(number, new)
             if not self._running:
                 return
             if not self._recycled and previous != (previous := list(self._running)):
@@ -103,7 +103,7 @@ class Scheduler:
         row = min(set(range(len(self._expected))) - taken) if self._recycled else number
         held = (self._cache.ledger.lengths() or [0] * (row + 1))[row]
         self._expected[row] = held + len(request.prompt) + min(request.max_new_tokens, _RESERVED_TOKENS)
-        history = self._sampler.start([*request.earlier, *request.prompt])
+        history = self._sampler.start(chain(request.earlier, request.prompt))
         self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, history)
 
     def _advance(self, request: _Running, token: int) -> Step:
@@ -128,12 +128,11 @@ class Scheduler:
             logits.update(zip(chunk, self._step(chunk, last_logits), strict=True))
         return torch.stack(list(logits.values()))
 
-    def _step(self, parts: dict[int, list[int]], forward: Forward) -> Tensor:
+    def _step(self, parts: dict[int, Sequence[int]], forward: Forward) -> Tensor:
         """Feeds some tokens to each of some rows."""
         share, cache = ledger.Share(list(parts), list(map(len, parts.values()))), self._cache
-        level = len(set(share.counts)) == 1
-        lists = list(parts.values()) if level else [[token for part in parts.values() for token in part]]
-        tokens = torch.tensor(lists, device=self._model.device)
+        tokens = torch.tensor(list(chain.from_iterable(parts.values())), device=self._model.device)
+        tokens = tokens.view(len(parts) if len(set(share.counts)) == 1 else 1, -1)
         step = cache.ledger.plan(
             tokens, rows=len(self._expected), share=share, expected=self._expected, positions=True
         )
@@ -142,7 +141,7 @@ class Scheduler:
         return logits
 
 
-def _chunks(running: list[_Running], size: int) -> Iterator[dict[int, list[int]]]:
+def _chunks(running: list[_Running], size: int) -> Iterator[dict[int, Sequence[int]]]:
     """All pending tokens by row, `size` at a time."""
     chunk, room = {}, size
     for request in running:

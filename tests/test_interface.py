@@ -43,7 +43,12 @@ SIGNATURES = [
         "extrapolation_factor=1, attn_factor=1, beta_fast=32, beta_slow=1, mscale=1, "
         "mscale_all_dim=0, backend=None",
     ),
-    (layers.AscendDeepseekScalingRotaryEmbedding.forward, "positions, query, key, offsets=None"),
+    (
+        layers.AscendDeepseekScalingRotaryEmbedding.forward,
+        "positions, query, key, offsets=None, max_seq_len=None, *, inplace=False",
+    ),
+    (layers.AscendRotaryEmbedding.forward_native, "positions, query, key=None, offsets=None"),
+    (layers.AscendRotaryEmbedding.get_cos_sin, "seqlen"),
     (
         layers.SlidingWindowAttention,
         "num_heads, head_size, window=None, *, num_kv_heads=None, scale=None, causal=True, softcap=None, "

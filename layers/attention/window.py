@@ -172,7 +172,8 @@ def _run(
         sinks = None if sinks is None else sinks.detach()
     packed = query.dim() == 3
     if packed:
-        query, key, value, kept_query = (x if x is None else x[None] for x in (query, key, value, kept_query))
+        query = query[None]
+        key, value, kept_query = (x if x is None else x[None] for x in (key, value, kept_query))
         mask = mask[None] if isinstance(mask, Tensor) and mask.dim() == 1 else mask
     elif totals is not None:
         raise ValueError(

@@ -64,8 +64,8 @@ class Pages:
             self.stored = grown
         elif not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()) and held.is_inference():
             # A graph made them in inference mode. An alias from outside it may be written to.
-            self.kept = tuple(x.new_empty(0).set_(x) for x in self.kept)
-            self.stored = tuple(x.new_empty(0).set_(x) for x in self.stored)
+            self.kept = tuple(map(_alias, self.kept))
+            self.stored = tuple(map(_alias, self.stored))
 
     def selected(self, sources: Tensor, rows: Tensor) -> "Pages":
         """A copy of the pages `sources`, and of the kept tokens of `rows`."""
@@ -93,3 +93,7 @@ class Pages:
             tensor = like.new_empty_strided(shape, strides, dtype=dtype)
             # Memory that a CPU never touches costs nothing. Another backend's kernel may read whole pages.
             return tensor if like.is_cpu and self.backend in (None, "cpu", "reference") else tensor.zero_()
+
+
+def _alias(x: Tensor) -> Tensor:
+    return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())

@@ -1,0 +1,117 @@
+"""Rows of unequal length, callers' pages, and the Python that a layer adds to a decode step."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import models
+from benchmarks.measure import Row, agree, best_of, best_times, race, seconds_of
+from benchmarks.perplexity import reference_tokens
+from layers import KVCache, PagedKV, SlidingWindowAttention
+from layers.cache.ledger import Share
+from models.cli.arguments import DEFAULT_MODEL
+
+PROMPT_LENGTHS = (600, 20, 30, 25, 40, 20, 35, 30)
+PAGE_SIZE = 16
+LAYERS = 30  # the default model's, each with pages of its own, so that none stays in the processor's cache
+
+
+def rows() -> Iterator[Row]:
+    yield _unequal_prompts()
+    yield _paged("decode 8 rows of 512 to 1,408 tokens", [(512 + 128 * i, 1) for i in range(8)])
+    yield _paged("6 decodes, a prefill and a continued one", [(900, 1)] * 6 + [(0, 128), (256, 128)])
+    if torch.get_default_device().type == "cpu":
+        yield from map(_python_calls, _FAMILIES)
+
+
+def _unequal_prompts() -> Row:
+    model, text = models.load(DEFAULT_MODEL, device=torch.get_default_device()), reference_tokens(800)
+    prompts = [text[end - n : end] for n, end in zip(PROMPT_LENGTHS, accumulate(PROMPT_LENGTHS), strict=True)]
+    generate = partial(models.generate, model, max_new_tokens=16, stop_token_ids=())
+
+    def one_by_one() -> list[list[int]]:
+        return [generate([prompt])[0] for prompt in prompts]
+
+    if model.device.type == "cpu" and generate(prompts) != one_by_one():
+        raise AssertionError("a row differs from its solo run")
+    ours, theirs = best_times(lambda: generate(prompts), one_by_one, rounds=5)
+    return race(
+        "Default model: 8 prompts of 20 to 600 tokens together, 16 new each", ours, "one by one", theirs, 1.7
+    )
+
+
+def _paged(work: str, rows: list[tuple[int, int]]) -> Row:
+    """`rows` are `(cached, new)` tokens. The caller's pages are shuffled, and in vLLM's layout for a CPU."""
+    layer, (cached, new) = SlidingWindowAttention(9, 64, num_kv_heads=3), zip(*rows, strict=True)
+    width = -(-max(map(sum, rows)) // PAGE_SIZE)
+    table = torch.randperm(len(rows) * width).view(len(rows), width).int()
+    pools = torch.zeros(LAYERS, table.numel(), 3, PAGE_SIZE, 128).transpose(2, 3)
+
+    def packed(counts: tuple[int, ...]) -> list[Tensor]:
+        return [torch.randn(sum(counts), heads, 64) for heads in (9, 3, 3)]
+
+    def in_pages(pool: Tensor, tensors: list[Tensor], lengths: Tensor, totals: Tensor) -> Tensor:
+        return layer(
+            *tensors, cache=PagedKV(pool[..., :64], pool[..., 64:], table, lengths), cu_seqlens=totals
+        )
+
+    def in_our_cache(cache: KVCache, tensors: list[Tensor], counts: tuple[int, ...], commit: bool) -> Tensor:
+        share = Share(*zip(*((row, n) for row, n in enumerate(counts) if n), strict=True))
+        tensors = [x.unflatten(0, (len(counts) if len(set(counts)) == 1 else 1, -1)) for x in tensors]
+        step = cache.ledger.plan(tensors[0], rows=len(rows), share=share, expected=list(map(sum, rows)))
+        output = layer(*tensors, cache=step.layer(0))
+        if commit:
+            cache.ledger.commit(step)
+        return output.flatten(0, 1)
+
+    history, step, cache = packed(cached), packed(new), layer.new_cache()
+    in_pages(pools[0], history, torch.tensor(cached), torch.tensor([0, *accumulate(cached)]))
+    lengths, totals = torch.tensor(cached) + torch.tensor(new), torch.tensor([0, *accumulate(new)])
+    pools[1:] = pools[0]
+    in_our_cache(cache, history, cached, True)
+    caches = [cache.clone() for _ in range(LAYERS)]
+    agree(in_pages(pools[-1], step, lengths, totals), in_our_cache(caches[-1], step, new, False))
+    ours, theirs = best_of(
+        partial(seconds_of, lambda: [in_pages(pool, step, lengths, totals) for pool in pools]),
+        partial(seconds_of, lambda: [in_our_cache(cache, step, new, False) for cache in caches]),
+        rounds=15,
+    )
+    return race(f"`PagedKV`, 9 / 3 heads of 64: {work}", ours / LAYERS, "our own cache", theirs / LAYERS, 0.9)
+
+
+_SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "moe_intermediate_size": 32}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "dense": {"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2},
+    "expert": {"model_type": "qwen3_moe", "num_attention_heads": 4, "num_key_value_heads": 2,
+               "num_experts": 16},
+    "latent": {"model_type": "deepseek_v3", "num_attention_heads": 2, "num_key_value_heads": 2,
+               "n_routed_experts": 16, "first_k_dense_replace": 0},
+}  # fmt: skip
+
+
+def _python_calls(kind: str) -> Row:
+    def calls(layers: int) -> int:
+        config = AutoConfig.for_model(**_FAMILIES[kind], **_SMALL, num_hidden_layers=layers)
+        events: list[str] = []
+        with tempfile.TemporaryDirectory() as folder:
+            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            steps = models.stream(
+                models.load(folder), [[5, 9], [7, 3, 8, 2]], max_new_tokens=9, stop_token_ids=()
+            )
+            for _ in range(12):
+                next(steps)
+            sys.setprofile(lambda frame, event, argument: events.append(event))
+            next(steps)
+            sys.setprofile(None)
+        return events.count("call") + events.count("c_call")
+
+    each = (calls(6) - calls(2)) / 4
+    work = f"Python calls per extra {kind} layer in a decode step, rows of unequal length"
+    return Row(work, f"{each:g}", "15", each / 15, 1, at_most=True)
