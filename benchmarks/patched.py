@@ -1,7 +1,11 @@
-"""A transformers Mistral with random weights, patched against unpatched with SDPA, in float32."""
+"""transformers models, patched against unpatched with SDPA.
+
+A Mistral with random weights in float32 shows the attention, and SmolLM2 in bfloat16 the linear layers.
+"""
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +13,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race
+from benchmarks.perplexity import reference_tokens
 from layers.hf import patch
+from models.cli.arguments import DEFAULT_MODEL
 
 LAYERS = 2
 
@@ -19,10 +25,13 @@ def _twins(window: int) -> tuple[Any, Any]:
         "mistral", hidden_size=1024, num_attention_heads=8, num_key_value_heads=2, intermediate_size=2816,
         num_hidden_layers=LAYERS, vocab_size=1024, sliding_window=window,
     )  # fmt: skip
-    original = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").eval()
+    return _with_patched(AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").eval())
+
+
+def _with_patched(original: Any, linear: bool = False) -> tuple[Any, Any]:
     # Both read the same memory, so that only the patch sets them apart.
     same_weights = {id(weight): weight for weight in original.parameters()}
-    return patch(copy.deepcopy(original, same_weights)), original
+    return patch(copy.deepcopy(original, same_weights), linear=linear), original
 
 
 def _prefill(model: Any, tokens: Tensor) -> Any:
@@ -30,6 +39,12 @@ def _prefill(model: Any, tokens: Tensor) -> Any:
 
 
 def rows() -> Iterator[Row]:
+    yield from _attention_rows()
+    if torch.get_default_device().type == "cpu":
+        yield from _linear_rows()
+
+
+def _attention_rows() -> Iterator[Row]:
     ours, theirs = _twins(512)
     tokens = torch.randint(1024, (1, 16_384))
     agree(_prefill(ours, tokens).logits, _prefill(theirs, tokens).logits)
@@ -53,9 +68,30 @@ def rows() -> Iterator[Row]:
     yield race("Patched Mistral, window 512: prefill 16 tokens", times[0], "unpatched", times[1], 1)
 
     ours, theirs = _twins(4096)
-    caches, token = [_prefill(model, tokens[:, :4200]).cache for model in (ours, theirs)], tokens[:, :1]
-    agree(ours(token, cache=caches[0]).logits, theirs(token, cache=caches[1]).logits)
-    times = best_times(
-        lambda: ours(token, cache=caches[0]), lambda: theirs(token, cache=caches[1]), rounds=4, repeats=50
-    )
+    times = _decode_times(ours, theirs, tokens[:, :4200], repeats=50)
     yield race("Patched Mistral: decode with a full window of 4,096", times[0], "unpatched", times[1], 1)
+
+
+def _linear_rows() -> Iterator[Row]:
+    ours, theirs = _with_patched(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL), linear=True)
+    tokens = torch.tensor([reference_tokens(256)])
+    agree(_prefill(ours, tokens).logits, _prefill(theirs, tokens).logits)
+    times = best_times(lambda: _prefill(ours, tokens), lambda: _prefill(theirs, tokens), rounds=3)
+    # With bfloat16 units, both sides multiply in PyTorch.
+    work, target = "SmolLM2-135M in bfloat16, `linear=True`", None if _has_bfloat16_units() else 5
+    yield race(f"{work}: prefill 256 tokens", times[0], "unpatched", times[1], target)
+    times = _decode_times(ours, theirs, tokens, repeats=10)
+    yield race(f"{work}: decode", times[0], "unpatched", times[1], 1)
+
+
+def _has_bfloat16_units() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def _decode_times(ours: Any, theirs: Any, prompt: Tensor, repeats: int) -> list[float]:
+    steps = []
+    for model in (ours, theirs):
+        name, cache = list(_prefill(model, prompt).items())[-1]  # transformers has renamed it
+        steps.append(partial(model, prompt[:, :1], **{name: cache}))
+    agree(*(step().logits for step in steps))
+    return best_times(*steps, rounds=4, repeats=repeats)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from layers.backends.calls import needs_gradient
+from layers.tracing import needs_gradient
 
 _LEAST_SPARE = 64  # tokens
 
@@ -20,6 +20,8 @@ class _Tape:
 
     def __init__(self) -> None:
         self.buffer: Tensor | None = None
+        self.writable: Tensor | None = None  # the same memory, but unseen by autograd
+        self.last: Tensor | None = None  # what `extend` gave last, which ends at `end`
         self.end = 0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -27,29 +29,31 @@ class _Tape:
 
     def extend(self, held: Tensor, new: Tensor) -> Tensor:
         """`cat((held, new))` along the tokens. `held` is not copied if it is the end of this tape."""
-        if held.dim() != 4:  # transformers' placeholder for no tokens
+        old, shape = held.shape, new.shape
+        if len(old) == 1:  # transformers' placeholder for no tokens
             return new
-        alike = held.dtype == new.dtype and held.shape[:2] == new.shape[:2]
-        if needs_gradient(held, new) or not alike or torch.compiler.is_compiling():
-            self.buffer = None
-            return torch.cat((held, new), dim=2)
-        count, added = held.shape[2], new.shape[2]
-        if self.buffer is None or self.end + added > self.buffer.shape[2] or not self._ends_with(held):
+        alike = len(old) == 4 and held.dtype == new.dtype and old[0] == shape[0] and old[1] == shape[1]
+        if torch.compiler.is_compiling() or not alike or needs_gradient(held, new):
+            self.buffer = self.writable = self.last = None
+            return torch.cat((held, new), dim=-2)
+        count, added, buffer = old[2], shape[2], self.buffer
+        if buffer is None or self.end + added > buffer.shape[2] or not self._ends_with(held, buffer):
             total = count + added
             with torch.inference_mode(False):
-                self.buffer = new.new_empty(
-                    *new.shape[:2], total + max(_LEAST_SPARE, total // 8), new.shape[3]
-                )
-            self.buffer[:, :, :count] = held
-            self.end = count
-        # Through `.data`: autograd may have saved the earlier tokens, and those do not change.
-        self.buffer.data[:, :, self.end : self.end + added] = new
+                buffer = new.new_empty(*shape[:2], total + max(_LEAST_SPARE, total // 8), shape[3])
+                # Autograd may have saved the earlier tokens, and those do not change.
+                self.buffer, self.writable, self.end = buffer, buffer.data, count
+            buffer[:, :, :count] = held
+        assert self.writable is not None
+        self.writable.narrow(2, self.end, added).copy_(new)
         self.end += added
-        return self.buffer[:, :, self.end - count - added : self.end]
+        self.last = buffer.narrow(2, self.end - count - added, count + added)
+        return self.last
 
-    def _ends_with(self, held: Tensor) -> bool:
-        assert self.buffer is not None
-        tail = self.buffer[:, :, max(0, self.end - held.shape[2]) : self.end]
+    def _ends_with(self, held: Tensor, buffer: Tensor) -> bool:
+        if held is self.last:
+            return True
+        tail = buffer[:, :, max(0, self.end - held.shape[2]) : self.end]
         return (held.data_ptr(), held.shape, held.stride()) == (tail.data_ptr(), tail.shape, tail.stride())
 
 
@@ -75,7 +79,8 @@ class InPlaceWindowLayer(InPlaceLayer, DynamicSlidingWindowLayer):
         keys, values = super().update(key_states, value_states)
         added, behind = key_states.shape[2], self.sliding_window - 1
         self.cumulative_length += added
-        if not self.record_past and keys.shape[2] > behind:
+        # Older releases of transformers cannot record.
+        if not getattr(self, "record_past", False) and keys.shape[2] > behind:
             self.keys, self.values = (x[:, :, x.shape[2] - behind :] for x in (keys, values))
         return keys[:, :, -(behind + added) :], values[:, :, -(behind + added) :]
 
@@ -86,12 +91,13 @@ _REPLACEMENTS: dict[type, type[InPlaceLayer]] = {
 }
 
 
-def adopt_cache_layer(attention: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """A pre-hook for an attention module. Any other kind of cache layer works as it is."""
-    cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))
-    layers, index = getattr(cache, "layers", []), attention.layer_idx
-    if index < len(layers) and type(layers[index]) in _REPLACEMENTS and not cache.offloading:
-        kind = _REPLACEMENTS[type(layers[index])]
-        layer = kind.__new__(kind)
-        vars(layer).update(vars(layers[index]), tapes=(_Tape(), _Tape()))
-        layers[index] = layer
+def adopt_cache_layers(attention: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """A pre-hook for a model's first attention module. Any other kind of cache layer works as it is."""
+    if torch.compiler.is_compiling():
+        return
+    for cache in (*kwargs.values(), *args):  # models pass it under several names, and by position
+        if isinstance(cache, Cache) and not getattr(cache, "offloading", True):
+            for index, old in enumerate(cache.layers):
+                if (kind := _REPLACEMENTS.get(type(old))) is not None:
+                    layer = cache.layers[index] = kind.__new__(kind)
+                    vars(layer).update(vars(old), tapes=(_Tape(), _Tape()))

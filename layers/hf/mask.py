@@ -1,77 +1,230 @@
-"""Reads the mask that transformers asks for into a few integers, or refuses it. None is ever built."""
+"""Reads the mask that transformers asks for into a few integers and rows. A dense one is built on demand."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from layers.hf.formula import Term, factors_of
 
-@dataclass
+_CUSTOM = "its mask has a custom function"
+_SAME_NUMBER = "(#[b][q]==#[b][k])"
+
+
 class MaskPattern:
-    """A causal mask over the first `keys` keys, the last of which belong to the queries."""
+    """Stands in for a `[B, 1, queries, slots]` mask. The queries are the last of the first `keys` keys.
 
-    keys: int
-    window: int | None = None
-    key_mask: Tensor | None = None  # [B, keys]
-    cu_seqlens: Tensor | None = None  # over the flattened batch
-    causal: bool = False
+    A model that computes with its mask, rather than pass it on, gets the `eager` implementation's values.
+    """
 
     ndim = 4  # `generate` with a static cache takes this to mean that the mask is ready
 
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.request = request  # the arguments of transformers' own mask builders
+        self.refusal: str | None = None  # why the fields below cannot express the mask
+        self.keys: int | None = None  # None if the order of the keys is of no account
+        self.causal = False
+        self.window: int | None = None
+        self.key_mask: Tensor | None = None  # [B, keys]
+        self.starts: Tensor | None = None  # [B, keys], true at the first key of a packed document
+        self.chunk_size: int | None = None
+        self.chunk_offsets: Tensor | None = None  # [B, keys], each key's distance from where chunks begin
+        self.blocks: list[tuple[int, int, int]] = []  # row, first key and end of tokens that see each other
+        self._built: dict[str, tuple[tuple[Any, ...], Any]] = {}
+
+    def once(self, name: str, build: Callable[..., Any], *arguments: Any) -> Any:
+        """`build(*arguments)`, shared by all the layers that are given this mask."""
+        if torch.compiler.is_compiling():
+            return build(*arguments)
+        known = self._built.get(name)
+        if known is None or any(old is not new for old, new in zip(known[0], arguments, strict=True)):
+            known = self._built[name] = arguments, build(*arguments)
+        return known[1]
+
+    def dense(self, additive: bool) -> Any:
+        """The mask of `eager` or else of `sdpa`. It may be None where every query sees every key."""
+        build = masking_utils.eager_mask if additive else masking_utils.sdpa_mask
+        return self.once(f"dense {additive}", lambda: build(**self.request))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.request["dtype"]
+
+    @property
+    def device(self) -> torch.device:
+        return self.request["device"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.request["batch_size"], 1, self.request["q_length"], self.request["kv_length"]
+
+    def contiguous(self) -> "MaskPattern":
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """A move is left to each layer: accelerate moves every argument of a model that spans devices."""
+        casts = any(isinstance(x, (torch.dtype, Tensor)) for x in (*args, *kwargs.values()))
+        return self[...].to(*args, **kwargs) if casts else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self[...], name)
+
+    def __eq__(self, other: object) -> Any:
+        return self[...] == other
+
+    def __ne__(self, other: object) -> Any:
+        return self[...] != other
+
+    __hash__ = object.__hash__
+
+    def __getitem__(self, index: Any) -> Tensor:
+        request = {**self.request, "allow_is_bidirectional_skip": False}
+        return self.once("tensor", lambda: masking_utils.eager_mask(**request))[index]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def real(x: Any) -> Any:
+            if type(x) in (list, tuple):
+                return type(x)(map(real, x))
+            return x[...] if isinstance(x, cls) else x
+
+        return function(*real(args), **{name: real(x) for name, x in (kwargs or {}).items()})
+
 
 def describe_mask(
-    *,
-    q_length: int,
-    q_offset: int | Tensor,
-    kv_offset: int,
-    mask_function: Callable[..., Any],
-    attention_mask: Tensor | MaskPattern | None,
-    **sizes: Any,
+    *, attention_mask: Tensor | MaskPattern | None, q_offset: int | Tensor = 0, **request: Any
 ) -> MaskPattern:
     """The function for `AttentionMaskInterface`."""
     if isinstance(attention_mask, MaskPattern):
         return attention_mask
-    end = int(q_offset) + q_length
-    pattern = MaskPattern(keys=end - kv_offset)  # a static cache has unused slots after these
-    _read(mask_function, pattern)
-    if not pattern.causal:
-        raise ValueError("a patched model implements causal attention only, got a mask that is not causal")
-    if attention_mask is not None:
-        if attention_mask.dim() != 2 or attention_mask.shape[1] < end:
-            raise ValueError(
-                f"attention_mask must be [B, {end}], cached tokens included, got {list(attention_mask.shape)}"
-            )
-        real = attention_mask[:, kv_offset:end]
-        pattern.key_mask = None if real.all() else real
+    if isinstance(q_offset, Tensor):  # a static cache's own counter, which its first layer will advance
+        q_offset = q_offset.clone() if torch.compiler.is_compiling() else int(q_offset)
+    request.update(attention_mask=attention_mask, q_offset=q_offset, allow_is_causal_skip=False)
+    pattern = MaskPattern(request)
+    refusal = _read(pattern)
+    plain = refusal is None and pattern.chunk_size is None
+    if not plain and request["q_length"] == 1:
+        # Whatever the rule, for one query it comes down to a row of keys.
+        pattern = MaskPattern({**request, "allow_is_bidirectional_skip": False})
+        pattern.key_mask = pattern.dense(additive=False)[:, 0, 0]
+    else:
+        pattern.refusal = refusal
     return pattern
 
 
-def _captured(function: Any) -> dict[str, Any]:
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return dict(zip(function.__code__.co_freevars, cells, strict=True))
+def _read(pattern: MaskPattern) -> str | None:
+    """Fills in the pattern, or says why it cannot."""
+    request = pattern.request
+    if isinstance(request["q_offset"], Tensor):
+        return "a graph cannot read a static cache's length"
+    # transformers sets `use_vmap` when a model or a user has added a function of their own.
+    custom = request.get("use_vmap", False)
+    if custom and torch.compiler.is_compiling():
+        return _CUSTOM
+    first, end = request.get("kv_offset", 0), request["q_offset"] + request["q_length"]
+    factors, numbers = _without_blocks(factors_of(request["mask_function"]))
+    if not _read_factors(pattern, factors, first, end, custom):
+        return _CUSTOM
 
-
-def _read(function: Callable[..., Any], pattern: MaskPattern) -> None:
-    """transformers composes a mask from closures, so each is known by the function that made it."""
-    if function is masking_utils.causal_mask_function:
-        pattern.causal = True
-        return
-    known = getattr(function, "__module__", None) == masking_utils.__name__
-    maker = function.__qualname__.partition(".")[0] if known else None
-    captured = _captured(function) if known else {}
-    if maker == "and_masks":
-        for part in captured["mask_functions"]:
-            _read(part, pattern)
-    elif maker == "sliding_window_overlay":
-        pattern.window = min(captured["sliding_window"], pattern.window or captured["sliding_window"])
-    elif maker == "remap_positions_for_packed_sequence":
-        _read(captured["mask_function"], pattern)  # within a sequence, distances stay the same
-    elif maker == "packed_sequence_mask_function":
-        numbers = captured["packed_sequence_mask"]
-        starts = numbers.diff(dim=1, prepend=numbers[:, :1] - 1).flatten().nonzero()[:, 0]
-        pattern.cu_seqlens = torch.cat((starts, starts.new_tensor([numbers.numel()]))).cpu()
+    mask = request["attention_mask"]
+    ordered = pattern.window is not None or pattern.starts is not None or pattern.chunk_size is not None
+    if pattern.causal:
+        pattern.keys = end - first  # a static cache has unused slots after these
+    elif not ordered:
+        end = first + request["kv_length"]
+        mask = masking_utils.prepare_padding_mask(mask, request["kv_length"], first)
+    elif end - first == request["kv_length"]:
+        pattern.keys = end - first
     else:
-        raise ValueError(f"a patched model does not implement the mask pattern {maker or function!r}")
+        return "its queries look ahead to keys that come after the last of them"
+    if mask is not None:
+        if mask.dim() != 2 or mask.shape[1] < end:
+            raise ValueError(
+                f"attention_mask must be [B, {end}], cached tokens included, got {list(mask.shape)}"
+            )
+        real = mask[:, first:end].expand(request["batch_size"], -1)
+        pattern.key_mask = real if torch.compiler.is_compiling() or not real.all() else None
+    return None if numbers is None else _read_blocks(pattern, numbers, first, end)
+
+
+def _without_blocks(factors: list[Term]) -> tuple[list[Term], Tensor | None]:
+    """Takes "or both tokens have the same block number" out of a rule. Gemma's images are such blocks."""
+    for index, term in enumerate(factors):
+        if term.text != "or":
+            continue
+        rule, blocks = term.values[0].factors, term.values[1].factors
+        others = factors[:index] + factors[index + 1 :]
+        if (
+            [part.text for part in blocks] == [_SAME_NUMBER, "(#[b][q]>=#)"]
+            and blocks[0].values[0] is blocks[0].values[1] is blocks[1].values[0]
+            and _is_number(blocks[1].values[1], 0, 0)
+            and all(other.text in ("(k>(q-#))", _SAME_NUMBER) for other in others)
+        ):
+            return rule + others, blocks[0].values[0]
+    return factors, None
+
+
+def _is_number(value: object, least: int, most: int = 2**62) -> bool:
+    return isinstance(value, int) and least <= value <= most
+
+
+def _read_factors(pattern: MaskPattern, factors: list[Term], first: int, end: int, custom: bool) -> bool:
+    """Whether all are known. Only transformers' own rules keep a packed document or a chunk in one piece."""
+    windows, one_sided = [], False
+    for term in factors:
+        text, values, positions = term.text, term.values, None
+        if not custom and text != _SAME_NUMBER and "#[b][q]" in text:
+            # In a packed row the rule takes positions for indices. Within a document, distances are the same.
+            text = text.replace("#[b][q]", "q").replace("#[b][k]", "k")
+            positions = values[0]
+            values = tuple(x for x in values if not (isinstance(x, Tensor) and x.dim() == 2))
+        if text == "(k<=q)":
+            pattern.causal = True
+        elif text == "(k>(q-#))" and _is_number(values[0], 1):
+            windows.append(values[0])
+            one_sided = True
+        elif text == "(abs(q-k)<=#)" and _is_number(values[0], 0):
+            windows.append(values[0] + 1)
+        elif text == _SAME_NUMBER and not custom:
+            pattern.starts = changes(values[0])
+        elif text == "(((k-#[b])//#)==((q-#[b])//#))" and not custom:
+            left_padding, pattern.chunk_size = values[:2]
+            if positions is None:
+                positions = torch.arange(first, end, device=left_padding.device)
+            pattern.chunk_offsets = positions - left_padding[:, None]
+        elif text != "(q>=#)" or not _is_number(values[0], 0, 0):
+            return False
+    pattern.window = min(windows) if windows else None
+    return pattern.causal or not one_sided
+
+
+def changes(numbers: Tensor) -> Tensor:
+    """For `[B, S]`: where a number differs from the one before it, and at the start of each row."""
+    return numbers.diff(dim=1, prepend=numbers[:, :1] - 1) != 0
+
+
+def _read_blocks(pattern: MaskPattern, numbers: Tensor, first: int, end: int) -> str | None:
+    """`numbers` is `[B, tokens]`: a block's number, or -1 outside of any."""
+    if torch.compiler.is_compiling():
+        return "a graph cannot read which of its tokens are images"
+    first_query = pattern.request["q_offset"] - first
+    for row, tokens in enumerate(numbers[:, first:end].expand(pattern.request["batch_size"], -1)):
+        runs, sizes = tokens.unique_consecutive(return_counts=True)
+        stop, seen = 0, set()
+        for number, size in zip(runs.tolist(), sizes.tolist(), strict=True):
+            stop += size
+            if number < 0:
+                continue
+            if number in seen or not pattern.causal or pattern.chunk_size is not None:
+                return _CUSTOM
+            seen.add(number)
+            if stop <= first_query:
+                continue
+            if pattern.window is not None and size > pattern.window:
+                return f"an image of {size} tokens is longer than the window of {pattern.window}"
+            pattern.blocks.append((row, max(first_query, stop - size), stop))
+    return None

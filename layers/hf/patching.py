@@ -1,16 +1,20 @@
-"""Puts the layers into one transformers model through its supported hooks, and takes them out again."""
+"""Puts the layers into one transformers model through its supported hooks, and takes them out again.
+
+Each module that changes holds its own way back, so that any part of a model can be patched or unpatched.
+"""
 
 import copy
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
+from layers import checks
 from layers.hf import rotary
 from layers.hf.attention import attend
-from layers.hf.cache import adopt_cache_layer
+from layers.hf.cache import adopt_cache_layers
+from layers.hf.fallback import Fallback, eager_function
+from layers.hf.linear import Linear, swap_class
 from layers.hf.mask import describe_mask
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,108 +23,107 @@ IMPLEMENTATION = "ropewalk"
 AttentionInterface.register(IMPLEMENTATION, attend)
 AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
 
-# All that differs between the families: the form in which their layers take cos and sin.
-FAMILIES: dict[str, rotary.Form] = {
-    "llama": rotary.full_width,
-    "mistral": rotary.full_width,
-    "ministral": rotary.full_width,
-    "qwen2": rotary.full_width,
-    "qwen3": rotary.full_width,
-    "qwen2_moe": rotary.full_width,
-    "qwen3_moe": rotary.full_width,
-    "gemma2": rotary.full_width,
-    "gemma3_text": rotary.full_width,
-    "gpt_oss": rotary.half_width,
-    "phi3": rotary.full_width,
-    "deepseek_v2": rotary.complex_numbers,
-    "deepseek_v3": rotary.full_width,
-}
 
+def patch(model: Model, *, linear: bool = False) -> Model:
+    """Gives this instance our attention, and returns it.
 
-@dataclass
-class _Patch:
-    config: Any
-    implementation: str
-    hooks: list[RemovableHandle]
-
-
-def patch(model: Model) -> Model:
-    """Gives this instance our rotary table, window attention and in-place cache, and returns it.
-
-    A model that cannot be patched is refused with a ValueError and left untouched.
+    Our rotary table and in-place cache come too, wherever they give the model's own values. With `linear`,
+    so does our CPU kernel for each plain `nn.Linear`. A model whose attention cannot be replaced is refused
+    with a ValueError and left untouched.
     """
-    decoder = _decoder_of(model)
-    if hasattr(decoder, "_ropewalk_patch"):
-        _swap_config(model, decoder._ropewalk_patch.config, decoder.config)  # in case only its decoder was
-        return model
-    config = decoder.config
-    _check_supported(decoder)
-    adapter = rotary.RotaryAdapter(decoder.rotary_emb, config, FAMILIES[config.model_type])
+    checks.one_of("linear", linear, (True, False))
+    attentions = _attention_modules(model)
+    kinds = {type(attention.config) for attention in attentions}
+    text_parts: list[Any] = [module for module in model.modules() if type(_config_of(module)) in kinds]
+    tables = rotary.replacements(model, kinds)
 
-    # The attention setting lives in the config, which another model may share.
-    _swap_config(model, config, copy.deepcopy(config))
-    decoder.set_attn_implementation(IMPLEMENTATION)
-    decoder.rotary_emb = adapter.train(decoder.rotary_emb.training)
-    hooks = [
-        layer.self_attn.register_forward_pre_hook(adopt_cache_layer, with_kwargs=True)
-        for layer in decoder.layers
-    ]
-    decoder._ropewalk_patch = _Patch(config, config._attn_implementation, hooks)
+    warned: set[str] = set()
+    for attention in attentions:
+        if "ropewalk_fallback" not in vars(attention):
+            before = attention.config._attn_implementation or "eager"
+            before = "sdpa" if before == IMPLEMENTATION else before
+            attention.ropewalk_fallback = Fallback(type(attention), before, warned)
+    if "ropewalk_hook" not in vars(first := attentions[0]):
+        first.ropewalk_hook = first.register_forward_pre_hook(adopt_cache_layers, with_kwargs=True)
+    for parent, name, table in tables:
+        setattr(parent, name, table)
+    _copy_configs(model)
+    for module in text_parts:
+        _set_implementation(module.config, IMPLEMENTATION)
+    if linear:
+        swap_class(model, nn.Linear, Linear)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Restores the original and returns it. A model that is not patched is left as it is."""
-    bodies: list[Any] = [module for module in _modules_of(model) if "_ropewalk_patch" in vars(module)]
-    for decoder in bodies:
-        record = vars(decoder).pop("_ropewalk_patch")
-        for hook in record.hooks:
+    pairs = {}
+    for module in _modules_of(model):
+        vars(module).pop("ropewalk_fallback", None)
+        if hook := vars(module).pop("ropewalk_hook", None):
             hook.remove()
-        decoder.rotary_emb = decoder.rotary_emb.original
-        decoder.config._attn_implementation = record.implementation
-        # A change made meanwhile, such as a resized vocabulary, belongs to the weights and stays.
-        if decoder.config.to_dict() == record.config.to_dict():
-            _swap_config(model, decoder.config, record.config)
+        for name, child in list(module.named_children()):
+            if type(child) is rotary.RotaryAdapter:  # a RotaryEmbedding is the user's own choice
+                setattr(module, name, child.original)
+        if "ropewalk_config" in vars(module):
+            pairs[id(module.config)] = module.config, vars(module).pop("ropewalk_config")
+    swap_class(model, Linear, nn.Linear)
+    for config, original in pairs.values():
+        if config._attn_implementation == IMPLEMENTATION:
+            _set_implementation(config, original._attn_implementation)
+    # A change made meanwhile, such as a resized vocabulary, belongs to the weights and stays.
+    if all(config.to_dict() == original.to_dict() for config, original in pairs.values()):
+        for module in model.modules():
+            if id(_config_of(module)) in pairs:
+                module.config = pairs[id(module.config)][1]
     return model
 
 
-def _modules_of(model: nn.Module) -> list[nn.Module]:
+def _modules_of(model: nn.Module) -> list[Any]:
     if not isinstance(model, nn.Module):
         raise ValueError(f"expected a transformers model, got {type(model).__name__}")
     return list(model.modules())
 
 
-def _decoder_of(model: nn.Module) -> Any:
-    """The stack of layers, under any head or wrapper."""
-    outermost = next((module for module in _modules_of(model) if isinstance(module, PreTrainedModel)), None)
+def _config_of(module: nn.Module) -> Any:
+    config = vars(module).get("config")
+    return config if isinstance(config, PreTrainedConfig) else None
+
+
+def _attention_modules(model: nn.Module) -> list[Any]:
+    """The language model's, under any head or wrapper. Vision and audio towers keep their attention."""
+    modules = _modules_of(model)
+    outermost = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if outermost is None:
         raise ValueError(f"expected a transformers model, got {type(model).__name__}")
-    if outermost.config.model_type not in FAMILIES:
+    config = outermost.config
+    found = [module for module in modules if _config_of(module) and eager_function(module.__class__)]
+    text = type(config.get_text_config())
+    if any(type(_config_of(module)) is text for module in modules if module is not outermost):
+        found = [module for module in found if type(module.config) is text]
+    if not found:
         raise ValueError(
-            f"cannot patch a {outermost.config.model_type!r} model; the families are {', '.join(FAMILIES)}"
+            f"cannot patch a {config.model_type!r} model: none of its language model's layers takes its "
+            "attention from transformers' AttentionInterface"
         )
-    return outermost.base_model
+    if any(module.config.output_attentions for module in found):
+        raise ValueError(
+            "cannot patch a model with output_attentions in its config; pass it to a call instead"
+        )
+    return found
 
 
-def _check_supported(decoder: Any) -> None:
-    config = decoder.config
-    parts = [
-        decoder,
-        getattr(decoder, "rotary_emb", None),
-        *(layer.self_attn for layer in getattr(decoder, "layers", ())),
-    ]
-    for part in parts:
-        if not type(part).__module__.startswith("transformers.models."):
-            raise ValueError(
-                f"cannot patch a model with a {type(part).__name__}, which is not transformers' own code"
-            )
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        raise ValueError("cannot patch a model with bidirectional attention")
-    if config.output_attentions:
-        raise ValueError("cannot patch a model with output_attentions: the weights are never formed")
+def _copy_configs(model: nn.Module) -> None:
+    """The attention setting lives in the config, which another model may share."""
+    holders: list[Any] = [module for module in model.modules() if _config_of(module)]
+    copies: dict[int, Any] = {}  # one memo, so that a wrapper's text config is still its language model's
+    for module in holders:
+        if "ropewalk_config" in vars(module):
+            copies[id(module.ropewalk_config)] = copies[id(module.config)] = module.config
+    for module in holders:
+        if copies.get(id(module.config)) is not module.config:
+            module.ropewalk_config, module.config = module.config, copy.deepcopy(module.config, copies)
 
 
-def _swap_config(model: nn.Module, old: Any, new: Any) -> None:
-    for module in model.modules():
-        if vars(module).get("config") is old:
-            module.config = new
+def _set_implementation(config: Any, name: str | None) -> None:
+    config._attn_implementation = {"": name}  # in this form it leaves the sub-configs alone

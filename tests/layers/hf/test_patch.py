@@ -1,14 +1,17 @@
 """A patched transformers model against its unpatched twin."""
 
 import copy
+import itertools
+import pickle
 import sys
 
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, masking_utils
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from layers.hf import patch, unpatch
+from tests import checkpoints
 from tests.checkpoints import (
     DECODERS,
     PATCH_ONLY,
@@ -17,10 +20,21 @@ from tests.checkpoints import (
     assert_same_logits,
     padded_batch,
     small_config,
-    small_model,
 )
+from tests.layers.hf.census import CACHE
 
 every_family = pytest.mark.parametrize("family", [*DECODERS, *PATCH_ONLY])
+
+
+pytestmark = pytest.mark.filterwarnings("error:a patched model is using")
+
+
+def small_model(family, **changes):
+    model = checkpoints.small_model(family, **changes)
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV2Moe":  # transformers 5.5 reads this, and never sets it
+            module.num_experts = model.config.n_routed_experts
+    return model
 
 
 def twins(family, **changes):
@@ -71,6 +85,8 @@ def test_generate_across_the_longrope_switch():
 def test_speculative_generation(family):
     original, patched = twins(family)
     ids = padded_batch(5)[0].repeat(1, 3)
+    for model in (original, patched):
+        model.generation_config.eos_token_id = VOCAB  # prompt lookup needs one in older releases
     expected = original.generate(ids, max_new_tokens=20)
     assert torch.equal(patched.generate(ids, max_new_tokens=20, prompt_lookup_num_tokens=3), expected)
     for assistant in (patch(small_model("mistral")), patch(copy.deepcopy(original))):
@@ -85,19 +101,19 @@ def test_a_cache_of_the_caller_passes_between_models(family, configured):
     ids = padded_batch(110, 110)[0]
     cache, logits = DynamicCache(config=original.config if configured else None), []
     for i, chunk in enumerate(ids.split([3, 9] + [1] * 90 + [8], dim=1)):
-        logits.append((original if i in (0, 80) else patched)(chunk, cache=cache).logits)
+        logits.append((original if i in (0, 80) else patched)(chunk, **{CACHE: cache}).logits)
         if i == 85:
             stale, cache = cache, copy.deepcopy(cache)
-            patched(ids[:, :2], cache=stale)
+            patched(ids[:, :2], **{CACHE: stale})
     assert_same_logits(torch.cat(logits, dim=1), original(ids).logits)
 
 
 @torch.no_grad()
 def test_decode_appends_in_place():
     model, ids = patch(small_model("qwen2")), padded_batch(30)[0]
-    cache = model(ids[:, :1], cache=model(ids).cache).cache
+    cache = model(ids[:, :1], **{CACHE: model(ids)[CACHE]})[CACHE]
     before = [layer.keys.untyped_storage().data_ptr() for layer in cache.layers]
-    model(ids[:, :1], cache=cache)
+    model(ids[:, :1], **{CACHE: cache})
     assert [layer.keys.untyped_storage().data_ptr() for layer in cache.layers] == before
 
 
@@ -142,8 +158,7 @@ def test_pipeline_on_real_weights():
 @every_family
 @torch.no_grad()
 def test_only_this_instance_changes_and_unpatch_restores_it(family, tmp_path):
-    config = small_config(family)
-    model, sibling = AutoModelForCausalLM.from_config(config), AutoModelForCausalLM.from_config(config)
+    model, sibling = small_model(family), small_model(family)
     config = model.config = model.model.config
     sibling.config = sibling.model.config = config
     ids, names = padded_batch(9)[0], dict(vars(sys.modules[type(model).__module__]))
@@ -193,11 +208,10 @@ def test_other_heads_and_bare_decoders():
     [
         (lambda: torch.nn.Linear(1, 1), "got Linear"),
         (
-            lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_layer=1, n_embd=12)),
-            "'gpt2'.* llama",
+            lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model("bloom", n_layer=1, vocab_size=9)),
+            "'bloom'.* AttentionInterface",
         ),
-        (lambda: small_model("gemma3", use_bidirectional_attention=True), "bidirectional"),
-        (lambda: small_model("mistral", partial_rotary_factor=0.5), "turns 12 channels"),
+        (lambda: small_model("llama", output_attentions=True), "output_attentions"),
     ],
 )
 def test_other_models_are_refused_untouched(make, message):
@@ -208,24 +222,57 @@ def test_other_models_are_refused_untouched(make, message):
     assert (list(model.modules()), id(getattr(model, "config", None))) == before
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)}, r"\[1, 1, 4, 4\]"),
-        ({"output_attentions": True}, "output_attentions"),
-        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q"),
-        ({"is_causal": False}, "causal|mask pattern"),
-    ],
-)
-def test_what_is_not_implemented_is_an_error(arguments, message):
-    with pytest.raises(ValueError, match=message):
-        patch(small_model("llama"))(padded_batch(4)[0], **arguments)
+@torch.no_grad()
+def test_parts_of_a_model_are_patched_and_unpatched_in_any_order():
+    model, ids = small_model("mistral"), padded_batch(9)[0]
+    expected, config, modules = model(ids).logits, model.config, list(model.modules())
+    for order in itertools.product([model, model.model], repeat=3):
+        for step, part in zip((patch, patch, unpatch), order, strict=True):
+            step(part)
+            assert_same_logits(model(ids).logits, expected)
+            assert (model.model.config._attn_implementation == "eager") == (step is unpatch)
+        unpatch(model)
+        assert (list(model.modules()), model.config._attn_implementation) == (modules, "eager")
+        assert model.config is model.model.config is config
 
 
-@pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function"])
-def test_custom_mask_patterns_are_an_error(overlay):
-    config = patch(small_model("llama")).config
-    with pytest.raises(ValueError, match="mask pattern"):
-        masking_utils.create_causal_mask(
-            config, torch.ones(1, 4, 48), None, None, **{overlay: lambda b, h, q, k: k == 0}
-        )
+@torch.no_grad()
+def test_a_patched_model_pickles_and_its_config_makes_another():
+    model, ids = patch(small_model("mistral"), linear=True), padded_batch(9)[0]
+    other = type(model)(model.config).eval()
+    other.load_state_dict(model.state_dict())
+    for twin in (other, pickle.loads(pickle.dumps(model))):
+        assert_same_logits(twin(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_linear_layers_get_the_kernel_and_stay_the_same_objects(dtype, monkeypatch):
+    model, ids = small_model("qwen2").to(dtype), padded_batch(9)[0]
+    exact, hooked = copy.deepcopy(model).double(), []
+    model.lm_head.register_forward_hook(lambda *args: hooked.append(args[2]))
+    parts, weights = dict(model.named_modules()), model.state_dict(keep_vars=True)
+    patch(model, linear=True)
+    assert all(model.get_submodule(name) is part for name, part in parts.items() if "rotary" not in name)
+    assert [(x, id(y)) for x, y in model.state_dict(keep_vars=True).items()] == [
+        (x, id(y)) for x, y in weights.items()
+    ]
+    expected = exact(ids, labels=ids)
+    with torch.no_grad(), monkeypatch.context() as context:
+        context.delattr(torch.nn.functional, "linear")  # so that only our kernel can do the work
+        logits = model(ids).logits
+    tolerance = 1e-4 if dtype == torch.float32 else 0.15
+    torch.testing.assert_close(logits.double(), expected.logits, rtol=0, atol=tolerance)
+    assert hooked == [logits]
+    if dtype == torch.float32:
+        expected.loss.backward()
+        model(ids, labels=ids).loss.backward()
+        assert_same_logits(*([x.grad.float() for x in m.parameters()] for m in (model, exact)))
+        with pytest.raises(RuntimeError, match="dtype"), torch.no_grad():
+            model.lm_head(torch.ones(48, dtype=torch.bfloat16))
+    unpatch(model)
+    assert {type(x) for x in model.modules() if isinstance(x, torch.nn.Linear)} == {torch.nn.Linear}
+
+
+def test_linear_must_be_a_boolean():
+    with pytest.raises(ValueError, match=r"linear must be .* 'yes'"):
+        patch(small_model("llama"), linear="yes")
