@@ -1,8 +1,12 @@
-"""Turns a device's name into a device that exists."""
+"""Turns a device's name into a device that exists, and puts weights there in a form that it can use."""
 
 import importlib
 
 import torch
+from torch import Tensor, nn
+
+from layers.backends.npu import chips
+from layers.moe import MixtureOfExperts
 
 
 def available_device(name: str | torch.device | None) -> torch.device:
@@ -14,3 +18,32 @@ def available_device(name: str | torch.device | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         cause = str(error).split("\n")[0][:200]
         raise ValueError(f"the device {name!r} is not available: {cause}") from error
+
+
+def _lacks(dtype: torch.dtype | None, device: torch.device, backend: str | None) -> bool:
+    return dtype == torch.bfloat16 and "npu" in (device.type, backend) and chips.lacks_bfloat16()
+
+
+def check_dtypes(device: torch.device, backend: str | None, **dtypes: torch.dtype | None) -> None:
+    for name, dtype in dtypes.items():
+        if _lacks(dtype, device, backend):
+            raise ValueError(f"{name} must be float16 or float32 on an Ascend {chips.family()}, got {dtype}")
+
+
+def placed(tensor: Tensor, dtype: torch.dtype, device: torch.device, backend: str | None) -> Tensor:
+    """`tensor.to(device, dtype)`, but in float16 on a chip without bfloat16, which never sees that dtype."""
+    dtype = torch.float16 if _lacks(dtype, device, backend) else dtype
+    return (tensor.to(dtype) if _lacks(tensor.dtype, device, backend) else tensor).to(device, dtype)
+
+
+def stack_experts(model: nn.Module, device: torch.device, backend: str | None) -> None:
+    """On CUDA, makes each kind of expert weight views of one tensor, which a grouped product can take."""
+    if (backend or device.type) != "cuda":
+        return
+    for layer in model.modules():
+        if isinstance(layer, MixtureOfExperts):
+            for kind in ("gate_proj", "up_proj", "down_proj"):
+                weights = [getattr(expert, kind).weight for expert in layer.experts.values()]
+                if {(type(x), x.dtype) for x in weights} == {(nn.Parameter, torch.bfloat16)}:
+                    for weight, view in zip(weights, torch.stack([x.data for x in weights]), strict=True):
+                        weight.data = view

@@ -8,7 +8,7 @@ import types
 
 import torch
 
-SOC_VERSIONS = {"910": 104, "310P": 202, "A2": 223, "310B": 240, "A3": 253, "950": 260, "future": 300}
+SOC_VERSIONS = {"910": 104, "310P": 202, "A2": 223, "310B": 240, "A3": 256, "950": 260, "future": 300}
 BUFFER_BYTES = {"A2": 196_608, "A3": 196_608, "310P": 253_952, "950": 253_952}
 VECTOR_CORES = 48
 MAX = 2147483647
@@ -78,7 +78,7 @@ class StandIn:
         require(cos.shape == sin.shape and cos.shape[1:] == (tokens, 1, size), "bad cos shape")
         require(cos.shape[0] == batch or (newest and cos.shape[0] == 1), "cos does not broadcast")
         heads, element = query.shape[2] + key.shape[2], query.element_size()
-        working, cast = (2, 0) if query.dtype == torch.float16 else (4, 8 * size * (element == 2))
+        working, cast = (2, 0) if query.dtype == torch.float16 else (4, 8 * size if element == 2 else 0)
         copies, rows = (4, 2) if batch * tokens <= VECTOR_CORES else (5, 4)
         need = copies * heads * size * working + rows * size * element + cast
         require(heads <= 255 and need <= BUFFER_BYTES[self.chip], "tiling failed")

@@ -13,7 +13,7 @@ _FAMILIES = {
     "310P": range(200, 206),
     "A2": range(220, 226),
     "310B": range(240, 244),
-    "A3": range(250, 256),
+    "A3": range(250, 257),
     "950": range(260, 261),
 }
 _WITHOUT_BFLOAT16 = ("910", "310P")
@@ -42,6 +42,10 @@ def _unavailable(operator: str) -> str | None:
         return None if hasattr(library(), operator) else "this release of torch_npu lacks it"
     except ImportError as error:
         return f"torch_npu cannot be imported ({error})"
+
+
+def lacks_bfloat16() -> bool:
+    return _unavailable("npu") is None and family() in _WITHOUT_BFLOAT16
 
 
 def refusal(
