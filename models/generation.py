@@ -7,7 +7,7 @@ from models.cache import DecoderCache
 from models.compilation import compiled_decode
 from models.decoder import CausalLM, check_cache
 from models.sampling import Sampler
-from models.scheduler import PREFILL_CHUNK, Request, Scheduler, Step, last_logits  # noqa: F401
+from models.scheduler import Request, Scheduler, Step, last_logits
 
 
 def stream(

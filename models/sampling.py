@@ -28,11 +28,11 @@ class History(NamedTuple):
 class Sampler:
     def __init__(
         self,
-        temperature: float,
-        top_k: int | None,
-        top_p: float | None,
-        repetition_penalty: float | None,
-        seed: int | None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
     ) -> None:
         self._greedy = checks.positive("temperature", temperature, or_zero=True) == 0
         self._processors = LogitsProcessorList()

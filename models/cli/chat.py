@@ -10,8 +10,9 @@ from itertools import takewhile
 
 from models.cache import DecoderCache
 from models.cli import ranks
+from models.cli.answers import Answer, Answering, note_if_cut
 from models.cli.encoder import PromptTooLong
-from models.cli.engine import Answer, Engine, rates
+from models.cli.engine import Engine
 from models.cli.output import Stdout, report
 from models.cli.prompts import Prompt, is_blank, limit_for
 from models.cli.template import Message
@@ -51,21 +52,21 @@ class Conversation:
         prompt = Prompt(text).after("" if self._messages else self._documents)
         tokens = self._engine.encoder.encode(prompt, self._messages)
         self._cache = self._cache_for(tokens)
-        reused = self._cache.length
+        reused, answering = self._cache.length, Answering(self._engine, show, interrupted)
         try:
-            (answer,) = self._engine.answer([tokens[reused:]], show, self._cache, interrupted)
+            (answer,) = answering.run([tokens], 1, len(tokens), self._cache)
         except KeyboardInterrupt:
             self._cached = tokens[: self._cache.length]
             return None, "stopped while reading; this turn is dropped"
         self._cached = (tokens + array("i", answer.tokens))[: self._cache.length]
         written = set(answer.tokens) - self._engine.stop_tokens
         self._messages += [Message("user", prompt.text), Message("assistant", answer.text, written)]
-        return answer, f"{reused} tokens from the cache, {rates([answer])}"
+        return answer, f"{reused} tokens from the cache, {answering.rates}"
 
 
 @contextlib.contextmanager
 def _noting_interrupts() -> Iterator[Callable[[], bool]]:
-    """Ctrl-C is only noted, so that it never lands halfway through a step and its cache writes."""
+    """Ctrl-C is only noted, so that all ranks stop at the same step and the answer so far is kept."""
     pressed = threading.Event()
     previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
     try:
@@ -92,5 +93,5 @@ def chat(engine: Engine, stdout: Stdout, documents: str) -> None:
         if stdout.is_closed():
             return
         if answer is not None:
-            engine.note_if_cut(answer)
+            note_if_cut(engine, answer)
         report(statistics)

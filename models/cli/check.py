@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import is_peft_available
 
-from models.cli.engine import Answer, Engine
+from models.cli.answers import Answer
+from models.cli.engine import Engine
 from models.cli.output import report
 
 # The largest logit difference, as a share of the largest logit, that rounding alone may explain.

@@ -2,18 +2,19 @@
 
 import argparse
 import io
-import itertools
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from transformers.utils import logging
 
 from models.cli import ranks
+from models.cli.answers import Answer, Answering, note_if_cut
 from models.cli.chat import chat
 from models.cli.check import Checker
-from models.cli.engine import Answer, Engine, rates
+from models.cli.engine import Engine
 from models.cli.explain import explain
 from models.cli.output import Stdout, progress, report
 from models.cli.prompts import Prompt, Prompts
@@ -40,14 +41,14 @@ def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
         if arguments.chat:
             chat(engine, Stdout(), prompts.documents)
             return 0
-        return 0 if _answer_all(engine, prompts) else 1
+        return 0 if _answer_all(engine, prompts, longest) else 1
 
 
 def _check_ahead(engine: Engine, prompts: Prompts) -> int:
-    """Refuses a prompt that is too long before any is answered. For `--explain`, gives the most tokens."""
+    """Refuses a prompt that is too long before any is answered. Gives the most tokens, if a flag needs it."""
     if prompts.count is None:
         return 0
-    if engine.arguments.explain:
+    if engine.arguments.explain or engine.arguments.compile:
         return max((len(tokens) for _, tokens in _encoded(engine, prompts)), default=0)
     for prompt in prompts:
         engine.encoder.check_length(prompt.after(prompts.documents))
@@ -59,35 +60,40 @@ def _encoded(engine: Engine, prompts: Prompts) -> Iterator[tuple[Prompt, Sequenc
     return ((prompt, engine.encoder.encode(prompt.after(prompts.documents))) for prompt in prompts)
 
 
-def _answer_all(engine: Engine, prompts: Prompts) -> bool:
+def _answer_all(engine: Engine, prompts: Prompts, longest: int) -> bool:
     """False if `--check` found a mismatch."""
     arguments, stdout, agreed = engine.arguments, Stdout(), True
     checker = Checker(engine) if arguments.check else None
-    size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else prompts.count)
+    size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else prompts.count or 1)
     streamed = prompts.count == 1 and not arguments.json
     show = stdout.write if streamed else lambda text: None
-    keep = arguments.check or not streamed
-    waiting, index = _encoded(engine, prompts), 0
+    answering = Answering(engine, show, stdout.is_closed, keep=arguments.check or not streamed)
+    encoded: Iterable[tuple[Prompt, Sequence[int]]] = _encoded(engine, prompts)
+    if arguments.compile and prompts.count is None:  # a fixed cache has to fit the longest line of a pipe
+        encoded = list(encoded)
+        longest = max(len(tokens) for _, tokens in encoded)
+    unanswered: deque[Prompt] = deque()
+
+    def tokens() -> Iterator[Sequence[int]]:
+        for prompt, own in encoded:
+            unanswered.append(prompt)
+            yield own
+
     with progress(prompts.count, "prompt", wanted=prompts.count != 1) as bar:
-        while batch := list(itertools.islice(waiting, size)):
-            answers = engine.answer(
-                [tokens for _, tokens in batch], show, interrupted=stdout.is_closed, keep=keep
-            )
+        for index, answer in enumerate(answering.run(tokens(), size, longest)):
             bar.clear()
-            for (prompt, tokens), answer in zip(batch, answers, strict=True):
-                if arguments.json:
-                    stdout.write(_as_json(prompt.text, answer) + "\n")
-                else:
-                    stdout.write("\n" if streamed else ("\n" if index else "") + answer.text + "\n")
-                index += 1
-                if checker is not None:
-                    agreed &= checker.agrees(list(tokens), answer)
+            text = unanswered.popleft().text
+            if arguments.json:
+                stdout.write(_as_json(text, answer) + "\n")
+            else:
+                stdout.write("\n" if streamed else ("\n" if index else "") + answer.text + "\n")
+            if checker is not None:
+                agreed &= checker.agrees(list(answer.prompt), answer)
             if stdout.is_closed():
-                break
-            for answer in answers:
-                engine.note_if_cut(answer)
-            report(rates(answers))
-            bar.update(len(answers))
+                return agreed
+            note_if_cut(engine, answer)
+            bar.update()
+    report(str(answering.rates))
     return agreed
 
 
@@ -96,7 +102,7 @@ def _as_json(prompt: str, answer: Answer) -> str:
         {
             "prompt": prompt,
             "text": answer.text,
-            "prompt_tokens": answer.prompt_tokens,
+            "prompt_tokens": len(answer.prompt),
             "new_tokens": answer.new_tokens,
             "finish_reason": answer.finish_reason,
             "prefill_seconds": round(answer.prefill_seconds, 4),

@@ -1,4 +1,4 @@
-"""The sampling arguments of `stream`, from the flags and, with `--sample`, from the checkpoint."""
+"""The arguments of the `Sampler`, from the flags and, with `--sample`, from the checkpoint."""
 
 import argparse
 from collections.abc import Callable, Mapping

@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from models.cli import main
 from tests.checkpoints import small_model
 
 
@@ -16,3 +17,18 @@ def saved(tmp_path_factory):
         return model, folder
 
     return save
+
+
+@pytest.fixture
+def in_process(capsys):
+    """The command's entry point, without the seconds that a new process takes to import torch."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            assert main(list(map(str, arguments))) == status
+        except SystemExit as exit:
+            assert exit.code == status
+        return capsys.readouterr()
+
+    return run

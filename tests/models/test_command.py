@@ -21,9 +21,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.checkpoints import REAL_MODEL, small_model
-from tests.models import commands
 
-in_process = commands.in_process
 SCRIPT = str(Path(__file__).parents[2] / "scripts" / "generate.py")
 QUESTIONS = ["What is the capital of France?", "Count from one to ten, in words [bold]please[/bold]."]
 NEXT_TURN = r"tokens/s\r\n> $"
@@ -178,7 +176,7 @@ def test_context_limit_and_the_ways_past_it(in_process, small):
 def test_a_streamed_answer_is_not_held_in_memory(in_process, small, monkeypatch):
     flags = "--model", small, "--prompt", "Go on", "--window", 8, "--max-new-tokens", 200
     whole, answers = json.loads(in_process(*flags, "--json").out), []
-    monkeypatch.setattr("models.cli.run.rates", lambda batch: answers.extend(batch) or "")
+    monkeypatch.setattr("models.cli.run.note_if_cut", lambda engine, answer: answers.append(answer))
     assert in_process(*flags).out == whole["text"] + "\n"
     assert [(answer.new_tokens, answer.tokens, answer.text) for answer in answers] == [(200, [], "")]
 

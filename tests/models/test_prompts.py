@@ -12,18 +12,17 @@ import pytest
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-import models
+from models.cli.answers import Answering
 from models.cli.arguments import parse_arguments
 from models.cli.engine import Engine
 from models.cli.prompts import MOST_CHARACTERS, Prompt, Prompts
+from models.scheduler import Request, Scheduler
 from tests.checkpoints import small_model
-from tests.models import commands
 from tests.models.folders import edit_json
 from tests.models.test_adapters import QUERY, adapt
 
-in_process = commands.in_process
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}<assistant>"
     "{% if enable_thinking is false %}[/THINK]{% endif %}"
@@ -78,13 +77,13 @@ def run(in_process, scripted):
 @pytest.fixture
 def sent(monkeypatch):
     """The tokens of every prompt that reaches the model."""
-    rows, stream = [], models.stream
+    rows = []
 
-    def recording(model, prompts, **options):
-        rows.extend(map(list, prompts))
-        return stream(model, prompts, **options)
+    def recording(prompt, *others):
+        rows.append(list(prompt))
+        return Request(prompt, *others)
 
-    monkeypatch.setattr(models, "stream", recording)
+    monkeypatch.setattr("models.cli.answers.Request", recording)
     return rows
 
 
@@ -227,12 +226,44 @@ def test_the_cache_dtype_reaches_the_model(scripted):
     assert engine.model.cache_dtype == torch.float16
 
 
-def test_an_overflow_is_one_line(run, monkeypatch):
-    def overflow(*_, **__):
-        raise FloatingPointError("the logits are NaN")
+def test_an_overflow_is_one_line(in_process, tokenizer, tmp_path):
+    model = small_model("qwen3", vocab_size=len(tokenizer)).requires_grad_(False)
+    model.model.layers[0].mlp.down_proj.weight *= 1e5
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    out, err = in_process("--model", tmp_path, "--prompt", "x", "--dtype", "float16", status=1)
+    assert (out, err.count("\n")) == ("", 1) and "try a dtype of bfloat16 or float32" in err
 
-    monkeypatch.setattr(models, "stream", overflow)
-    assert run("--prompt", "x", status=1) == ("", "error: the logits are NaN\n")
+
+def test_the_repetition_penalty_of_a_chat_counts_the_whole_conversation(in_process, random_model, sent, pipe):
+    peer, answers = AutoModelForCausalLM.from_pretrained(random_model), []
+    pipe(b"ab\ncd\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("models.cli.chat.note_if_cut", lambda engine, answer: answers.append(answer.tokens))
+        patch.setattr(Answering, "run", noting_prompts(Answering.run, prompts := []))
+        in_process("--model", random_model, "--chat", "--repetition-penalty", 3, "--max-new-tokens", 25)
+    assert len(sent[1]) < len(prompts[1])  # the cache was used
+    for prompt, ours in zip(prompts, answers, strict=True):
+        ids = torch.tensor([prompt])
+        theirs = peer.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=len(ours), repetition_penalty=3.0
+        )
+        assert ours == theirs[0, len(prompt) :].tolist()
+
+
+def noting_prompts(run, prompts):
+    return lambda self, given, *others: prompts.append(list(given[0])) or run(self, given, *others)
+
+
+def test_a_line_takes_the_place_of_one_that_ended_and_answers_stay_in_order(run, tmp_path, monkeypatch):
+    (tmp_path / "prompts").write_text("a\n?\nO\n?\n")
+    finished, finish = [], Scheduler.finish
+    monkeypatch.setattr(
+        Scheduler, "finish", lambda self, number: finished.append(number) or finish(self, number)
+    )
+    flags = "--raw", "--stop", "K", "--batch-size", 2, "--max-new-tokens", 9
+    assert run(*flags, "--prompt-file", tmp_path / "prompts").out == "aaaaaaaaa\n\nO\n\n\n\nO\n"
+    assert finished[:4] == [1, 2, 3, 0]
 
 
 def test_endless_input_is_refused_by_its_limit(in_process, monkeypatch):
@@ -289,15 +320,9 @@ def test_a_prompt_file_is_never_held_whole(tmp_path):
     assert lengths == {999}
 
 
-def test_a_long_prompt_under_a_window_is_held_compactly(in_process, random_model, monkeypatch, sent):
-    flags = ["--model", str(random_model), "--raw", "--window", "16", "--max-new-tokens", "9"]
-    prompt = "".join(map(str, range(100)))
-    expected = in_process(*flags, "--prompt", prompt).out
-    monkeypatch.setattr("models.cli.engine._LONG_PROMPT", 45)
-    assert in_process(*flags, "--prompt", prompt).out == expected
-    assert list(map(len, sent)) == [190, 10]
+def test_a_long_prompt_under_a_window_is_held_compactly(random_model, monkeypatch):
+    flags = ["--model", str(random_model), "--raw", "--window", "16"]
     monkeypatch.setattr("models.cli.pieces.PIECE", 2048)
     encoder, text = Engine(parse_arguments(flags), None).encoder, "rope " * 30_000
-    assert peak_bytes(lambda: encoder.encode(Prompt(text))) < 7 * len(
-        text
-    )  # 4 bytes a token, where a list has 8
+    # 4 bytes a token, where a list has 8.
+    assert peak_bytes(lambda: encoder.encode(Prompt(text))) < 7 * len(text)

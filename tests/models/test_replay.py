@@ -167,3 +167,36 @@ def test_a_layer_adds_no_python_to_a_replayed_step(tmp_path, family):
         return events.count("call") + events.count("c_call")
 
     assert calls(6) == calls(3)
+
+
+class Int8Weight(torch.Tensor):
+    """Like torchao's: a wrapper that knows `F.linear` in its own dtype, and little else."""
+
+    def __new__(cls, weight):
+        self = torch.Tensor._make_wrapper_subclass(cls, weight.shape, dtype=weight.dtype)
+        self.step = weight.abs().amax(dim=1, keepdim=True) / 127
+        self.levels = (weight / self.step).round().to(torch.int8)
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.linear:
+            return func(args[0], args[1].levels * args[1].step, *args[2:])
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
+def test_weights_of_a_tensor_subclass(saved, family):
+    model, rounded = (models.load(saved(family)[1]) for _ in range(2))
+    for ours, theirs in zip(model.modules(), rounded.modules(), strict=True):
+        if isinstance(ours, Linear):
+            weight = Int8Weight(ours.weight)
+            del ours.weight
+            ours.weight, theirs.weight.data = weight, weight.levels * weight.step
+    ids = padded_batch(9)[0]
+    assert_same_logits(decode(model, ids, model.new_cache()), rounded(ids))

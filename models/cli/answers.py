@@ -1,0 +1,161 @@
+"""Turns the tokens of running prompts into answers, in the order of the prompts."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from models.cache import DecoderCache
+from models.cli.engine import Engine
+from models.cli.output import progress
+from models.cli.text import TextStream
+from models.generation import scheduler_for
+from models.scheduler import PREFILL_CHUNK, Request, Step
+
+
+@dataclass
+class Answer:
+    prompt: Sequence[int]  # without what was cached
+    new_tokens: int = 0
+    tokens: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    finish_reason: str | None = None  # "stop", "length" or "interrupted"
+    prefill_seconds: float = 0.0  # from when it got its place until the first new token
+    decode_seconds: float = 0.0  # from then until the last
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass
+class Rates:
+    """A round of steps counts as reading if any prompt is read in it."""
+
+    read: int = 0
+    written: int = 0
+    decoded: int = 0  # in the other rounds
+    reading_seconds: float = 0.0
+    decoding_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        reading = f"{self.read} prompt tokens at {self.read / self.reading_seconds:.1f} tokens/s"
+        decoding = f" at {self.decoded / self.decoding_seconds:.1f} tokens/s" if self.decoded else ""
+        return f"{reading}, {self.written} new tokens{decoding}"
+
+
+class Answering:
+    """One run over some prompts. `show` gets the first one's text as it arrives.
+
+    `interrupted` is asked after every token. It ends the answers early, or, while the first prompts are
+    read, raises KeyboardInterrupt between two chunks. Without `keep` the answers hold no tokens and no
+    text, so an endless one takes no memory.
+    """
+
+    def __init__(
+        self, engine: Engine, show: Callable[[str], None], interrupted: Callable[[], bool], keep: bool = True
+    ) -> None:
+        self._engine, self._show, self._interrupted, self._keep = engine, show, interrupted, keep
+        self._open: dict[int, tuple[Answer, TextStream, float]] = {}  # with the time that each began
+        self._failure: Exception | None = None
+        self._is_reading = False
+        self.rates = Rates()
+
+    def run(
+        self,
+        prompts: Iterable[Sequence[int]],
+        batch_size: int,
+        longest: int,
+        cache: DecoderCache | None = None,
+    ) -> Iterator[Answer]:
+        """Takes a prompt only when there is a place for it. `longest` sizes the cache for `--compile`.
+
+        With a `cache` there is one prompt, which starts with the tokens that the cache holds.
+        """
+        engine, waiting = self._engine, self._until_one_fails(prompts)
+        if first := list(islice(waiting, batch_size)):
+            cached, rows = 0 if cache is None else cache.length, len(first)
+            length = longest + engine.budget(longest) if engine.arguments.compile else None
+            scheduler = scheduler_for(
+                engine.model, engine.sampler, engine.stop_tokens, cache, rows, rows, length
+            )
+            steps = scheduler.steps(self._requests(chain(first, waiting), cached))
+            for step in self._timed(steps, sum(map(len, first)) - cached):
+                if self._take(step):
+                    scheduler.finish(step.row)
+                while self._open and self._open[oldest := next(iter(self._open))][0].finish_reason:
+                    yield self._open.pop(oldest)[0]
+        if self._failure is not None:
+            raise self._failure
+
+    def _until_one_fails(self, prompts: Iterable[Sequence[int]]) -> Iterator[Sequence[int]]:
+        """So that a bad line in a pipe does not cost the answers before it."""
+        try:
+            yield from prompts
+        except ValueError as error:
+            self._failure = error
+
+    def _requests(self, prompts: Iterable[Sequence[int]], cached: int) -> Iterator[Request]:
+        engine, arguments = self._engine, self._engine.arguments
+        for number, tokens in enumerate(prompts):
+            answer = Answer(tokens[cached:] if cached else tokens)
+            text = TextStream(engine.tokenizer, arguments.stop, tokens if arguments.raw else ())
+            self._open[number] = answer, text, time.perf_counter()
+            self._is_reading, self.rates.read = True, self.rates.read + len(answer.prompt)
+            yield Request(answer.prompt, engine.budget(len(tokens)), tokens[:cached])
+
+    def _timed(self, steps: Iterator[Step], first_tokens: int) -> Iterator[Step]:
+        rates, start = self.rates, time.perf_counter()
+        with self._watching_prefill(first_tokens):
+            step: Step | None = next(steps)
+        reading, previous_row = True, -1
+        while step is not None:
+            if self._is_reading or step.row <= previous_row:  # a new round
+                reading, self._is_reading = self._is_reading, False
+            seconds = time.perf_counter() - start
+            rates.written += 1
+            if reading:
+                rates.reading_seconds += seconds
+            else:
+                rates.decoded, rates.decoding_seconds = rates.decoded + 1, rates.decoding_seconds + seconds
+            yield step
+            start, previous_row, step = time.perf_counter(), step.row, next(steps, None)
+
+    def _take(self, step: Step) -> bool:
+        """Adds a token to its answer. True if that is then finished."""
+        answer, text, began = self._open[step.row]
+        answer.new_tokens += 1
+        if answer.new_tokens == 1:
+            answer.prefill_seconds = time.perf_counter() - began
+        piece = "" if step.finish_reason == "stop" else text.feed(step.token)
+        if step.finish_reason or self._interrupted() or text.stopped:
+            piece += text.finish()
+            answer.finish_reason = "stop" if text.stopped else step.finish_reason or "interrupted"
+            answer.decode_seconds = time.perf_counter() - began - answer.prefill_seconds
+        if self._keep:
+            answer.tokens.append(step.token)
+            answer.pieces.append(piece)
+        if step.row == 0:
+            self._show(piece)
+        return answer.finish_reason is not None
+
+    @contextlib.contextmanager
+    def _watching_prefill(self, tokens: int) -> Iterator[None]:
+        with progress(tokens, "token", wanted=tokens > PREFILL_CHUNK) as bar:
+
+            def advance(model: object, inputs: Any, logits: object) -> None:
+                bar.update(inputs[0].numel())
+                if self._interrupted():
+                    raise KeyboardInterrupt
+
+            with self._engine.model.register_forward_hook(advance):
+                yield
+
+
+def note_if_cut(engine: Engine, answer: Answer) -> None:
+    if answer.finish_reason == "length" and answer.new_tokens == engine.arguments.max_new_tokens:
+        engine.note(f"an answer was cut at --max-new-tokens {answer.new_tokens}")
+    elif answer.finish_reason == "length":
+        engine.note("an answer was cut at the end of the model's context; see --rope-scaling and --window")
