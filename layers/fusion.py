@@ -7,17 +7,15 @@ from torch.nn.modules import module as _hooks
 
 _Kind = TypeVar("_Kind", bound=type)
 _Hook = TypeVar("_Hook")
-_CALL = nn.Module.__call__
 # For each class: its methods as they were written, before anyone could replace one.
 _AS_WRITTEN: dict[type, dict[str, Any]] = {}
 
 
 def transparent(kind: _Kind) -> _Kind:
     """Marks a module whose `forward` does nothing but compute from its inputs and its own members."""
-    names = {name for base in kind.__mro__[:-2] for name, x in vars(base).items() if callable(x)} | {
-        "forward"
-    }
-    _AS_WRITTEN[kind] = {name: getattr(kind, name) for name in names if not name.startswith("__")}
+    own = {name for base in kind.__mro__[:-2] for name, x in vars(base).items() if callable(x)}
+    names = {"forward", "__call__", *(name for name in own if not name.startswith("__"))}
+    _AS_WRITTEN[kind] = {name: getattr(kind, name) for name in names}
     return kind
 
 
@@ -48,7 +46,7 @@ def _runs_own_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
     # PyTorch has no public way to ask for hooks.
     return (
         kind.forward is _AS_WRITTEN[kind]["forward"]
-        and kind.__call__ is _CALL
+        and kind.__call__ is _AS_WRITTEN[kind]["__call__"]
         and not (
             module._forward_pre_hooks
             or module._backward_hooks
