@@ -13,7 +13,7 @@ from models import checkpoint, deepseek, parallel, quantized, qwen, reconcile
 from models.adapter import find_adapter
 from models.config import read_config, read_generation_config, stop_tokens
 from models.decoder import CausalLM, Options
-from models.devices import available_device
+from models.devices import available_device, check_dtypes, stack_experts
 from models.source import Source
 from models.weights import Weights
 
@@ -64,6 +64,7 @@ def load(
         ROTARIES[rotary], backends.check_name(backend), window, checks.integer("keep_first", keep_first, 0)
     )
     target = available_device(parallel.device_of(device_mesh, device))
+    check_dtypes(target, backend, dtype=dtype, cache_dtype=cache_dtype)
 
     source = Source(name_or_folder, revision)
     adapter = find_adapter(source)
@@ -92,6 +93,7 @@ def load(
         updates = {} if adapter is None else adapter.read(tensors, shapes, config)
         reconcile.check(tensors, shapes)
         Weights(tensors, scales, block, updates).assign_to(model, cuts, dtype, target)
+        stack_experts(model, target, backend)
         model.model.rotary_emb.to_empty(device=target)
     elif dtype is not None:
         model.to(dtype)

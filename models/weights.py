@@ -9,6 +9,7 @@ from layers import checks
 from models import quantized
 from models.adapter import Update
 from models.decoder import CausalLM
+from models.devices import placed
 from models.parallel import Cut
 from models.reconcile import EMBEDDING, HEAD
 
@@ -34,7 +35,7 @@ class Weights:
         for name, placeholder in model.state_dict(keep_vars=True).items():
             if placeholder not in loaded:
                 tensor = cuts[name](self._value(name)) if name in cuts else self._value(name)
-                tensor = tensor.to(device, self._dtype(name, dtype, device))
+                tensor = placed(tensor, self._dtype(name, dtype, device), device, model.lm_head.backend)
                 is_parameter = isinstance(placeholder, nn.Parameter)
                 loaded[placeholder] = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
             owner, _, attribute = name.rpartition(".")

@@ -12,6 +12,7 @@ from torch import Tensor
 from layers import backends
 from layers.backends.calls import Kept, Keys, Paging, Store
 from layers.backends.calls.attention import span_of
+from layers.backends.tables import OwnPaging
 from layers.cache.pages import Kind, Pages
 from layers.cache.table import PageTable
 
@@ -45,7 +46,7 @@ class Batch:
 
     def own_tensors(self) -> None:
         """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
-        self.paging = Paging(self.paging.table.clone(), self.paging.page_size, self.paging.lengths.clone())
+        self.paging = OwnPaging(self.paging.table.clone(), self.paging.page_size, self.paging.lengths.clone())
         self.rows, self.kept_positions = (
             x if x is None else x.clone() for x in (self.rows, self.kept_positions)
         )

@@ -16,6 +16,7 @@ from layers import checks
 from layers.backends.calls import Paging
 from layers.backends.calls.attention import packed_positions
 from layers.backends.page_format import page_format
+from layers.backends.tables import OwnPaging
 from layers.cache.batch import Batch, LayerCache
 from layers.cache.columns import Columns
 from layers.cache.pages import Kind, Pages
@@ -271,7 +272,7 @@ class _StepRows:
         return tensor if self.index is None else tensor[self.index]
 
     def batch(self, kind: Kind, table: PageTable, fits: Tensor | None) -> Batch:
-        paging = Paging(self.pick(table.tensor), table.page_size, self.lengths, self.totals, self.on_host)
+        paging = OwnPaging(self.pick(table.tensor), table.page_size, self.lengths, self.totals, self.on_host)
         if self.known is None:
             staged = table.overwrites(None, self.tokens)
         else:
