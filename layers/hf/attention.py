@@ -41,7 +41,9 @@ def attend(
         pattern = _pattern_for(attention_mask, fallback.is_causal(module, arguments), query, key)
 
     keys, given = key.shape[2] if pattern.keys is None else pattern.keys, None
-    if (lengths := documents.given_lengths(arguments)) is not None:
+    # Only the maker of a ready mask knows what further keys are, such as DeepSeek-V4's compressed ones.
+    foreign = isinstance(attention_mask, Tensor) and keys != query.shape[2]
+    if not foreign and (lengths := documents.given_lengths(arguments)) is not None:
         given = pattern.once("given", lambda *parts: documents.given_starts(lengths, query, keys), *lengths)
     reason = _refusal(pattern, query, key, given, fallback.options_in(arguments))
     if reason is not None:

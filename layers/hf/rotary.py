@@ -1,13 +1,13 @@
 """Stands in for a transformers model's `rotary_emb`, once a trial has shown that both give the same rows."""
 
 import copy
-import importlib
+import importlib.util
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import MODEL_MAPPING, PreTrainedConfig
 
 from layers.rotary.eager import AscendRotaryEmbedding
 
@@ -123,7 +123,10 @@ def _rotary_classes(config: PreTrainedConfig) -> list[type]:
     """Those in the file of the config's model, the ones that are declared to take such a config first."""
     for base in type(config).__mro__:
         if base.__module__.startswith("transformers.models."):
-            code = importlib.import_module(base.__module__.replace(".configuration_", ".modeling_"))
+            file = base.__module__.replace(".configuration_", ".modeling_")
+            if importlib.util.find_spec(file) is None and base in MODEL_MAPPING:  # it runs another's code
+                file = MODEL_MAPPING[base].__module__
+            code = importlib.import_module(file)
             kinds = [x for name, x in vars(code).items() if isinstance(x, type) and "RotaryEmbedding" in name]
             declared = [x for x in kinds if getattr(x.__init__, "__annotations__", {}).get("config") is base]  # type: ignore[misc]
             return declared or [x for x in kinds if "Vision" not in x.__name__]

@@ -271,7 +271,7 @@ def test_lengths_that_do_not_fit_are_an_error(changes, message):
 
 
 @torch.no_grad()
-def test_one_whole_graph_serves_every_padding(graphs):
+def test_one_whole_graph_serves_every_padding_and_another_every_packing(graphs):
     original, patched = twins(
         "qwen2", "sdpa", num_hidden_layers=2, layer_types=["full_attention", "sliding_attention"]
     )
@@ -280,3 +280,8 @@ def test_one_whole_graph_serves_every_padding(graphs):
         ids, mask, _ = padded_batch(*lengths)
         assert_same_logits(*(x(ids, attention_mask=mask).logits for x in (compiled, original)))
     assert len(graphs.seen) == 1
+    for lengths in ((7, 9), (2, 8, 6), (16,), (1, 1, 3, 11)):
+        documents, batch = flattened(*lengths, return_seq_idx=True)
+        expected = torch.cat([original(x).logits for x in documents], dim=1)
+        assert_same_logits(compiled(**batch, use_cache=False).logits, expected)
+    assert len(graphs.seen) == 2

@@ -14,10 +14,12 @@ from tests.layers.hf.census import attention_calls, tiny_config, tiny_model
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "cohere", "gpt_oss", "deepseek_v2", "gemma3_text", "qwen3_5_text"]
+    "family", ["llama", "internlm3", "cohere", "gpt_oss", "deepseek_v2", "gemma3_text", "qwen3_5_text"]
 )
 @torch.no_grad()
 def test_assigned_to_a_model(family):
+    if family not in CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the family")
     model, ids = tiny_model(tiny_config(CONFIG_MAPPING[family])), padded_batch(9, 9)[0]
     expected, names = model(ids).logits, list(model.state_dict())
     ours = model.model.rotary_emb = RotaryEmbedding(model.config)
