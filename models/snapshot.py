@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Sequence
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from layers.backends.cpu import native
 from layers.cache.pages import Pages
 from layers.rotary.angles import Angles
 
@@ -27,12 +29,14 @@ class Snapshot:
         self._modules, self._types = modules, list(map(type, modules))
         classes = {base for kind in {*self._types, Angles} for base in kind.__mro__[:-1]}
         files = {sys.modules[kind.__module__] for kind in classes}
-        namespaces = [
-            *map(vars, chain(modules, pages, classes, files)),
+        self._classes = list(map(vars, classes))
+        self._dicts = [
+            *map(vars, chain(modules, pages, files)),
             *(own for m in modules for own in (m._modules, m._parameters, m._buffers) if own),
         ]
-        self._live = [namespace.values() for namespace in namespaces]
-        self._sizes, self._members = list(map(len, self._live)), list(chain.from_iterable(self._live))
+        # Held, so that none of their ids can be used again.
+        self._members = [x for namespace in (*self._classes, *self._dicts) for x in namespace.values()]
+        self._ids = self._member_ids()
 
         self._tensors = [
             x for x in self._members if isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided
@@ -43,12 +47,14 @@ class Snapshot:
         self._dtypes = list(map(_DTYPE, self._tensors))
         self._settings = _settings()
 
+    def _member_ids(self) -> bytes:
+        return native.kernels.value_ids([*map(MappingProxyType.copy, self._classes), *self._dicts])
+
     def holds(self) -> bool:
         tensors = self._tensors
         return (
             _settings() == self._settings
-            and list(map(len, self._live)) == self._sizes
-            and all(map(is_, chain.from_iterable(self._live), self._members))
+            and self._member_ids() == self._ids
             and list(map(type, self._modules)) == self._types
             and list(map(Tensor.data_ptr, tensors)) == self._addresses
             and list(map(_DTYPE, tensors)) == self._dtypes

@@ -135,6 +135,20 @@ PyObject* run(PyObject*, PyObject* const* capsules, Py_ssize_t count) {
   });
 }
 
+// Python could not list these without touching every value, which takes longer than a small layer does.
+PyObject* value_ids(PyObject*, PyObject* dictionaries) {
+  return raising_in_python([&]() -> PyObject* {
+    std::vector<PyObject*> ids;
+    for (Py_ssize_t i = 0, count = PyList_Size(dictionaries); i < count; i++) {
+      PyObject *dictionary = PyList_GetItem(dictionaries, i), *value;
+      for (Py_ssize_t place = 0; PyDict_Next(dictionary, &place, nullptr, &value);) ids.push_back(value);
+      ids.push_back(nullptr);
+    }
+    if (PyErr_Occurred()) return nullptr;
+    return PyBytes_FromStringAndSize(reinterpret_cast<char*>(ids.data()), ids.size() * sizeof ids[0]);
+  });
+}
+
 PyObject* instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(current_set->name); }
 
 PyObject* use_instruction_set(PyObject*, PyObject* name) {
@@ -154,6 +168,7 @@ PyCFunction as_method(Function function) {
 
 PyMethodDef methods[] = {
     {"run", as_method(run), METH_FASTCALL, "Runs the given launches in order."},
+    {"value_ids", value_ids, METH_O, "The addresses of all values in a list of dicts, as bytes."},
     {"instruction_set", instruction_set, METH_NOARGS, "The name of the instruction set in use."},
     {"use_instruction_set", use_instruction_set, METH_O,
      "Switches to a set, for tests; False if the CPU lacks it."},

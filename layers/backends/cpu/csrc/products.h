@@ -111,21 +111,25 @@ void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index wi
   }
 }
 
-// `upcoming` is read ahead, at the pace at which `b` is read. It may be null.
+// Meanwhile it reads ahead from `upcoming`, by `pace` bytes for each vector of the depth.
 template <class T, int rows, int columns, class Right>
-INLINE void dot_tile(Floats a, Right b, Floats c, Index depth, const char* upcoming) {
+INLINE void dot_tile(Floats a, Right b, Floats c, Index depth, const char* upcoming, Index pace) {
   Vec sums[rows][columns] = {};
   const char* stored[columns];
   UNROLL for (int j = 0; j < columns; j++) stored[j] = b.at(j);
   const auto add = [&](Index k, auto fetch) __attribute__((always_inline)) {
+    Vec left[rows];
+    UNROLL for (int r = 0; r < rows; r++) left[r] = in_register(vec(a.at(r) + k));
     UNROLL for (int j = 0; j < columns; j++) {
       const Vec right = in_register(fetch(j));
-      UNROLL for (int r = 0; r < rows; r++) sums[r][j] += vec(a.at(r) + k) * right;
+      UNROLL for (int r = 0; r < rows; r++) sums[r][j] += left[r] * right;
     }
   };
   Index k = 0;
   for (; k + LANES <= depth; k += LANES) {
-    if (upcoming) prefetch(upcoming + k * columns * T::size, columns * LANES * T::size);
+    constexpr int LINES = ceil_div(columns * LANES * T::size, 64);
+    UNROLL for (int line = 0; line < LINES; line++) prefetch(upcoming + pace * line / LINES, 1);
+    upcoming += pace;
     add(k, [&](int j) __attribute__((always_inline)) { return T::load(stored[j] + k * T::size); });
   }
   if (k < depth) {
@@ -163,17 +167,19 @@ void dot_products(Floats a, Right b, Floats c, Index rows, Index columns, Index 
   constexpr int STEP = 4, MOST_ROWS = REGISTERS == 32 ? 4 : 3;
   const Index bytes = depth * T::size;
   const Index ahead = std::min(LISTED_AHEAD, round_up(ceil_div(LOOKAHEAD_BYTES, bytes), STEP));
+  const Index passes = ceil_div(rows, MOST_ROWS), step_bytes = ceil_div(STEP * LANES * T::size, passes);
   const auto sweep = [&](Index j, auto width) {
+    // Each pass reads ahead by its share, so that memory is busy throughout.
     const char* upcoming = b.at(j + ahead);
+    Index pace = step_bytes;
     if (b.at(j + ahead + width - 1) != upcoming + (width - 1) * bytes) {
       for (Index i = 0; i < width; i++) prefetch(b.at(j + ahead + i), bytes);
-      upcoming = nullptr;
+      pace = 0;
     }
-    for (Index r = 0; r < rows; r += MOST_ROWS) {
+    for (Index r = 0; r < rows; r += MOST_ROWS, upcoming += depth / LANES * pace) {
       with_count<MOST_ROWS>(rows - r, [&](auto count) {
-        dot_tile<T, count.value, width.value>(a.from(r), b.from(j), c.from(r, j), depth, upcoming);
+        dot_tile<T, count.value, width.value>(a.from(r), b.from(j), c.from(r, j), depth, upcoming, pace);
       });
-      upcoming = nullptr;
     }
   };
   Index j = 0;
