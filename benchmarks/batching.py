@@ -19,14 +19,14 @@ from layers.cache.ledger import Share
 from models.cli.arguments import DEFAULT_MODEL
 
 PROMPT_LENGTHS = (600, 20, 30, 25, 40, 20, 35, 30)
-PAGE_SIZE = 16
 LAYERS = 30  # the default model's, each with pages of its own, so that none stays in the processor's cache
 
 
 def rows() -> Iterator[Row]:
     yield _unequal_prompts()
-    yield _paged("decode 8 rows of 512 to 1,408 tokens", [(512 + 128 * i, 1) for i in range(8)])
-    yield _paged("6 decodes, a prefill and a continued one", [(900, 1)] * 6 + [(0, 128), (256, 128)])
+    for size in (128, 16):
+        yield _paged("decode 8 rows of 512 to 1,408 tokens", [(512 + 128 * i, 1) for i in range(8)], size)
+        yield _paged("6 decodes and 2 prefills", [(900, 1)] * 6 + [(0, 128), (256, 128)], size)
     if torch.get_default_device().type == "cpu":
         yield from map(_python_calls, _FAMILIES)
 
@@ -47,12 +47,12 @@ def _unequal_prompts() -> Row:
     )
 
 
-def _paged(work: str, rows: list[tuple[int, int]]) -> Row:
+def _paged(work: str, rows: list[tuple[int, int]], page_size: int) -> Row:
     """`rows` are `(cached, new)` tokens. The caller's pages are shuffled, and in vLLM's layout for a CPU."""
     layer, (cached, new) = SlidingWindowAttention(9, 64, num_kv_heads=3), zip(*rows, strict=True)
-    width = -(-max(map(sum, rows)) // PAGE_SIZE)
+    width = -(-max(map(sum, rows)) // page_size)
     table = torch.randperm(len(rows) * width).view(len(rows), width).int()
-    pools = torch.zeros(LAYERS, table.numel(), 3, PAGE_SIZE, 128).transpose(2, 3)
+    pools = torch.zeros(LAYERS, table.numel(), 3, page_size, 128).transpose(2, 3)
 
     def packed(counts: tuple[int, ...]) -> list[Tensor]:
         return [torch.randn(sum(counts), heads, 64) for heads in (9, 3, 3)]
@@ -83,7 +83,9 @@ def _paged(work: str, rows: list[tuple[int, int]]) -> Row:
         partial(seconds_of, lambda: [in_our_cache(cache, step, new, False) for cache in caches]),
         rounds=15,
     )
-    return race(f"`PagedKV`, 9 / 3 heads of 64: {work}", ours / LAYERS, "our own cache", theirs / LAYERS, 0.9)
+    return race(
+        f"`PagedKV` in pages of {page_size}: {work}", ours / LAYERS, "our own cache", theirs / LAYERS, 0.9
+    )
 
 
 _SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "moe_intermediate_size": 32}
