@@ -5,9 +5,11 @@ export PROMPT
 BIN := .venv/bin
 OLDEST_PYTHON ?= python3.10
 OLDEST_ENV ?= .venv-oldest
+VLLM_ENV ?= .venv-vllm
+VLLM := 0.35.0
 NATIVE := $(wildcard layers/backends/cpu/csrc/*)
 
-.PHONY: generate test test-oldest lint benchmark sanitize
+.PHONY: generate test test-oldest test-vllm lint benchmark benchmark-vllm sanitize
 
 generate: .venv/built
 	@$(BIN)/python scripts/generate.py --prompt "$$PROMPT" $(ARGS)
@@ -22,6 +24,9 @@ test: .venv/built .venv/tools
 test-oldest: $(OLDEST_ENV)/built
 	$(OLDEST_ENV)/bin/python $(PYTEST) $(ARGS)
 
+test-vllm: $(VLLM_ENV)/built $(VLLM_ENV)/kernels
+	$(VLLM_ENV)/bin/python -m pytest tests/vllm $(ARGS)
+
 lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,6 +34,9 @@ lint: .venv/tools
 
 benchmark: .venv/built .venv/tools
 	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+benchmark-vllm: $(VLLM_ENV)/built $(VLLM_ENV)/kernels
+	$(VLLM_ENV)/bin/python -m benchmarks.vllm_attention $(ARGS)
 
 # The kernel tests under AddressSanitizer and UBSan, in a copy so that the normal build stays. Needs GCC.
 sanitize: .venv/built .venv/tools
@@ -50,14 +58,30 @@ sanitize: .venv/built .venv/tools
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
 	touch $@
 
-# An environment that is there already is kept, so that it can bring a CPU build of torch.
+# This environment and the next are kept if they are there already, so they can bring a CPU build of torch.
 $(OLDEST_ENV)/runtime: requirements-oldest.txt
 	test -x $(@D)/bin/python || $(OLDEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -r $<
 	touch $@
 
+# vLLM's wheel, without its CUDA dependencies. It has no CPU kernels, so those come from its source archive.
+$(VLLM_ENV)/runtime: requirements-vllm.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM) $(@D)/bin/python -m pip download --quiet \
+	  --no-deps --no-build-isolation --no-binary vllm --dest $(@D) vllm==$(VLLM)
+	tar -xOf $(@D)/vllm-$(VLLM).tar.gz vllm-$(VLLM)/requirements/common.txt > $(@D)/common.txt
+	$(@D)/bin/python -m pip install --quiet -r $< -r $(@D)/common.txt
+	$(@D)/bin/python -m pip uninstall --quiet --yes triton
+	$(@D)/bin/python -m pip install --quiet --no-deps vllm==$(VLLM) --editable tests/vllm/cpu_platform
+	touch $@
+
+$(VLLM_ENV)/kernels: $(VLLM_ENV)/runtime tests/vllm/cpu_platform/build_kernels.py
+	$(@D)/bin/python tests/vllm/cpu_platform/build_kernels.py $(@D)/vllm-$(VLLM).tar.gz
+	touch $@
+
 # The environments share one build of the kernels, which serves every Python and torch.
-.venv/built $(OLDEST_ENV)/built: %/built: %/runtime pyproject.toml setup.py $(NATIVE)
+.venv/built $(OLDEST_ENV)/built $(VLLM_ENV)/built: %/built: %/runtime pyproject.toml setup.py $(NATIVE)
 	rm -f layers/backends/cpu/*.so
 	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@

@@ -1,0 +1,2 @@
+def register():
+    return "wheel_on_cpu.platform.WheelOnCpu"
