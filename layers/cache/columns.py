@@ -21,9 +21,12 @@ class Columns:
 
     def marked(self, lengths: Lengths) -> "Columns":
         """So that all that comes next stands to the right of all that is here."""
-        if lengths == self.marks[-1][1]:
+        (column, marked), end = self.marks[-1], self.length(lengths)
+        if end == column:
             return self
-        return replace(self, marks=(*self.marks, (self.length(lengths), lengths)))
+        # Where every row gained as much, the stretch before is still aligned if it takes this one in.
+        level = len(self.marks) > 1 and min(map(sub, lengths, marked)) == end - column
+        return replace(self, marks=(*(self.marks[:-1] if level else self.marks), (end, lengths)))
 
     def rewound(self, lengths: Lengths, column: int) -> tuple["Columns", Lengths]:
         marks = list(self.marked(lengths).marks)
