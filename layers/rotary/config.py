@@ -86,6 +86,8 @@ def _rule_as_read(model: str, block: Mapping[str, Any]) -> dict[str, Any]:
     scaling = {name: value for name, value in block.items() if name in read}
     if kind == "default" and model in families.DEFAULT_SHARES:
         scaling.setdefault("partial_rotary_factor", families.DEFAULT_SHARES[model])
+    if kind == "default" and model in families.WHOLE_HEAD and scaling.get("partial_rotary_factor", 1) != 1:
+        del scaling["partial_rotary_factor"]
     if model == "phimoe" and "short_factor" in scaling and _release() in families.PHIMOE_KEEPS_SHORT_FACTORS:
         scaling["long_factor"] = scaling["short_factor"]
     return scaling

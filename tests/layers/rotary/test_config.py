@@ -78,7 +78,7 @@ def test_turns_as_the_model_does(model_type, block):
 def test_every_listed_model_type_exists():
     config_of("qwen4_text")  # the lists are those of a recent release
     listed = (
-        *families.ADJACENT_PAIRS, *families.TRAILING_CHANNELS,
+        *families.ADJACENT_PAIRS, *families.TRAILING_CHANNELS, *families.WHOLE_HEAD,
         *families.CONSECUTIVE_SECTIONS, *families.INTERLEAVED_SECTIONS,
         *(name for name, _ in families.OWN_KEYS),
     )  # fmt: skip
@@ -126,6 +126,7 @@ def test_trailing_channels_in_a_graph(graphs):
         ("llama", {"rope_type": "dynamic", "factor": 2.0, "alpha": 1000.0}, "'alpha'"),
         ("llama", {"rope_type": "default", "factor": 4.0, "rope_dim": 8}, "'factor', 'rope_dim'"),
         ("llama", {**LONGROPE, "short_mscale": 1.2, "long_mscale": 1.3}, "'short_mscale', 'long_mscale'"),
+        ("mistral", HALF, "'partial_rotary_factor'"),
         ("qwen2", {"mrope_section": [4, 6, 6]}, "'mrope_section'"),
     ],
 )
