@@ -100,10 +100,11 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 
 def _python_calls(kind: str) -> Row:
     def calls(layers: int) -> int:
-        config = AutoConfig.for_model(**_FAMILIES[kind], **_SMALL, num_hidden_layers=layers)
+        config: Any = AutoConfig.for_model(**_FAMILIES[kind], **_SMALL, num_hidden_layers=layers)
         events: list[str] = []
         with tempfile.TemporaryDirectory() as folder:
-            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            peer: Any = AutoModelForCausalLM.from_config(config)
+            peer.save_pretrained(folder)
             steps = models.stream(
                 models.load(folder), [[5, 9], [7, 3, 8, 2]], max_new_tokens=9, stop_token_ids=()
             )

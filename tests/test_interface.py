@@ -63,7 +63,8 @@ SIGNATURES = [
     *[(owner.rewind, "n") for owner in (layers.KVCache, DecoderCache)],
     *[(owner.select, "rows") for owner in (layers.KVCache, DecoderCache)],
     (layers.PagedKV, "key_pages, value_pages, block_table, lengths"),
-    (layers.hf.patch, "model"),
+    (layers.hf.patch, "model, *, linear=False"),
+    (layers.hf.RotaryEmbedding, "config"),
     (layers.hf.unpatch, "model"),
     (
         models.load,
@@ -89,7 +90,7 @@ def test_signature(function, expected):
 def test_nothing_else_is_exported():
     rotaries = ["AscendDeepseekScalingRotaryEmbedding", "AscendRotaryEmbedding", "TorchairRotaryEmbedding"]
     assert set(layers.__all__) == {*rotaries, "KVCache", "PagedKV", "SlidingWindowAttention"}
-    assert set(layers.hf.__all__) == {"patch", "unpatch"}
+    assert set(layers.hf.__all__) == {"RotaryEmbedding", "patch", "unpatch"}
     assert set(models.__all__) == {"load", "stream", "generate", "Step"}
     for cache in (layers.KVCache, DecoderCache):
         assert {name for name in dir(cache) if name[0] != "_"} == {
