@@ -44,6 +44,6 @@ def stack_experts(model: nn.Module, device: torch.device, backend: str | None) -
         if isinstance(layer, MixtureOfExperts):
             for kind in ("gate_proj", "up_proj", "down_proj"):
                 weights = [getattr(expert, kind).weight for expert in layer.experts.values()]
-                if {(type(x), x.dtype) for x in weights} == {(nn.Parameter, torch.bfloat16)}:
+                if {type(x) for x in weights} == {nn.Parameter} and len({x.dtype for x in weights}) == 1:
                     for weight, view in zip(weights, torch.stack([x.data for x in weights]), strict=True):
                         weight.data = view

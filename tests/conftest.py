@@ -51,9 +51,11 @@ def device(request):
 
 @pytest.fixture
 def backend(request, device):
-    """Each backend in turn. On a CPU, "npu" runs on the stand-in and "cuda" in Triton's interpreter."""
+    """Each backend in turn. On a CPU, "npu" and "cuda" run on stand-ins, and Triton in its interpreter."""
     if request.param == "npu" and device == "cpu":
         request.getfixturevalue("install_npu")("A2")
+    if request.param == "cuda":
+        request.getfixturevalue("install_cuda")()
     return request.param
 
 
@@ -67,6 +69,14 @@ def install_npu(monkeypatch):
         return stand_in
 
     return install
+
+
+@pytest.fixture
+def install_cuda(monkeypatch, device):
+    """Puts stand-ins for CUDA's attention kernels in place. With `--device cuda` it leaves the real ones."""
+    from tests.cuda_stand_in import CudaStandIn  # it imports the compiler, which takes seconds
+
+    return lambda **options: CudaStandIn(monkeypatch, **options) if device == "cpu" else None
 
 
 @pytest.fixture

@@ -7,47 +7,86 @@ import torch
 from torch import Tensor
 
 from layers.backends.calls import Attention, Keys
+from layers.backends.fields import unknown_field_refusal
+from layers.backends.tables import read_once
+
+_FIELDS = "query", "keys", "window", "causal", "scale", "softcap", "dropout", "sinks", "kept_query", "bounds"
 
 
-def option_refusal(call: Attention, *, sinks: bool = False, dropout: bool = False) -> str | None:
-    """The options that no such kernel has, and those that this one lacks."""
-    if call.softcap is not None:
+def option_refusal(
+    call: Attention, *, softcap: bool = False, kept: bool = False, sinks: bool = False, dropout: bool = False
+) -> str | None:
+    """The options that a kernel lacks, given those that it has."""
+    if call.softcap is not None and not softcap:
         return "it has no soft cap"
-    if call.keys.kept is not None:
+    if call.keys.kept is not None and not kept:
         return "it cannot keep the first tokens"
+    if call.keys.kept is not None and is_packed(call):
+        return "it cannot keep the first tokens of packed sequences"
     if call.sinks is not None and not sinks:
         return "it has no learned sinks"
     if call.dropout and not dropout:
         return "it has no dropout"
-    return None
+    return unknown_field_refusal(call, *_FIELDS) or unknown_field_refusal(
+        call.keys, "key", "value", "mask", "paging", "kept"
+    )
+
+
+def head_sizes(call: Attention) -> tuple[int, int]:
+    """Of keys and of values."""
+    return call.query.shape[3], call.keys.value.shape[3]
+
+
+def head_counts(call: Attention) -> tuple[int, int]:
+    """Of queries and of keys."""
+    return call.query.shape[2], call.keys.key.shape[2]
+
+
+def has_packed_pages(call: Attention) -> bool:
+    return call.keys.paging is not None and call.keys.paging.totals is not None
+
+
+def is_packed(call: Attention) -> bool:
+    return call.bounds is not None or has_packed_pages(call)
+
+
+def gather_refusal(call: Attention) -> str | None:
+    """Why `in_reach` cannot give these keys as a batch."""
+    return "the rows have unequal numbers of queries" if has_packed_pages(call) else None
+
+
+def _count_in_reach(call: Attention) -> int:
+    if call.keys.paging is not None and call.query.shape[1] > 1:
+        read_once(call.keys.paging)  # a table may be far wider than its rows are long
+    return call.keys_in_reach()
+
+
+def is_padded(call: Attention) -> bool:
+    """Whether `in_reach` gives a mask."""
+    paging, count = call.keys.paging, _count_in_reach(call)
+    full = paging is None or (paging.is_on_host() and min(paging.read(0)[0]) >= count)
+    return call.keys.mask is not None or not full
 
 
 def band_refusal(call: Attention) -> str | None:
     """Why the keys that each query sees are not a band that two integers describe."""
-    if call.keys.mask is not None:
-        return "padding would need a dense mask"
-    paging = call.keys.paging
-    if torch.compiler.is_compiling() and (paging is not None or call.bounds is not None):
+    if torch.compiler.is_compiling() and (call.keys.paging is not None or call.bounds is not None):
         return "a graph cannot read the lengths"
-    if paging is not None and (paging.totals is not None or len(set(paging.read(0)[0])) > 1):
-        return "the rows have unequal lengths"
-    return None
+    return gather_refusal(call) or ("padding would need a dense mask" if is_padded(call) else None)
 
 
 def in_reach(call: Attention) -> Keys:
-    """Just the keys that some query can see, in order and in the query's dtype. Pages are copied."""
-    keys, count = call.keys, call.keys_in_reach()
+    """Just the keys that some query can see, in order, in the query's dtype and with zeros under the mask.
+
+    Pages are copied.
+    """
+    keys, count = call.keys, _count_in_reach(call)
     if keys.paging is not None:
-        if not torch.compiler.is_compiling() and call.query.shape[1] > 1:
-            count = min(count, max(keys.paging.read(0)[0]))
         keys = keys.last(count)
-    key, value, mask = (x if x is None else x[:, -count:] for x in keys[:3])
-    return Keys(key.to(call.query.dtype), value.to(call.query.dtype), mask, None, keys.kept)  # type: ignore[union-attr]
-
-
-def is_packed(call: Attention) -> bool:
-    paging = call.keys.paging
-    return call.bounds is not None or (paging is not None and paging.totals is not None)
+    else:
+        mask = None if keys.mask is None else keys.mask[:, -count:]
+        keys = Keys(keys.key[:, -count:], keys.value[:, -count:], mask).cleaned()
+    return Keys(keys.key.to(call.query.dtype), keys.value.to(call.query.dtype), keys.mask)
 
 
 class Packed(NamedTuple):

@@ -12,7 +12,10 @@ class PageFormat(NamedTuple):
 
 # Each head's tokens are adjacent from page to page, so that a decode step reads in long runs.
 _LONG_RUNS = PageFormat(16, (2, 0, 1))
-_FORMATS: dict[str, PageFormat] = {}
+_FORMATS = {
+    "cuda": PageFormat(256, (0, 1, 2)),  # FlashAttention's smallest
+    "npu": PageFormat(128, (0, 1, 2)),  # suits every form of the fused attention, and the scatter operators
+}
 
 
 def page_format(backend: str | None, device: torch.device) -> PageFormat:

@@ -1,13 +1,19 @@
-"""CUDA: a Triton kernel for the rotation, and PyTorch's own fused kernels for attention."""
+"""CUDA: a Triton kernel for the rotation, and PyTorch's own fused kernels for attention and experts."""
 
-from layers.backends.calls import Attention, Operator, Operators, Rotation
-from layers.backends.cuda import attention, flex, rotary
+from layers.backends.calls import Attention, Mixture, Operator, Operators, Rotation
+from layers.backends.cuda import decode, experts, flex, rotary, varlen
+from layers.backends.runs import then_in_runs
 
 OPERATORS: Operators = {
     Rotation: (Operator("triton rotary", rotary.refusal, rotary.rotate),),
-    Attention: (
-        Operator("scaled_dot_product_attention", attention.decode_refusal, attention.decode),
-        Operator("varlen_attn", attention.varlen_refusal, attention.varlen),
+    Attention: then_in_runs(
+        Operator("varlen_attn with a block table", varlen.paged_refusal, varlen.attend_pages),
+        Operator("scaled_dot_product_attention", decode.refusal, decode.attend),
+        Operator("varlen_attn", varlen.refusal, varlen.attend),
         Operator("flex_attention", flex.refusal, flex.attend),
+    ),
+    Mixture: (
+        Operator("grouped_mm", experts.grouped_refusal, experts.mix_grouped),
+        Operator("bmm over the chosen experts", experts.gathered_refusal, experts.mix_gathered),
     ),
 }

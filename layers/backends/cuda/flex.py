@@ -1,4 +1,4 @@
-"""FlexAttention, for padding, soft caps, sinks and float32. Blocks outside the window are skipped.
+"""FlexAttention, for padding, soft caps and float32. Blocks outside the window are skipped.
 
 Each query's first and last key are data, and lengths are padded to powers of two, so the number of
 compiled kernels grows only with the logarithm of the length.
@@ -15,6 +15,8 @@ from torch import Tensor
 from layers.backends import packing
 from layers.backends.attention_op import opaque_in_graphs
 from layers.backends.calls import Attention
+from layers.backends.cuda import cards
+from layers.backends.extras import with_extras
 from layers.tracing import raw_memory_refusal
 
 _BLOCK = 128
@@ -25,18 +27,17 @@ def refusal(call: Attention) -> str | None:
     query, sizes = call.query, (call.query.shape[3], call.keys.value.shape[3])
     if torch.compiler.is_compiling() and call.needs_gradient():
         return "in a graph it runs as one operator, which has no backward"
-    if reason := raw_memory_refusal() or packing.option_refusal(call._replace(softcap=None), sinks=True):
+    reason = raw_memory_refusal() or packing.option_refusal(call, softcap=True, kept=True, sinks=True)
+    if reason := reason or packing.gather_refusal(call):
         return reason
     if query.shape[1] == 1:
         return "a decode step has no blocks to skip"
-    if call.keys.paging is not None and call.keys.paging.totals is not None:
-        return "it takes packed queries only with keys that are not paged"
     if query.dtype == torch.float64:
         return "it does not take float64"
     if min(sizes) < 16 or max(sizes) > 256:
         return f"it takes head sizes from 16 to 256, not {sizes}"
-    if not query.is_cuda and call.needs_gradient():
-        return "it has a backward on CUDA only"
+    if cards.capability(query.device) is None and (call.needs_gradient() or call.keys.kept is not None):
+        return "it has a backward, and the log-sum-exp that kept tokens need, on CUDA only"
     return None
 
 
@@ -44,10 +45,17 @@ def refusal(call: Attention) -> str | None:
 def _compiled() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
+    def ours(*tensors: Tensor, **options: Any) -> Any:  # so that its kernels are counted apart from a user's
+        return flex_attention(*tensors, **options)
+
+    return torch.compile(ours, dynamic=False, fullgraph=True)
+
+
+def run_kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+    compiled = _compiled()
     # Uncompiled it would build the whole score matrix, so running out of kernels has to be an error.
-    return torch.compile(  # type: ignore[call-overload]
-        flex_attention, dynamic=False, fullgraph=True, recompile_limit=_MOST_KERNELS, isolate_recompiles=True
-    )
+    with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS, accumulated_recompile_limit=_MOST_KERNELS):
+        return compiled(query, key, value, **options)
 
 
 def padded_length(tokens: int) -> int:
@@ -59,8 +67,11 @@ def _key_ranges(call: Attention, keys: int) -> tuple[Tensor, Tensor]:
     behind, ahead = (min(reach, keys) for reach in call.reach())
     device = call.query.device
     positions = torch.arange(keys - call.query.shape[1], keys, device=device)
-    bounds = torch.tensor([0, keys], device="cpu") if call.bounds is None else call.bounds
-    edges = (bounds - (bounds[-1] - keys)).clamp(min=0).to(device)
+    if call.bounds is None:
+        return (positions - behind).clamp(min=0), (positions + ahead).clamp(max=keys - 1)
+    edges = cards.uploaded(
+        tuple((call.bounds - (call.bounds[-1] - keys)).clamp(min=0).tolist()), device
+    ).long()
     sequence = torch.searchsorted(edges, positions, right=True)
     return (positions - behind).maximum(edges[sequence - 1]), (positions + ahead).minimum(edges[sequence] - 1)
 
@@ -71,7 +82,7 @@ def block_mask(
     """`first` and `last` are `[Sq]` and `real` is `[B, Sk]`, all padded. Every query also sees the sink."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    sink = torch.tensor(-1 if sink_slot is None else sink_slot, device=real.device)
+    sink = torch.full((), -1 if sink_slot is None else sink_slot, device=real.device)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (real[batch, key] & (first[query] <= key) & (key <= last[query])) | (key == sink)
@@ -94,7 +105,9 @@ def block_mask(
 
 
 def _attend(call: Attention) -> Tensor:
-    key, value, mask = packing.in_reach(call).cleaned()[:3]
+    from torch.nn.attention.flex_attention import AuxRequest
+
+    key, value, mask = packing.in_reach(call)[:3]
     queries, keys = call.query.shape[1], key.shape[1]
     # A sink is one more key, in the first padding slot: its value is zero and its score is replaced.
     query_slots, key_slots = padded_length(queries), padded_length(keys + (call.sinks is not None))
@@ -105,7 +118,7 @@ def _attend(call: Attention) -> Tensor:
         key.new_ones(key.shape[:2], dtype=torch.bool) if mask is None else mask, (0, key_slots - keys)
     )
     softcap, sinks = call.softcap, None if call.sinks is None else call.sinks.float()
-    sink_slot = torch.tensor(keys, device=key.device)
+    sink_slot = torch.full((), keys, device=key.device)
 
     def adjust(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         score = score if softcap is None else torch.tanh(score / softcap) * softcap
@@ -114,7 +127,7 @@ def _attend(call: Attention) -> Tensor:
     def padded(tensor: Tensor, slots: int) -> Tensor:
         return F.pad(tensor.transpose(1, 2), (0, 0, 0, slots - tensor.shape[1])).contiguous()
 
-    output = _compiled()(
+    found = run_kernel(
         padded(call.query, query_slots),
         padded(key, key_slots),
         padded(value, key_slots),
@@ -124,8 +137,11 @@ def _attend(call: Attention) -> Tensor:
         ),
         scale=call.scale,
         enable_gqa=True,
+        return_aux=None if call.keys.kept is None else AuxRequest(lse=True),
     )
-    return output[:, :, :queries].transpose(1, 2).to(call.query.dtype)
+    output, lse = (found, None) if call.keys.kept is None else (found[0], found[1].lse[:, :, :queries].mT)
+    output = output[:, :, :queries].transpose(1, 2).to(call.query.dtype)
+    return with_extras(call._replace(sinks=None), output, lse)
 
 
 attend = opaque_in_graphs("attend_flex", _attend)

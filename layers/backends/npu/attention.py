@@ -1,133 +1,123 @@
-"""Ascend's attention operators, each used only inside its documented limits.
+"""Ascend's attention operators over keys that lie in order, each used only inside its documented limits.
 
-Their masks are true where a key is hidden, and their scale defaults to 1, so it is always passed.
+Their scale defaults to 1, so it is always passed.
 """
 
-import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layers.backends import packing
 from layers.backends.calls import Attention
+from layers.backends.extras import has_extras, with_extras
 from layers.backends.npu import chips
+from layers.backends.npu.masks import Attended, attend_in_reach, band
+from layers.backends.packing import head_counts, head_sizes
 
-_NO_LIMIT = 2**31 - 1
-_FULL, _CAUSAL, _BAND = 0, 3, 4  # sparse_mode; the last two align the queries with the last keys
-_PACKED_SIZES = ((128, 128), (192, 128), (192, 192))  # of key and value heads
-_MOST_DECODE_KEYS = 262_144
-
-
-def _new_triangle(device: torch.device) -> Tensor:
-    """The banded modes take this one mask whatever the lengths, and without it attend to everything."""
-    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+INFER = "npu_fused_infer_attention_score"
+PACKED_SIZES = ((128, 128), (192, 128), (192, 192))  # of key and value heads
+MOST_SEQUENCES = 4096
+MOST_DECODE_KEYS = 262_144
 
 
-@functools.cache
-def _stored_triangle(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # a backward pass may have to save it
-        return _new_triangle(device)
-
-
-def _band(call: Attention, spelling: str = "tokens") -> dict[str, Any]:
-    if call.window is None and not call.causal:
-        return {"sparse_mode": _FULL}
-    triangle = (_new_triangle if torch.compiler.is_compiling() else _stored_triangle)(call.query.device)
-    if call.window is None:
-        return {"sparse_mode": _CAUSAL, "atten_mask": triangle}
-    # Both ends of the band are included, so a window of W keys reaches W - 1 back.
-    behind, ahead = (min(reach, _NO_LIMIT) for reach in call.reach())
-    return {
-        "sparse_mode": _BAND,
-        "atten_mask": triangle,
-        f"pre_{spelling}": behind,
-        f"next_{spelling}": ahead,
-    }
-
-
-def _sizes(call: Attention) -> tuple[int, int]:
-    return call.query.shape[3], call.keys.value.shape[3]
-
-
-def _heads(call: Attention) -> tuple[int, int]:
-    return call.query.shape[2], call.keys.key.shape[2]
-
-
-def _inference_refusal(call: Attention, operator: str, *, sinks: bool) -> str | None:
+def inference_refusal(call: Attention, operator: str, *, kept: bool) -> str | None:
     reason = chips.refusal(operator, ("A2", "A3"), chips.HALF_DTYPES, call.query.dtype)
-    if reason := reason or packing.option_refusal(call, sinks=sinks):
+    if reason := reason or packing.option_refusal(call, kept=kept, sinks=True):
         return reason
-    if call.needs_gradient():
-        return "it has no backward"
-    heads, kv_heads = _heads(call)
+    return "it has no backward" if call.needs_gradient() else None
+
+
+def heads_refusal(call: Attention) -> str | None:
+    heads, kv_heads = head_counts(call)
     if heads > 256 or heads // kv_heads > 64:
         return f"it takes at most 256 heads and 64 per KV head, not {heads} over {kv_heads}"
     return None
 
 
+def batched_size_refusal(size: int) -> str | None:
+    return f"its head size is a multiple of 16 up to 512, not {size}" if size > 512 or size % 16 else None
+
+
+def run_infer(
+    call: Attention, layout: str, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> Attended:
+    """`query` and the result are `[B, S, N, D]` whatever the layout. The log-sum-exp comes if needed."""
+    (batch, tokens, heads, _), extras = query.shape, has_extras(call)
+    output, lse = chips.library().npu_fused_infer_attention_score(
+        in_layout(query, layout), key, value, input_layout=layout, num_heads=heads,
+        num_key_value_heads=head_counts(call)[1], scale=call.scale, softmax_lse_flag=extras, **options,
+    )  # fmt: skip
+    output = output.transpose(1, 2) if layout == "BNSD" else output.view(batch, tokens, heads, -1)
+    if not extras:
+        return Attended(output, None)
+    return Attended(
+        output, lse.view(batch, tokens, heads) if layout == "TND" else lse[..., 0].transpose(1, 2)
+    )
+
+
+def in_layout(x: Tensor, layout: str) -> Tensor:
+    return (x.flatten(0, 1) if layout == "TND" else x.transpose(1, 2) if layout == "BNSD" else x).contiguous()
+
+
 def _packed_refusal(call: Attention, sizes: tuple[tuple[int, int], ...]) -> str | None:
+    if head_sizes(call) not in sizes:
+        return f"packed, it takes key and value heads of {sizes}, not {head_sizes(call)}"
     if reason := packing.band_refusal(call):
         return reason
-    if _sizes(call) not in sizes:
-        return f"packed, it takes key and value heads of {sizes}, not {_sizes(call)}"
     queries, keys = packing.sequence_lengths(call)
-    if len(queries) > 4096:
-        return f"it takes at most 4,096 sequences, not {len(queries)}"
-    if max(queries) == 1 and max(keys) > _MOST_DECODE_KEYS:
-        return f"it decodes over at most {_MOST_DECODE_KEYS:,} keys"
+    if len(queries) > MOST_SEQUENCES:
+        return f"it takes at most {MOST_SEQUENCES:,} sequences, not {len(queries)}"
+    if max(queries) == 1 and max(keys) > MOST_DECODE_KEYS:
+        return f"it decodes over at most {MOST_DECODE_KEYS:,} keys"
     return None
 
 
 def _is_batched(call: Attention) -> bool:
-    return not packing.is_packed(call) and call.query.shape[3] == call.keys.value.shape[3]
+    """Only the packed layout takes narrower values as they are. The batched one has to widen them."""
+    size, value_size = head_sizes(call)
+    return call.bounds is None and (size == value_size or _packed_refusal(call, PACKED_SIZES) is not None)
 
 
 def infer_refusal(call: Attention) -> str | None:
-    if reason := _inference_refusal(call, "npu_fused_infer_attention_score", sinks=False):
-        return reason
-    if not _is_batched(call):
-        return _packed_refusal(call, _PACKED_SIZES)
-    size = call.query.shape[3]
-    if size > 512 or size % 16:
-        return f"its head size is a multiple of 16 up to 512, not {size}"
-    if call.query.shape[1] > 1:
-        return packing.band_refusal(call)
-    if call.keys_in_reach() > _MOST_DECODE_KEYS:
-        return f"it decodes over at most {_MOST_DECODE_KEYS:,} keys"
-    return None
+    reason = inference_refusal(call, INFER, kept=True) or heads_refusal(call) or packing.gather_refusal(call)
+    if reason or not _is_batched(call):
+        return reason or _packed_refusal(call, PACKED_SIZES)
+    size, value_size = head_sizes(call)
+    if value_size > size:
+        return f"its values are no wider than its keys, not {value_size} beside {size}"
+    if call.query.shape[1] == 1 and call.keys_in_reach() > MOST_DECODE_KEYS:
+        return f"it decodes over at most {MOST_DECODE_KEYS:,} keys"
+    if call.query.shape[1] > 1 and torch.compiler.is_compiling() and packing.is_padded(call):
+        return "a loop over dense masks would fix the graph's length"
+    return batched_size_refusal(size)
 
 
 def infer(call: Attention) -> Tensor:
-    heads, kv_heads = _heads(call)
-    shared = {"num_heads": heads, "num_key_value_heads": kv_heads, "scale": call.scale}
-    operator = chips.library().npu_fused_infer_attention_score
     if not _is_batched(call):
-        query, key, value, query_ends, key_ends = packing.pack(call)
+        _, key, value, query_ends, key_ends = packing.pack(call)
         lengths = {"actual_seq_lengths": query_ends, "actual_seq_lengths_kv": key_ends}
-        output = operator(query, key, value, input_layout="TND", **lengths, **shared, **_band(call))[0]
-        return output.unflatten(0, call.query.shape[:2])
-    if call.query.shape[1] > 1:
-        tensors = [tensor.contiguous() for tensor in (call.query, *packing.in_reach(call)[:2])]
-        return operator(*tensors, input_layout="BSND", **shared, **_band(call))[0]
+        return with_extras(call, *run_infer(call, "TND", call.query, key, value, **lengths, **band(call)))
+    size, value_size = head_sizes(call)
 
-    # With one query it ignores the band, so the window goes into the keys passed, or into a mask.
-    keys = packing.in_reach(call).cleaned()
-    hidden = None if keys.mask is None else (~keys.mask)[:, None, None].contiguous()
-    tensors = [tensor.transpose(1, 2).contiguous() for tensor in (call.query, keys.key, keys.value)]
-    output = operator(*tensors, input_layout="BNSD", atten_mask=hidden, **shared)[0].transpose(1, 2)
-    return output if hidden is None else output.masked_fill(hidden.all(dim=-1, keepdim=True), 0)
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: dict[str, Any]) -> Attended:
+        value = value if value_size == size else F.pad(value, (0, size - value_size))
+        return run_infer(call, "BSND", query, key.contiguous(), value.contiguous(), **mask)
+
+    output, lse = attend_in_reach(call, packing.in_reach(call), kernel)
+    return with_extras(call, output[..., :value_size], lse)
 
 
 def sink_refusal(call: Attention) -> str | None:
     if call.sinks is None:
         return "it adds only learned sinks to the first version"
-    if reason := _inference_refusal(call, "npu_fused_infer_attention_score_v2", sinks=True):
+    if reason := inference_refusal(call, f"{INFER}_v2", kept=False) or heads_refusal(call):
         return reason
     if call.sinks.dtype != torch.bfloat16:
         return f"it takes sinks in bfloat16, not {call.sinks.dtype}"
-    heads, kv_heads = _heads(call)
-    return _packed_refusal(call, (*_PACKED_SIZES[:2], *([(64, 64)] if heads == kv_heads else [])))
+    heads, kv_heads = head_counts(call)
+    return _packed_refusal(call, (*PACKED_SIZES[:2], *([(64, 64)] if heads == kv_heads else [])))
 
 
 def infer_with_sinks(call: Attention) -> Tensor:
@@ -143,33 +133,40 @@ def infer_with_sinks(call: Attention) -> Tensor:
         num_key_value_heads=key.shape[1],
         softmax_scale=call.scale,
         learnable_sink=call.sinks,
-        **_band(call),
+        **band(call),
     )[0]
     return output.unflatten(0, call.query.shape[:2])
 
 
 def fusion_refusal(call: Attention) -> str | None:
     reason = chips.refusal("npu_fusion_attention", ("A2", "950"), chips.ALL_DTYPES, call.query.dtype)
-    if reason := reason or packing.option_refusal(call, dropout=True) or packing.band_refusal(call):
+    if reason := reason or packing.option_refusal(call, dropout=True) or packing.gather_refusal(call):
         return reason
     if torch.compiler.is_compiling():
         return "it is for eager mode only"
-    (size, value_size), heads = _sizes(call), call.query.shape[2]
-    if size != value_size or size > 768 or heads > 256:
-        return f"it takes up to 256 heads of one size up to 768, not {heads} of {size} and {value_size}"
+    (size, value_size), heads = head_sizes(call), call.query.shape[2]
+    if not value_size <= size <= 768 or heads > 256:
+        return f"it takes 256 heads of up to 768 and no wider values, not {heads} of {size} and {value_size}"
+    if call.bounds is None:
+        return "it takes at most a million tokens in a row" if call.keys_in_reach() > 10**6 else None
     _, keys = packing.sequence_lengths(call)
-    if max(keys) > 10**6 if call.bounds is None else len(keys) > 1000 or sum(keys) > 10**6:
-        return "it takes at most a million tokens in a row, and 1,000 packed sequences"
-    return None
+    if len(keys) > 1000 or sum(keys) > 10**6:
+        return "it takes at most 1,000 packed sequences, of a million tokens in all"
+    return packing.band_refusal(call)
 
 
 def fusion(call: Attention) -> Tensor:
-    options = {"scale": call.scale, "keep_prob": 1 - call.dropout, **_band(call, spelling="tockens")}
-    operator, heads = chips.library().npu_fusion_attention, call.query.shape[2]
+    def run(layout: str, *tensors: Tensor, **options: Any) -> Tensor:
+        return chips.library().npu_fusion_attention(
+            *(x.contiguous() for x in tensors), call.query.shape[2], layout, scale=call.scale,
+            keep_prob=1 - call.dropout, **options,
+        )[0]  # fmt: skip
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: dict[str, Any]) -> Attended:
+        return Attended(run("BSND", query, key, value, **mask), None)
+
     if call.bounds is None:
-        tensors = [tensor.contiguous() for tensor in (call.query, *packing.in_reach(call)[:2])]
-        return operator(*tensors, heads, "BSND", **options)[0]
+        return attend_in_reach(call, packing.in_reach(call), kernel, "tockens").output
     query, key, value, query_ends, key_ends = packing.pack(call)
-    return operator(
-        query, key, value, heads, "TND", actual_seq_qlen=query_ends, actual_seq_kvlen=key_ends, **options
-    )[0][None]
+    lengths = {"actual_seq_qlen": query_ends, "actual_seq_kvlen": key_ends}
+    return run("TND", query, key, value, **lengths, **band(call, "tockens"))[None]

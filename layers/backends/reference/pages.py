@@ -14,14 +14,22 @@ _MOST_PIECES = 32
 _LEAST_TOKENS, _LEAST_TOKENS_ON_A_DEVICE = 64, 1024
 
 
-def store(call: Store) -> None:
-    tokens, paging = call.key.shape[1], call.pages.paging
-    places = (slice(None), slice(-tokens, None)) if paging is None else paging.new_places(tokens)
+def writes(call: Store, places: tuple[Tensor, Tensor] | tuple[slice, slice]) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of pages, with what its `places` are to hold."""
     real = None if call.pages.mask is None else call.pages.mask[places][:, :, None, None]
+    pairs = []
     for new, pages in ((call.key, call.pages.key), (call.value, call.pages.value)):
         if new is not None:
             new = (new if real is None else new.where(real, 0)).to(pages.dtype)
-            pages[places] = new if call.enabled is None else new.where(call.enabled, pages[places])
+            pairs.append((pages, new if call.enabled is None else new.where(call.enabled, pages[places])))
+    return pairs
+
+
+def store(call: Store) -> None:
+    tokens, paging = call.key.shape[1], call.pages.paging
+    places = (slice(None), slice(-tokens, None)) if paging is None else paging.new_places(tokens)
+    for pages, new in writes(call, places):
+        pages[places] = new
 
 
 def pieces(pages: Tensor, page: Tensor, slot: Tensor, real: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:

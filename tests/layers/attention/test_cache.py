@@ -14,6 +14,7 @@ from hypothesis.stateful import (
 )
 
 from layers import SlidingWindowAttention
+from layers.backends.page_format import page_format
 from tests.layers.attention.cases import expected, feed, heads, qkv
 from tests.oracles import assert_matches, operator_slack
 
@@ -22,13 +23,17 @@ def layer_of(window, backend=None, size=16, **options):
     return SlidingWindowAttention(4, size, window, num_kv_heads=2, backend=backend, **options)
 
 
+def page_size(backend):
+    return page_format(backend, torch.get_default_device()).size
+
+
 @pytest.mark.parametrize("sizes", [[13], [3, 1, 1, 8], [4, 4, 5], [1] * 13, [30, 1, 14, 13, 1]])
 def test_any_split_equals_a_full_pass(backend, sizes):
     layer, tensors = layer_of(4, backend), qkv(sum(sizes))
     cache = layer.new_cache()
     assert_matches(feed(layer, cache, tensors, sizes), expected(layer, *tensors))
     assert cache.length == sum(sizes)
-    assert cache.nbytes == 16 * 2 * 2 * 16 * 4  # one block of keys and values
+    assert cache.nbytes == page_size(backend) * 2 * 2 * 16 * 4  # one page of keys and values
 
 
 @pytest.mark.parametrize("first", [10, 45])
@@ -59,11 +64,15 @@ def test_cache_beside_a_brute_force_model(backend):
         )  # fmt: skip
         def start(self, window, rollback, keep_first, max_length, sinks, dtype):
             torch.manual_seed(0)
-            size = 8 if backend == "cuda" else 16  # too small for FlexAttention, which compiles slowly
-            self.layer = layer_of(window, backend, size, keep_first=keep_first, learned_sinks=sinks)
+            self.layer = layer_of(window, backend, keep_first=keep_first, learned_sinks=sinks)
+            # Every backend starts equally near the end of its first page, where a small ring goes round.
+            ahead = page_size(backend) - 16
+            max_length = max_length and max_length + ahead
             self.cache = self.layer.new_cache(rollback=rollback, max_length=max_length)
-            self.rollback, self.limit, self.peak = rollback, max_length if window is None else None, 0
-            self.history = [*qkv(0, size, dtype, batch=2)[1:], torch.ones(2, 0, dtype=torch.bool)]
+            self.rollback, self.limit = rollback, max_length if window is None else None
+            tensors, self.peak = qkv(ahead, 16, dtype, batch=2), ahead
+            self.layer(*tensors, cache=self.cache)
+            self.history = [*tensors[1:], torch.ones(2, ahead, dtype=torch.bool)]
 
         @property
         def length(self):
@@ -79,7 +88,7 @@ def test_cache_beside_a_brute_force_model(backend):
             kept = {"kept_query": torch.randn_like(query)} if self.layer.keep_first else {}
             call = {"cache": self.cache, "key_mask": mask if masked else None, **kept}
             if self.limit is not None and self.length + tokens > self.limit:
-                with pytest.raises(ValueError, match="max_length 90"):
+                with pytest.raises(ValueError, match=f"max_length {self.limit}"):
                     self.layer(query, key, value, **call)
                 return
             self.history = [
@@ -119,12 +128,11 @@ def test_cache_beside_a_brute_force_model(backend):
             if self.layer.window is not None:
                 batch, _, kv_heads, size = self.history[0].shape
                 token_bytes = batch * (2 * kv_heads * size * self.history[0].element_size() + 8)
-                assert (
-                    self.cache.nbytes
-                    <= (self.layer.window + self.rollback + self.layer.keep_first + 15) * token_bytes
-                )
+                slots = self.layer.window + self.rollback + self.layer.keep_first + page_size(backend) - 1
+                assert self.cache.nbytes <= slots * token_bytes
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=20))
+    examples = 20 if backend in ("cuda", "npu") else 40  # their long first pages take time
+    run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=20))
 
 
 @pytest.mark.parametrize("window", [None, 9000])

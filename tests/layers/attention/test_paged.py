@@ -100,7 +100,7 @@ def scenes(draw, backend, sizes):
 @settings(max_examples=50)
 @given(data=st.data())
 def test_any_mix_of_prefills_and_decodes(backend, data):
-    scene, packed = data.draw(scenes(backend, (5, 8) if backend == "cuda" else (5, 16, 72)))
+    scene, packed = data.draw(scenes(backend, (5, 16, 72)))
     tensors, options = scene.arguments(packed)
     if backend == "cpu":
         assert scene.layer.explain(*tensors, **options) == "uses native attention"

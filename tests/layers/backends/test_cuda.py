@@ -1,18 +1,21 @@
 """The CUDA backend, as far as it can be run without a GPU; with `--device cuda`, on one."""
 
+import inspect
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
+from hypothesis import given, settings
+from torch.nn.attention import flex_attention, varlen
 
 from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
 from layers.backends.calls import Rotation
-from layers.backends.cuda import attention, flex
+from layers.backends.cuda import cards, flex
 from tests import oracles
-from tests.layers.attention.cases import Case, heads, qkv
-from tests.oracles import assert_matches, operator_slack, phase_slack
+from tests.layers.attention.cases import Case, cases, expected, feed, heads, qkv
+from tests.oracles import assert_matches, exact, operator_slack, phase_slack
 
 
 @pytest.fixture(autouse=True)
@@ -89,29 +92,81 @@ def test_flex_attention_skips_the_blocks_outside_the_window():
     assert mask.kv_num_blocks.flatten().tolist() == [1, 2] + [3] * 30
 
 
-def flash_by_formula(
-    query, key, value, query_edges, key_edges, most_queries, most_keys, *, scale, window_size, enable_gqa
-):
-    """`varlen_attn` as documented: queries align with the last keys, and both ends of the window count."""
-    assert query_edges.dtype == key_edges.dtype == torch.int32
-    assert (most_queries, most_keys) == (query_edges.diff().max(), key_edges.diff().max())
-    assert (query_edges[-1], key_edges[-1]) == (len(query), len(key))
-    left, right = (most_keys if side == -1 else side for side in window_size)
-    parts = [
-        x.tensor_split(edges[1:-1].tolist())
-        for x, edges in ((query, query_edges), (key, key_edges), (value, key_edges))
-    ]
-    outputs = []
-    for q, k, v in zip(*parts, strict=True):
-        ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
-        tensors = [x.float().transpose(0, 1) for x in (q, k, v)]
-        band = (ahead >= -left) & (ahead <= right)
-        outputs.append(
-            torch.nn.functional.scaled_dot_product_attention(
-                *tensors, band, scale=scale, enable_gqa=enable_gqa
-            )
-        )
-    return torch.cat(outputs, dim=1).transpose(0, 1).to(query.dtype)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_real_flex_attention_gives_what_kept_tokens_need(monkeypatch, device):
+    if device == "cpu":  # where only the uncompiled form has a log-sum-exp
+        monkeypatch.setattr(cards, "capability", lambda device: (9, 0))
+        monkeypatch.setattr(flex, "run_kernel", flex_attention.flex_attention)
+    flex_case(20, 20, 4, masked=True, keep_first=2, softcap=0.8, learned_sinks=True).check()
+
+
+def operator_of(case):
+    tensors, call = case.arguments()
+    return case.layer.explain(*tensors, **call).split("\n")[0].removeprefix("uses ")
+
+
+def test_any_call_is_right_and_each_operator_gets_its_share(install_cuda):
+    install_cuda()
+    operators = []
+
+    @settings(max_examples=150)
+    @given(cases("cuda", sizes=(16, 64, 80), longest=23, rarely=3))
+    def check(case):
+        case.check()
+        with torch.no_grad():
+            operators.append(operator_of(case))
+
+    check()
+    assert min(map(operators.count, ("scaled_dot_product_attention", "varlen_attn", "flex_attention"))) >= 10
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "operator"),
+    [
+        (torch.float16, {}, "varlen_attn"),
+        (torch.float16, {"keep_first": 2}, "flex_attention"),
+        (torch.float32, {"learned_sinks": True, "softcap": 2.0}, "flex_attention"),
+    ],
+)
+def test_gradients(install_cuda, dtype, options, operator):
+    install_cuda()
+    layer = SlidingWindowAttention(4, 16, 4, num_kv_heads=2, backend="cuda", **options)
+    case = Case(layer, [x.requires_grad_() for x in qkv(11, dtype=dtype)], {})
+    leaves, weights = [*case.tensors, *layer.parameters()], heads(1, 11, 4, 16, dtype)
+    assert operator_of(case) == operator
+    wanted = torch.autograd.grad(case.expected(), leaves, exact(weights))
+    for gradient, truth in zip(torch.autograd.grad(case.run(), leaves, weights), wanted, strict=True):
+        assert_matches(gradient, truth, slack=2 * operator_slack("cuda", truth))
+
+
+@pytest.mark.parametrize(
+    ("version", "kv_heads", "line"),
+    [
+        ("2.10", 4, "takes no scale, window_size"),
+        ("2.11", 2, "takes no enable_gqa"),
+        ("2.11", 4, "takes no block_table\n  not scaled_dot"),
+        ("2.12", 2, "uses varlen_attn with a block table"),
+    ],
+)
+def test_what_a_version_of_torch_lacks_is_a_refusal(install_cuda, version, kv_heads, line):
+    if install_cuda(version=version) is None:
+        pytest.skip("needs the stand-in")
+    layer = SlidingWindowAttention(4, 16, 4, num_kv_heads=kv_heads, backend="cuda")
+    tensors = [heads(1, 9, count, 16, torch.float16) for count in (4, kv_heads, kv_heads)]
+    assert line in layer.explain(*tensors, cache=layer.new_cache())
+    output = feed(layer, layer.new_cache(), tensors, [6, 1, 2])
+    assert_matches(output, expected(layer, *tensors), slack=operator_slack("cuda", tensors[2]))
+
+
+def test_decode_builds_no_cudnn_plan_for_each_length(install_cuda):
+    if (card := install_cuda(version="2.11")) is None:
+        pytest.skip("needs the stand-in")
+    layer = SlidingWindowAttention(4, 16, 6, num_kv_heads=2, keep_first=1, backend="cuda")
+    tensors = qkv(9, dtype=torch.float16)
+    output = feed(layer, layer.new_cache(), tensors, [1] * 9)
+    assert_matches(output, expected(layer, *tensors), slack=operator_slack("cuda", tensors[2]))
+    assert (card.used, card.plans) == ({"scaled_dot_product_attention"}, set())
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("window", [None, 1, 6])
@@ -119,10 +174,8 @@ def flash_by_formula(
 @pytest.mark.parametrize(
     ("queries", "bounds"), [(30, None), (4, None), (30, [0, 0, 9, 30]), (12, [0, 3, 20, 30])]
 )
-def test_varlen_attention(monkeypatch, device, window, causal, queries, bounds):
-    if device == "cpu":
-        monkeypatch.setattr(attention, "flash_capability", lambda device: (9, 0))
-        monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", flash_by_formula)
+def test_varlen_attention(install_cuda, window, causal, queries, bounds):
+    install_cuda()
     layer = SlidingWindowAttention(4, 64, window, num_kv_heads=2, causal=causal, backend="cuda")
     query, key, value = qkv(30, 64, torch.bfloat16, batch=1 if bounds else 2)
     case = Case(
@@ -133,9 +186,14 @@ def test_varlen_attention(monkeypatch, device, window, causal, queries, bounds):
     assert_matches(case.run(), case.expected(), slack=operator_slack("cuda", value))
 
 
-def test_the_real_varlen_attn_takes_our_arguments(monkeypatch):
-    monkeypatch.setattr(attention, "flash_capability", lambda device: (9, 0))
-    layer = SlidingWindowAttention(4, 64, 6, num_kv_heads=2, backend="cuda")
+@pytest.mark.skipif(
+    "block_table" not in inspect.signature(varlen.varlen_attn).parameters, reason="torch < 2.12"
+)
+@pytest.mark.parametrize("paged", [False, True])
+def test_the_real_varlen_attn_takes_our_arguments(monkeypatch, paged):
+    monkeypatch.setattr(cards, "has_flash", lambda device: True)
+    layer = SlidingWindowAttention(4, 64, 6, num_kv_heads=2, keep_first=2, backend="cuda")
     tensors = [x.to("meta") for x in qkv(30, 64, torch.float16, batch=2)]
-    assert layer.explain(*tensors).startswith("uses varlen_attn")
-    assert layer(*tensors).shape == (2, 30, 4, 64)
+    call = {"cache": layer.new_cache()} if paged else {}
+    assert layer.explain(*tensors, **call).startswith("uses varlen_attn" + (" with" if paged else "\n"))
+    assert layer(*tensors, **call).shape == (2, 30, 4, 64)

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import SlidingWindowAttention
-from tests.layers.attention.cases import Case, cases, expected, feed, heads, qkv
-from tests.oracles import assert_matches, operator_slack
+from layers.backends.npu import masks
+from tests.layers.attention.cases import Case, cases, heads, qkv
+from tests.oracles import assert_matches, exact
 
 INFER, FUSION = "npu_fused_infer_attention_score", "npu_fusion_attention"
 SINKS = INFER + "_v2"
@@ -61,14 +62,21 @@ def operator_used(
         ("A2", {"size": 16, "count": 256, "kv_count": 4}, INFER),
         ("A2", {"size": 16, "count": 257, "kv_count": 257}, "reference"),
         ("A3", {"size": 192, "value_size": 128}, INFER),
-        ("A2", {"size": 128, "value_size": 64}, "reference"),
+        ("A3", {"size": 192, "value_size": 128, "masked": True}, INFER),
+        ("A3", {"size": 128, "value_size": 64}, INFER),
+        ("A2", {"size": 192, "value_size": 128, "dtype": torch.float32}, FUSION),
+        ("A2", {"size": 64, "value_size": 128}, "reference"),
         ("A3", {"queries": 1}, INFER),
         ("A3", {"queries": 1, "masked": True}, INFER),
         ("A3", {"queries": 3}, INFER),
         ("A3", {"causal": False}, INFER),
-        ("A2", {"masked": True}, "reference"),
+        ("A3", {"masked": True}, INFER),
+        ("A2", {"masked": True, "dtype": torch.float32}, FUSION),
+        ("A2", {"masked": True, "bounds": [0, 7, 9]}, "reference"),
         ("A2", {"softcap": 1.0}, "reference"),
-        ("A2", {"keep_first": 1}, "reference"),
+        ("A3", {"keep_first": 1}, INFER),
+        ("A3", {"keep_first": 2, "queries": 1, "masked": True}, INFER),
+        ("A3", {"keep_first": 1, "bounds": [0, 7, 9]}, "reference"),
         ("A3", {"bounds": [0, 0, 7, 9]}, INFER),
         ("A3", {"bounds": [0, 8, 9], "queries": 2}, INFER),
         ("A3", {"bounds": [0, 7, 9], "size": 256}, "reference"),
@@ -78,9 +86,9 @@ def operator_used(
         ("A3", {"learned_sinks": True}, SINKS),
         ("A3", {"learned_sinks": True, "queries": 1}, SINKS),
         ("A3", {"learned_sinks": True, "size": 64, "kv_count": 4}, SINKS),
-        ("A3", {"learned_sinks": True, "size": 64}, "reference"),
-        ("A3", {"learned_sinks": True, "size": 192}, "reference"),
-        ("A3", {"learned_sinks": True, "dtype": torch.float16}, "reference"),
+        ("A3", {"learned_sinks": True, "size": 64}, INFER),
+        ("A3", {"learned_sinks": True, "size": 192}, INFER),
+        ("A3", {"learned_sinks": True, "dtype": torch.float16}, INFER),
     ],
 )
 def test_operator_and_values(install_npu, chip, call, operator):
@@ -94,10 +102,25 @@ def test_any_call_is_legal_and_right(install_npu, chip, data):
     data.draw(cases("npu", sizes=(64, 128, 192), longest=23, rarely=5)).check()
 
 
-@pytest.mark.parametrize("window", [5, None])
-def test_decode_reads_the_cache_where_it_lies(install_npu, window):
-    npu, tensors = install_npu("A3"), qkv(40, 64, torch.float16, batch=2)
-    layer = SlidingWindowAttention(4, 64, window, num_kv_heads=2, backend="npu")
-    output = feed(layer, layer.new_cache(), tensors, [7] + [1] * 33)
-    assert npu.last_call == INFER
-    assert_matches(output, expected(layer, *tensors), slack=operator_slack("npu", tensors[2]))
+@pytest.mark.parametrize(("window", "causal"), [(None, True), (3, True), (6, False)])
+def test_padding_gets_a_dense_mask_for_each_block_of_queries(install_npu, monkeypatch, window, causal):
+    npu = install_npu("A3")
+    monkeypatch.setattr(masks, "_MOST_QUERIES", 4)
+    layer = SlidingWindowAttention(4, 16, window, num_kv_heads=2, causal=causal, keep_first=2, backend="npu")
+    query, key, value = qkv(19, dtype=torch.float16, batch=2)
+    Case(
+        layer, [query[:, 2:], key, value], {"key_mask": torch.arange(19) >= torch.tensor([[9], [0]])}
+    ).check()
+    assert npu.used == {INFER}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_training_with_values_narrower_than_keys(install_npu, masked):
+    npu, layer = install_npu("A2"), SlidingWindowAttention(2, 192, 4, backend="npu")
+    tensors = [heads(1, 9, 2, size).requires_grad_() for size in (192, 192, 128)]
+    case = Case(layer, tensors, {"key_mask": torch.arange(9)[None] > 2} if masked else {})
+    weights = torch.randn(1, 9, 2, 128)
+    wanted = torch.autograd.grad(case.expected(), tensors, exact(weights))
+    for gradient, truth in zip(torch.autograd.grad(case.run(), tensors, weights), wanted, strict=True):
+        assert_matches(gradient, truth)
+    assert npu.used == {FUSION}

@@ -1,0 +1,137 @@
+"""FlashAttention through `varlen_attn`: over a band of keys, or over pages where they lie."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers.backends import packing, tables
+from layers.backends.calls import Attention
+from layers.backends.cuda import cards
+from layers.backends.extras import has_extras, with_extras
+from layers.tracing import constant_in_graphs
+
+_PAGE_MULTIPLE = 256
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> Collection[str]:
+    return inspect.signature(function).parameters
+
+
+@constant_in_graphs
+def _version_refusal(*needed: str) -> str | None:
+    from torch.nn.attention.varlen import varlen_attn
+
+    lacking = [name for name in needed if name not in _parameters(varlen_attn)]
+    return f"in torch {torch.__version__} it takes no {', '.join(lacking)}" if lacking else None
+
+
+def _shared_refusal(call: Attention, *needed: str) -> str | None:
+    if not cards.has_flash(call.query.device):
+        return "it needs a CUDA device of compute capability 8.0 or above"
+    heads, kv_heads = packing.head_counts(call)
+    trains = call.needs_gradient()  # its log-sum-exp has no gradient
+    reason = _version_refusal("scale", "window_size", *(["enable_gqa"] if heads != kv_heads else []), *needed)
+    if reason := reason or packing.option_refusal(call, kept=not trains, sinks=not trains):
+        return reason
+    if call.query.dtype not in (torch.float16, torch.bfloat16):
+        return f"it takes float16 and bfloat16, not {call.query.dtype}"
+    size, value_size = packing.head_sizes(call)
+    most = 192 if trains else 256  # its backward needs more shared memory than some cards have
+    if size != value_size or size % 8 or size > most:
+        return f"it takes one head size, a multiple of 8 up to {most}, not {size} and {value_size}"
+    return None
+
+
+def _run(
+    call: Attention,
+    key: Tensor,
+    value: Tensor,
+    edges: tuple[Tensor, Tensor],
+    most: tuple[int, int],
+    **pages: Tensor,
+) -> Tensor:
+    """`edges` are the running totals of the queries and of the keys, and `most` their greatest counts."""
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+    behind = -1 if call.window is None else min(call.window - 1, most[1])  # -1 is no limit
+    options: dict[str, Any] = {
+        "scale": call.scale,
+        "window_size": (behind, 0 if call.causal else behind),
+        **pages,
+    }
+    if call.query.shape[2] != key.shape[-2]:
+        options["enable_gqa"] = True
+    query, tokens = call.query.flatten(0, 1).contiguous(), call.query.shape[:2]
+    output, lse = varlen_attn(query, key, value, *edges, *most, return_aux=AuxRequest(lse=True), **options)
+    return with_extras(
+        call, output.unflatten(0, tokens), lse.t().unflatten(0, tokens) if has_extras(call) else None
+    )
+
+
+def _even_edges(call: Attention, count: int) -> Tensor:
+    end = (call.query.shape[0] + 1) * count
+    return torch.arange(0, end, count, dtype=torch.int32, device=call.query.device)
+
+
+def refusal(call: Attention) -> str | None:
+    return _shared_refusal(call) or packing.band_refusal(call)
+
+
+def attend(call: Attention) -> Tensor:
+    _, key, value, query_ends, key_ends = packing.pack(call)
+    queries, keys = packing.sequence_lengths(call)
+    if call.bounds is None:
+        edges = _even_edges(call, queries[0]), _even_edges(call, keys[0])
+    else:
+        edges = cards.uploaded((0, *query_ends), key.device), cards.uploaded((0, *key_ends), key.device)
+    return _run(call, key, value, edges, (max(queries), max(keys)))
+
+
+def paged_refusal(call: Attention) -> str | None:
+    key, value, mask, paging, _ = call.keys
+    if paging is None:
+        return "the keys are not in pages"
+    if reason := _shared_refusal(call, "block_table"):
+        return reason
+    if paging.page_size % _PAGE_MULTIPLE:
+        return f"its page size is a multiple of {_PAGE_MULTIPLE}, not {paging.page_size}"
+    if key.dtype != call.query.dtype:
+        return f"the pages are {key.dtype}, but the query is {call.query.dtype}"
+    if mask is not None:
+        return "padding would need a dense mask"
+    if not isinstance(paging, tables.OwnPaging) and not (_is_aligned(key) and _is_aligned(value)):
+        return "it reads heads that start on multiples of 16 bytes"
+    return tables.garbage_refusal(call)
+
+
+def _is_aligned(pages: Tensor) -> bool:
+    offset = 0 if torch.compiler.is_compiling() else pages.storage_offset()
+    return all(step % 8 == 0 for step in (offset, *pages.stride()[:3]))
+
+
+def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int, int], dict[str, Tensor]]:
+    paging, width, queries = tables.paging_of(call), tables.pages_in_reach(call), call.query.shape[1]
+    table = tables.table_in_reach(call, width)
+    lengths = table.lengths.int()
+    if paging.totals is None:
+        query_edges = _even_edges(call, queries)
+    else:
+        query_edges = paging.totals.int()
+        # Told of at most one query a row, the kernel takes it that every row has one.
+        queries = max(2, *paging.read(0)[1]) if paging.is_on_host() else max(2, queries)
+    most_keys = max(tables.lengths_in_table(call)) if paging.is_on_host() else width * paging.page_size
+    edges = query_edges, F.pad(lengths.cumsum(dim=0, dtype=torch.int32), (1, 0))
+    return edges, (queries, most_keys), {"block_table": table.pages, "seqused_k": lengths}
+
+
+def attend_pages(call: Attention) -> Tensor:
+    edges, most, pages = tables.once_per_step(
+        tables.paging_of(call), ("varlen", call.window), lambda: _paged_arguments(call)
+    )
+    return _run(call, call.keys.key, call.keys.value, edges, most, **pages)

@@ -1,0 +1,168 @@
+"""Ascend's fused attention over pages where they lie, and over DeepSeek's latents.
+
+It takes the lengths as integers on the host. A graph has none, so there every row counts as filling its
+pages, and a mask does the rest.
+"""
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers.backends import packing, tables
+from layers.backends.calls import Attention
+from layers.backends.extras import has_extras, with_extras
+from layers.backends.npu import attention
+from layers.backends.npu.masks import Attended, Dense, band
+from layers.backends.npu.store import is_head_major
+from layers.backends.packing import head_counts, head_sizes
+from layers.backends.tables import OwnPaging, once_per_step, paging_of
+
+_LATENT, _ROPE = 512, 64
+_MOST_LATENT_QUERIES = 16
+
+
+def _is_latent(call: Attention) -> bool:
+    key, value = call.keys[:2]
+    # In our own pages, narrower values have the keys' strides only if they are the keys' leading channels.
+    shared = isinstance(call.keys.paging, OwnPaging) and key.stride(1) == value.stride(1)
+    return shared and key.shape[2] == 1 and head_sizes(call) == (_LATENT + _ROPE, _LATENT)
+
+
+def _is_decode(call: Attention) -> bool:
+    return call.query.shape[1] == 1 and not packing.is_packed(call)
+
+
+class _Extent(NamedTuple):
+    width: int  # of the table to pass
+    lengths: list[int]
+    pages: int  # that all rows use together
+
+
+def _extent(call: Attention) -> _Extent:
+    paging = paging_of(call)
+
+    def measure() -> _Extent:
+        width, size = tables.pages_in_reach(call), paging.page_size
+        if _is_decode(call):  # under a mask the order is free, so a ring's page need not come twice
+            width = min(width, paging.table.shape[1])
+        if not paging.is_on_host():
+            return _Extent(width, [width * size] * call.query.shape[0], width * call.query.shape[0])
+        lengths = [min(length, width * size) for length in tables.lengths_in_table(call)]
+        return _Extent(width, lengths, sum(-(-length // size) for length in lengths))
+
+    return once_per_step(paging, ("extent", call.window), measure)
+
+
+def _latent_refusal(call: Attention) -> str | None:
+    if has_extras(call):
+        return "over latents it gives no log-sum-exp, which kept tokens and sinks need"
+    if packing.is_packed(call) or call.query.shape[1] > _MOST_LATENT_QUERIES or call.query.shape[2] > 128:
+        return f"over latents it takes a batch of up to {_MOST_LATENT_QUERIES} queries a row, in 128 heads"
+    return None
+
+
+def _pools_refusal(call: Attention) -> str | None:
+    key, value = call.keys[:2]
+    if is_head_major(key) is None or is_head_major(key) != is_head_major(value):
+        return "it takes pages that are contiguous, by token or by head"
+    if not is_head_major(key) and key.shape[2] * key.shape[3] > 65_535:
+        return "it takes at most 65,535 channels of keys for a token"
+    if packing.is_packed(call):
+        if head_sizes(call) not in attention.PACKED_SIZES:
+            return f"packed, it takes key and value heads of {attention.PACKED_SIZES}, not {head_sizes(call)}"
+    elif key.shape[3] != value.shape[3]:
+        return f"in a batch it takes keys and values of one size, not {head_sizes(call)}"
+    return attention.heads_refusal(call) or attention.batched_size_refusal(key.shape[3])
+
+
+def _rows_refusal(call: Attention) -> str | None:
+    paging = paging_of(call)
+    if torch.compiler.is_compiling() and not (_is_decode(call) and isinstance(paging, OwnPaging)):
+        return "in a graph it serves decode steps over our own caches only"
+    if call.keys.mask is not None and not _is_decode(call):
+        return "it takes padding for single queries only"
+    tables.read_once(paging)
+    if paging.totals is not None:
+        counts = paging.read(0)[1]
+        if min(counts) == 0 or max(counts) == 1 or len(counts) > attention.MOST_SEQUENCES:
+            return (
+                f"packed, it takes up to {attention.MOST_SEQUENCES:,} rows, none empty and not all decoding"
+            )
+    if reason := tables.garbage_refusal(call):
+        return reason
+    extent = _extent(call)
+    if extent.pages > call.keys.key.shape[0]:
+        return "the rows together reach more pages than there are, since some come twice"
+    if _is_decode(call) and max(extent.lengths) > attention.MOST_DECODE_KEYS:
+        return f"it decodes over at most {attention.MOST_DECODE_KEYS:,} keys"
+    return None
+
+
+def refusal(call: Attention) -> str | None:
+    if reason := attention.inference_refusal(call, attention.INFER, kept=True):
+        return reason
+    if call.keys.paging is None:
+        return "the keys are not in pages"
+    if call.keys.key.dtype != call.query.dtype:
+        return f"the pages are {call.keys.key.dtype}, but the query is {call.query.dtype}"
+    step, most = (16, 1024) if packing.is_packed(call) else (16 if _is_decode(call) else 128, 512)
+    if (size := call.keys.paging.page_size) % step or size > most:
+        return f"for these queries its page size is a multiple of {step} up to {most}, not {size}"
+    return (_latent_refusal if _is_latent(call) else _pools_refusal)(call) or _rows_refusal(call)
+
+
+def _decode_mask(call: Attention, table: tables.Table) -> Dense | None:
+    """With one query the band is ignored, so this hides what lies behind the window."""
+    paging, mask = paging_of(call), call.keys.mask
+    if paging.is_on_host() and mask is None and not tables.starts_inside_a_page(call):
+        return None
+    slots, lengths = table.pages.shape[1] * paging.page_size, table.lengths[:, None]
+    age = (lengths + (slots - 1) - torch.arange(slots, device=lengths.device)) % slots
+    visible = age < (lengths if call.window is None else lengths.clamp(max=min(call.window, slots)))
+    return Dense.of((visible if mask is None else visible & mask[table.pages.long()].flatten(1))[:, None])
+
+
+def _attend_latents(call: Attention, options: dict[str, Any]) -> Attended:
+    heads = head_counts(call)[0]
+    query = F.pad(call.query, (0, 0, 0, (1 << (heads - 1).bit_length()) - heads))
+    query, query_rope = query.split([_LATENT, _ROPE], dim=-1)
+    # It wants the two parts apart, which costs one copy of the pages.
+    latents, key_rope = (x.contiguous() for x in call.keys.key[:, :, 0].split([_LATENT, _ROPE], dim=-1))
+    options = {**options, "query_rope": query_rope.contiguous(), "key_rope": key_rope}
+    return Attended(
+        attention.run_infer(call, "BSND", query, latents, latents, **options)[0][:, :, :heads], None
+    )
+
+
+def attend(call: Attention) -> Tensor:
+    paging, extent = paging_of(call), _extent(call)
+    table = once_per_step(paging, ("table", call.window), lambda: tables.table_in_reach(call, extent.width))
+    options = {
+        "block_table": table.pages,
+        "block_size": paging.page_size,
+        "actual_seq_lengths_kv": extent.lengths,
+    }
+    dense = (
+        once_per_step(paging, ("mask", call.window), lambda: _decode_mask(call, table))
+        if _is_decode(call)
+        else None
+    )
+    if dense is not None:
+        options["atten_mask"] = dense.hidden
+    elif not _is_decode(call):
+        options.update(band(call))
+    if paging.totals is not None:
+        options["actual_seq_lengths"] = list(accumulate(paging.read(0)[1]))
+
+    if _is_latent(call):
+        found = _attend_latents(call, options)
+    else:
+        by_head = is_head_major(call.keys.key)
+        key, value = (x.transpose(1, 2) if by_head else x.flatten(2) for x in call.keys[:2])
+        layout = "TND" if paging.totals is not None else "BNSD" if by_head else "BSND"
+        found = attention.run_infer(call, layout, call.query, key, value, **options)
+    # Only padding can hide all keys from a query.
+    return with_extras(call, *(found if dense is None or call.keys.mask is None else dense.finish(found)))

@@ -1,0 +1,172 @@
+"""The vendors' operators over pages where they lie, on their stand-ins."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layers import PagedKV, SlidingWindowAttention
+from layers.backends.page_format import page_format
+from layers.cache.face import KVCache
+from tests.layers.attention.cases import expected, feed, heads, qkv
+from tests.layers.attention.test_paged import LAYOUTS, Scene
+from tests.oracles import assert_matches, operator_slack
+
+TABLE = {
+    "npu": "npu_fused_infer_attention_score with a block table",
+    "cuda": "varlen_attn with a block table",
+}
+IN_RUNS = "these operators on one batch of rows at a time"
+
+
+@pytest.fixture(autouse=True)
+def _on_stand_ins(device):
+    if device != "cpu":
+        pytest.skip("needs the stand-ins")
+
+
+@pytest.fixture(params=["npu", "cuda"])
+def vendor(request, install_npu, install_cuda):
+    """The backend's name, and its stand-in."""
+    return request.param, install_npu("A3") if request.param == "npu" else install_cuda()
+
+
+def first_line(explanation):
+    return explanation.split("\n")[0].removeprefix("uses ")
+
+
+def check_steps(layer, cache, tensors, sizes, used, mask=None):
+    """Feeds chunks, compares the end of each with brute force, and gives the operators that each used."""
+    end, operators = 0, []
+    for size in sizes:
+        own, end = slice(end, end + size), end + size
+        masks = (None, None) if mask is None else (mask[:, own], mask[:, :end])
+        used.clear()
+        output = layer(*(x[:, own] for x in tensors), cache=cache, key_mask=masks[0])[:, -2:]
+        operators.append(set(used))
+        query, key, value = (x[:, :end] for x in tensors)
+        truth = expected(layer, query[:, -output.shape[1] :], key, value, key_mask=masks[1])
+        assert_matches(output, truth, slack=operator_slack(layer.backend, value))
+    return operators
+
+
+@pytest.mark.parametrize(
+    ("pages", "options"),
+    [(None, {}), (0.1, {"keep_first": 2}), (1, {}), (1.5, {"learned_sinks": True}), (2, {"keep_first": 3})],
+)
+def test_decode_goes_round_a_ring_without_a_copy(vendor, pages, options):
+    name, stand_in = vendor
+    page = page_format(name, torch.device("cpu")).size
+    layer = SlidingWindowAttention(
+        4, 16, pages and int(pages * page), num_kv_heads=2, backend=name, **options
+    )
+    sizes = [page - 7, 5, 1, 1, 1, 1, page - 4, 1, 1, 1, 1, 20, 1, page // 2, 1]
+    tensors = qkv(sum(sizes), dtype=torch.float16, batch=2)
+    operators = check_steps(layer, layer.new_cache(), tensors, sizes, stand_in.used)
+    assert all(TABLE[name] in used for size, used in zip(sizes, operators, strict=True) if size <= 5)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_padded_decode_on_an_npu(install_npu, window):
+    npu, layer = install_npu("A3"), SlidingWindowAttention(4, 16, window, num_kv_heads=2, backend="npu")
+    mask = (torch.rand(2, 140) < 0.8) & (torch.arange(140) > torch.tensor([[127], [0]]))
+    tensors, sizes = qkv(140, dtype=torch.float16, batch=2), [126] + [1] * 14
+    operators = check_steps(layer, layer.new_cache(), tensors, sizes, npu.used, mask)
+    assert "npu_fused_infer_attention_score" in operators[0]
+    assert all(TABLE["npu"] in used for used in operators[1:])
+
+
+@pytest.mark.parametrize(("count", "window"), [(3, None), (16, 50)])
+def test_latents_on_an_npu(install_npu, count, window):
+    npu, layer = install_npu("A3"), SlidingWindowAttention(count, 576, window, num_kv_heads=1, backend="npu")
+    query, latent = (heads(2, 131, n, 576, torch.float16) for n in (count, 1))
+    cache, sizes = KVCache(window, 0, 0, None, values_in_keys=True, backend="npu"), [122, 4, 1, 1, 1, 1, 1]
+    operators = check_steps(layer, cache, (query, latent, latent[..., :512]), sizes, npu.used)
+    assert operators[1:] == [{"npu_scatter_nd_update_", TABLE["npu"]}] * 6
+
+
+@pytest.mark.parametrize(
+    ("chip", "layout", "operator"),
+    [
+        ("A3", None, "npu_scatter_pa_kv_cache"),
+        ("310P", None, "npu_scatter_nd_update_"),
+        ("A2", "token-major", "npu_scatter_pa_kv_cache"),
+        ("A2", "head-major", "npu_scatter_nd_update_"),
+    ],
+)
+def test_an_npu_never_assigns_by_index(install_npu, chip, layout, operator):
+    npu, layer = install_npu(chip), SlidingWindowAttention(4, 16, 4, num_kv_heads=2, backend="npu")
+    scene = Scene(layer, [(9, 1), (0, 6)], 16, layout or "token-major", torch.float16)
+    tensors, call = scene.arguments()
+    with torch.profiler.profile() as profile:
+        if layout is None:
+            tensors = qkv(7, dtype=torch.float16)
+            output = feed(layer, layer.new_cache(), tensors, [5, 1, 1])
+        else:
+            output = layer(*tensors, **call)
+    assert operator in npu.used
+    assert not [event.name for event in profile.events() if "index_put" in event.name]
+    if layout is None:
+        assert_matches(output, expected(layer, *tensors), slack=operator_slack("npu", tensors[2]))
+    else:
+        scene.check(output)
+
+
+@pytest.mark.parametrize(
+    ("rows", "window", "on_npu", "on_cuda"),
+    [
+        ([(300, 1), (0, 6), (21, 3)], None, "table", "table"),
+        ([(300, 1), (4, 1)], None, IN_RUNS, "table"),
+        ([(300, 1), (9, 0), (4, 1)], None, IN_RUNS, "table"),
+        ([(263, 5), (3, 2)], 8, "table", "table"),  # its window starts with a page
+        ([(264, 5), (3, 2)], 8, IN_RUNS, IN_RUNS),  # there is a NaN before it
+    ],
+)
+def test_a_callers_packed_rows(vendor, rows, window, on_npu, on_cuda):
+    name, stand_in = vendor
+    scene = Scene(
+        SlidingWindowAttention(4, 128, window, num_kv_heads=2, backend=name), rows, 256, dtype=torch.half
+    )
+    tensors, call = scene.arguments()
+    wanted = on_npu if name == "npu" else on_cuda
+    assert first_line(scene.layer.explain(*tensors, **call)) == (TABLE[name] if wanted == "table" else wanted)
+    scene.check(scene.layer(*tensors, **call))
+    assert TABLE[name] in stand_in.used
+
+
+def test_rows_that_share_their_pages(vendor):
+    layer, (query, key, value) = SlidingWindowAttention(4, 16, num_kv_heads=2, backend=vendor[0]), qkv(256)
+    cache = PagedKV(key.half(), value.half(), torch.zeros(3, 1, dtype=torch.int32), torch.full((3,), 256))
+    query = query[0, :3, None].half()
+    truth = expected(layer, query, *(x.half().expand(3, -1, -1, -1) for x in (key, value)))
+    assert_matches(
+        layer(query, None, None, cache=cache), truth, slack=operator_slack(vendor[0], value.half())
+    )
+
+
+def test_any_pages_of_a_caller(vendor):
+    name, stand_in = vendor
+    reached = []
+
+    @settings(max_examples=40)
+    @given(st.data())
+    def check(data):
+        def pick(*choices):
+            return data.draw(st.sampled_from(choices))
+
+        layer = SlidingWindowAttention(
+            pick(2, 6), pick(16, 128), pick(None, None, 5, 300), num_kv_heads=pick(1, 2),
+            learned_sinks=pick(False, True), backend=name,
+        )  # fmt: skip
+        level = pick(None, 1, 3)
+        rows = [(pick(0, 9, 127, 260), level or pick(1, 0, 4)) for _ in range(pick(1, 2, 3))]
+        rows[0] = rows[0][0], rows[0][1] or 1
+        layout = pick(*LAYOUTS, "token-major", "head-major")
+        scene = Scene(layer, rows, pick(256, 256, 128, 16), layout, torch.float16)
+        tensors, call = scene.arguments(packed=level is None)
+        stand_in.used.clear()
+        scene.check(layer(*tensors, **call))
+        reached.append(TABLE[name] in stand_in.used)
+
+    check()
+    assert 8 <= sum(reached) < len(reached)
