@@ -118,6 +118,14 @@ def test_torchair_has_a_converter_for_all_of_a_decode_step(
     check_tokens(folder_of(family), options, [a + b for a, b in zip(first, rest, strict=True)])
 
 
+def test_the_stand_in_for_torchair_refuses_an_indexed_assignment(torchair_graphs):
+    def assign(pages, slots):
+        pages[slots] = 1.0
+
+    with pytest.raises(RuntimeError, match=r"no converter for \['aten.index_put"):
+        torch.compile(assign, **compilation.compiler_options("npu"))(torch.zeros(3), torch.tensor([1]))
+
+
 def test_capture_and_replay_comes_before_torchair(torchair_graphs, monkeypatch):
     monkeypatch.setattr(torch.compiler, "list_backends", lambda exclude_tags: ["inductor", "npugraph_ex"])
     assert compilation.compiler_options("npu") == {"backend": "npugraph_ex", "dynamic": False}

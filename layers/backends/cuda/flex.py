@@ -45,8 +45,9 @@ def refusal(call: Attention) -> str | None:
 def _compiled() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    def ours(*tensors: Tensor, **options: Any) -> Any:  # so that its kernels are counted apart from a user's
-        return flex_attention(*tensors, **options)
+    # A function of our own, so that its kernels are counted apart from a user's.
+    def ours(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+        return flex_attention(query, key, value, **options)
 
     return torch.compile(ours, dynamic=False, fullgraph=True)
 

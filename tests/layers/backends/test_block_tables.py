@@ -170,3 +170,15 @@ def test_any_pages_of_a_caller(vendor):
 
     check()
     assert 8 <= sum(reached) < len(reached)
+
+
+def test_a_graph_reads_a_callers_pages_in_place_on_cuda(install_cuda, graphs):
+    install_cuda()
+    layer = SlidingWindowAttention(4, 16, num_kv_heads=2, backend="cuda")
+    compiled = torch.compile(layer, backend=graphs, fullgraph=True)
+    for rows in ([(300, 1), (0, 3)], [(9, 2), (270, 2)]):
+        scene = Scene(layer, rows, 256, dtype=torch.float16)
+        tensors, call = scene.arguments()
+        scene.check(compiled(*tensors, **call))
+    assert len(graphs.seen) == 1
+    assert "ropewalk_tests.flash" in graphs.seen[0].code
