@@ -101,21 +101,26 @@ def test_layers_neither_read_from_a_device_nor_copy_to_it(folder_of, vendors, na
 def torchair_graphs(vendors, monkeypatch, graphs):
     monkeypatch.setitem(sys.modules, "torchair", torchair.module)
     monkeypatch.setattr(torchair.module, "graphs", [])
+    options = compilation.compiler_options
+    monkeypatch.setattr(compilation, "compiler_options", lambda device_type: options("npu"))
     return torchair.module.graphs
 
 
 @pytest.mark.parametrize(("family", "options"), [("qwen3_moe", KEPT), ("deepseek_v3", {})])
-def test_torchair_has_a_converter_for_all_of_a_decode_step(
-    folder_of, torchair_graphs, monkeypatch, family, options
-):
-    on_npu = compilation.compiler_options("npu")
-    monkeypatch.setattr(compilation, "compiler_options", lambda device_type: on_npu)
+def test_torchair_has_a_converter_for_all_of_a_decode_step(folder_of, torchair_graphs, family, options):
     model = models.load(folder_of(family), dtype=torch.float16, backend="npu", **options)
     cache = model.new_cache(max_length=32)
     first = models.generate(model, PROMPTS[:2], max_new_tokens=2, cache=cache)
     rest = models.generate(model, [row[-1:] for row in first], max_new_tokens=5, cache=cache, compile=True)
     assert len(torchair_graphs) == 1
     check_tokens(folder_of(family), options, [a + b for a, b in zip(first, rest, strict=True)])
+
+
+def test_a_step_that_keeps_a_token_for_some_rows_stays_out_of_the_graph(folder_of, torchair_graphs):
+    model = models.load(folder_of("qwen3_moe"), dtype=torch.float16, backend="npu", **KEPT)
+    call = {"max_new_tokens": 3, "batch_size": 1}
+    answers = models.generate(model, [[5], [9]], cache=model.new_cache(max_length=32), compile=True, **call)
+    assert answers == models.generate(model, [[5], [9]], **call)
 
 
 def test_the_stand_in_for_torchair_refuses_an_indexed_assignment(torchair_graphs):

@@ -132,9 +132,8 @@ def _attend_latents(call: Attention, options: dict[str, Any]) -> Attended:
     # It wants the two parts apart, which costs one copy of the pages.
     latents, key_rope = (x.contiguous() for x in call.keys.key[:, :, 0].split([_LATENT, _ROPE], dim=-1))
     options = {**options, "query_rope": query_rope.contiguous(), "key_rope": key_rope}
-    return Attended(
-        attention.run_infer(call, "BSND", query, latents, latents, **options)[0][:, :, :heads], None
-    )
+    output, _ = attention.run_infer(call, "BSND", query, latents, latents, **options)
+    return Attended(output[:, :, :heads], None)
 
 
 def attend(call: Attention) -> Tensor:
@@ -145,15 +144,13 @@ def attend(call: Attention) -> Tensor:
         "block_size": paging.page_size,
         "actual_seq_lengths_kv": extent.lengths,
     }
-    dense = (
-        once_per_step(paging, ("mask", call.window), lambda: _decode_mask(call, table))
-        if _is_decode(call)
-        else None
-    )
+    dense = None
+    if not _is_decode(call):
+        options.update(band(call))
+    else:
+        dense = once_per_step(paging, ("mask", call.window), lambda: _decode_mask(call, table))
     if dense is not None:
         options["atten_mask"] = dense.hidden
-    elif not _is_decode(call):
-        options.update(band(call))
     if paging.totals is not None:
         options["actual_seq_lengths"] = list(accumulate(paging.read(0)[1]))
 

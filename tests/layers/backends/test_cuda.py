@@ -71,7 +71,15 @@ def flex_case(length, queries, window=40, masked=False, bounds=None, **options):
     return case
 
 
-def test_flex_attention_reuses_its_kernel_for_new_lengths_and_masks():
+@pytest.fixture
+def flex_compiles(device):
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    if device == "cpu" and "avx" not in str(pick_vec_isa()):
+        pytest.skip("on a CPU, FlexAttention compiles only where Inductor can use AVX")
+
+
+def test_flex_attention_reuses_its_kernel_for_new_lengths_and_masks(flex_compiles):
     flex_case(300, 300).check()
     with torch.compiler.set_stance("fail_on_recompile"):
         flex_case(257, 257, None, masked=True).check()
@@ -80,7 +88,7 @@ def test_flex_attention_reuses_its_kernel_for_new_lengths_and_masks():
 
 
 @pytest.mark.parametrize("length", [128, 255])
-def test_flex_attention_with_sinks_and_a_soft_cap(length):
+def test_flex_attention_with_sinks_and_a_soft_cap(flex_compiles, length):
     flex_case(length, 100, None, masked=True, softcap=0.8, learned_sinks=True).check()
 
 
