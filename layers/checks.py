@@ -1,6 +1,7 @@
 """Argument checks that several modules share. Each failure names the value and what was expected."""
 
 import math
+import sys
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -23,7 +24,7 @@ def integer(name: str, value: object, least: int = 1, most: int = 2**62) -> int:
 
 def positive(name: str, value: object, *, or_zero: bool = False) -> float:
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
+        number = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
         if 0 < number < math.inf or (or_zero and number == 0):
             return number
     raise ValueError(

@@ -1,7 +1,7 @@
 """The ways in which PyTorch may be watching a call, for code that reads values or raw memory."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -46,6 +46,36 @@ def is_transformed() -> bool:
     )
 
 
+def is_batched(gradient: Tensor) -> bool:
+    """Whether a backward pass is under `vmap`, or under the older one of `is_grads_batched=True`."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(gradient) or functorch.is_legacy_batchedtensor(gradient)
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` or the JIT tracer, which the older ONNX exporter uses, is writing a program."""
+    return torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and torch._C._is_tracing())
+
+
+def is_fixed(*sizes: int) -> bool:
+    """Whether a program that is being exported has only one value for each of these sizes."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which is slow to import
+
+    return all(not isinstance(size, Tensor) and has_static_value(size) for size in sizes)
+
+
+def capped(limit: int, size: int) -> int:
+    """The smaller of the two, for a size that may be dynamic. An export may get the limit all the same."""
+    if isinstance(size, Tensor):  # as the JIT tracer has it
+        return size.clamp(max=limit)
+    if not torch.compiler.is_exporting():
+        return torch.sym_min(limit, size)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    # It cannot prove what reshaping asks of a size that is the `min` of two.
+    return size if statically_known_true(size <= limit) else limit
+
+
 def readable(tensor: Tensor) -> bool:
     """Whether looking at the values is free: no wait for a device, and no graph or recording to spoil."""
     if not tensor.is_cpu or torch.compiler.is_compiling() or is_transformed():
@@ -77,6 +107,17 @@ def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
     # `torch.inference_mode` wraps this in Python, where Ctrl-C could land and leave the mode switched.
     return torch._C._InferenceMode(False)
+
+
+@contextlib.contextmanager
+def with_gradients() -> Iterator[None]:
+    """Brings autograd back inside a custom operator, which is run below it."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):  # type: ignore[attr-defined]
+        excluded = excluded.remove(key)
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded), outside_inference_mode(), torch.enable_grad():
+        yield
 
 
 def without_gradients(function: Callable[..., _Result], *arguments: object) -> _Result:

@@ -6,6 +6,9 @@ from torch import Tensor
 from layers import checks
 from layers.tracing import needs_gradient
 
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_WIDEST_CAP = 2.0**100
+
 
 def of_one_dtype(query: Tensor, **others: Tensor | None) -> list[Tensor]:
     """The query and the others that are given. Only autocast may mix dtypes, and then its own is used."""
@@ -53,3 +56,13 @@ def check_keys(query: Tensor, key: Tensor, value: Tensor, kv_heads: int, cached:
 def check_no_gradient(*inputs: Tensor | None) -> None:
     if needs_gradient(*inputs):
         raise ValueError("a cache is for inference, but the inputs need gradients; use torch.no_grad()")
+
+
+def score_settings(scale: float, softcap: float | None, dtype: torch.dtype) -> tuple[float, float | None]:
+    """The scale and the cap, as numbers that the arithmetic for inputs of `dtype` can hold."""
+    if dtype != torch.float64 and scale > _LARGEST_FLOAT32:
+        raise ValueError(f"scale must be at most {_LARGEST_FLOAT32:.3g} with {dtype} inputs, got {scale}")
+    if dtype == torch.float64 or softcap is None:
+        return scale, softcap
+    # A higher cap moves no weight, and a lower one levels them just as this one does.
+    return scale, None if softcap > _WIDEST_CAP else max(softcap, 1 / _WIDEST_CAP)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
+from layers.tracing import is_exporting
 
 
 def read_totals(totals: Tensor, tokens: int, what: str) -> list[int]:
@@ -31,7 +32,20 @@ def _(totals: Tensor, tokens: int) -> Tensor:
     return totals.new_empty(totals.shape, dtype=torch.long, device="cpu")
 
 
+def _asserted_bounds(totals: Tensor, tokens: int) -> Tensor:
+    """The same check in standard operators, which cannot name the values."""
+    if totals.dim() != 1:
+        raise ValueError(f"cu_seqlens must have one axis, got {checks.describe(totals)}")
+    bounds = totals.to("cpu", torch.long)
+    earlier = torch.cat((bounds[:1], bounds))[:-1]
+    sound = (earlier <= bounds).all() & (bounds[0] == 0) & (bounds[-1] == tokens)
+    torch._assert_async(sound, "cu_seqlens must rise from 0 to the number of keys")
+    return bounds
+
+
 def checked_bounds(totals: Tensor, tokens: int) -> Tensor:
     """As an `Attention` takes them: in int64 on the host."""
     checks.integer_tensor("cu_seqlens", totals)
+    if is_exporting():
+        return _asserted_bounds(totals, tokens)
     return (_checked_bounds_op if torch.compiler.is_compiling() else _checked_bounds)(totals, tokens)

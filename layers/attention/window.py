@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from layers import backends, checks
-from layers.attention.arguments import check_keys, check_no_gradient, check_query, of_one_dtype
+from layers.attention.arguments import (
+    check_keys,
+    check_no_gradient,
+    check_query,
+    of_one_dtype,
+    score_settings,
+)
 from layers.attention.kept import find_kept
 from layers.attention.totals import checked_bounds
 from layers.backends.calls import Attention, Keys, Store
@@ -170,6 +176,7 @@ def _run(
     if cache is not None:
         _check_cached_call(layer, query, key, value, kept_query)
         sinks = None if sinks is None else sinks.detach()
+    scale, softcap = score_settings(layer.scale, layer.softcap, query.dtype)
     packed = query.dim() == 3
     if packed:
         query = query[None]
@@ -212,7 +219,7 @@ def _run(
             torch.autograd.graph.increment_version(keys[:2])
     elif cache is None and kind_of(layer).keep_first:
         keys = keys._replace(kept=find_kept(keys, layer.keep_first, bounds))
-    options = layer.window, layer.causal, layer.scale, layer.softcap, layer.dropout if layer.training else 0.0
+    options = layer.window, layer.causal, scale, softcap, layer.dropout if layer.training else 0.0
     output = run(Attention(query, keys, *options, sinks, kept_query, bounds), layer.backend)
     if isinstance(cache, KVCache) and step is not None:
         cache.ledger.commit(step)

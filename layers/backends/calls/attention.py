@@ -1,8 +1,9 @@
 """The calls that attend to keys and store them. One record serves our caches, callers' pages and no cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -154,6 +155,18 @@ class Attention(NamedTuple):
 
     def needs_gradient(self) -> bool:
         return needs_gradient(self.query, self.keys.key, self.keys.value, self.sinks, self.kept_query)
+
+    def operands(self) -> list[Tensor | None]:
+        """The tensors that may have a gradient."""
+        keys = self.keys
+        kept = (None, None) if keys.kept is None else keys.kept[:2]
+        return [self.query, keys.key, keys.value, self.sinks, self.kept_query, *kept]
+
+    def with_operands(self, operands: Sequence[Any]) -> "Attention":
+        query, key, value, sinks, kept_query, kept_key, kept_value = operands
+        kept = self.keys.kept and self.keys.kept._replace(key=kept_key, value=kept_value)
+        keys = self.keys._replace(key=key, value=value, kept=kept)
+        return self._replace(query=query, keys=keys, sinks=sinks, kept_query=kept_query)
 
     def sequences(self) -> list[tuple[int, int, int]]:
         """For each sequence, the positions of its first key, of its first query, and of its end.

@@ -1,14 +1,16 @@
-"""Native window attention for inference, with every option but dropout, and the write into pages."""
+"""Native window attention and its backward, with every option but dropout, and the write into pages."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from layers.backends.attention_op import opaque_in_graphs
+from layers.backends.attention_op import Passes, opaque_in_graphs, with_autograd
 from layers.backends.calls import Attention, Keys, Store
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
+from layers.backends.reference.attention import attend_blocks
 from layers.tracing import PLAIN_TYPES
 
 _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
@@ -27,7 +29,8 @@ def refusal(call: Attention) -> str | None:
     if call.dropout:
         return "it has no dropout"
     tensors = call.query, keys.key, keys.value, call.sinks, call.kept_query
-    return native.refusal(tensors) or _index_refusal(keys, call.bounds)
+    differentiable = keys.paging is None and keys.key.dtype == call.query.dtype
+    return native.refusal(tensors, differentiable=differentiable) or _index_refusal(keys, call.bounds)
 
 
 def _paging(new: Tensor, keys: Keys, bounds: Tensor | None = None) -> dict[str, Any]:
@@ -46,12 +49,13 @@ def _paging(new: Tensor, keys: Keys, bounds: Tensor | None = None) -> dict[str, 
     }
 
 
-def _attend(call: Attention) -> Tensor:
+def _launch(
+    kernel: Callable[..., Any], call: Attention, output: Tensor, log_sums: Tensor | None, **more: Any
+) -> None:
     keys, kept = call.keys, call.keys.kept
     query, key, value = map(adjacent_channels, (call.query, keys.key, keys.value))
-    batch, queries, heads, head_size = query.shape
+    _, _, heads, head_size = query.shape
     _, _, kv_heads, value_size = value.shape
-    output = query.new_empty((batch, queries, heads, value_size))
     mask = None if keys.mask is None else keys.mask.contiguous()
     sinks = None if call.sinks is None else call.sinks.float().contiguous()
     behind, ahead = call.reach()
@@ -61,7 +65,7 @@ def _attend(call: Attention) -> Tensor:
         kept_key, kept_value = adjacent_channels(kept.key), adjacent_channels(kept.value)
         kept_positions = kept.positions.contiguous()
 
-    native.run(native.kernels.attend(
+    native.run(kernel(
         **_paging(query, keys, call.bounds), dtype=DTYPES[query.dtype], page_dtype=DTYPES[key.dtype],
         query=strided(query), key=strided(key), value=strided(value), output=output.data_ptr(),
         mask=address(mask), sinks=address(sinks),
@@ -71,12 +75,54 @@ def _attend(call: Attention) -> Tensor:
         kept=0 if kept_positions is None else kept_positions.shape[1],
         kept_query=strided(kept_query), kept_key=strided(kept_key), kept_value=strided(kept_value),
         kept_positions=address(kept_positions), kept_rows=address(kept and kept.rows),
-        threads=torch.get_num_threads(),
+        threads=torch.get_num_threads(), log_sums=address(log_sums), **more,
     ))  # fmt: skip
+
+
+def _attend(call: Attention) -> Tensor:
+    batch, queries, heads, _ = call.query.shape
+    output = call.query.new_empty((batch, queries, heads, call.keys.value.shape[3]))
+    _launch(native.kernels.attend, call, output, None)
     return output
 
 
-attend = opaque_in_graphs("attend_cpu", _attend)
+def _empty_notes(call: Attention) -> list[Tensor]:
+    """The output before it is rounded, and each row's log-sum-exp."""
+    rows = call.query.shape[:3]
+    shapes = (*rows, call.keys.value.shape[3]), rows
+    return [call.query.new_empty(shape, dtype=torch.float32) for shape in shapes]
+
+
+def _forward(call: Attention, generator: object) -> list[Tensor]:
+    output, log_sums = _empty_notes(call)
+    _launch(native.kernels.attend, call, output, log_sums)
+    return [output.to(call.query.dtype, copy=True), output, log_sums]  # the caller may write to its copy
+
+
+def _backward(
+    call: Attention, generator: object, gradient: Tensor, notes: list[Tensor], sums: Attention
+) -> None:
+    output, log_sums = (note.contiguous() for note in notes)  # a hook on saved tensors may have moved them
+    gradient, expected = adjacent_channels(gradient), torch.empty_like(log_sums)
+    query, key, value, sinks, kept_query, kept_key, kept_value = sums.operands()
+    _launch(
+        native.kernels.attend_backward, call, output, log_sums,
+        output_gradient=strided(gradient), expected=expected.data_ptr(),
+        query_gradient=strided(query), key_gradient=strided(key), value_gradient=strided(value),
+        kept_query_gradient=strided(query if kept_query is None else kept_query),
+        kept_key_gradient=strided(kept_key), kept_value_gradient=strided(kept_value),
+    )  # fmt: skip
+    if sinks is not None and call.sinks is not None:  # a sink is a key whose value is zero
+        weights = (call.sinks.float().clamp_max(torch.finfo(torch.float32).max) - log_sums).exp()
+        sinks -= (weights * expected).sum(dim=(0, 1))
+
+
+_infer = opaque_in_graphs("attend_cpu", _attend)
+_train = with_autograd("train_attention_cpu", Passes(_forward, _backward, _empty_notes, attend_blocks))
+
+
+def attend(call: Attention) -> Tensor:
+    return _train(call) if call.needs_gradient() else _infer(call)
 
 
 def store_refusal(call: Store) -> str | None:

@@ -42,6 +42,7 @@ def refusal(tensors: Iterable[Tensor | None], *, differentiable: bool = False) -
     if LOAD_ERROR is not None:
         return _missing()
     recording = not differentiable and torch.is_grad_enabled()
+    eager = not torch.compiler.is_compiling()  # a custom operator is handed resolved tensors
     for tensor in tensors:
         if tensor is None:
             continue
@@ -51,6 +52,8 @@ def refusal(tensors: Iterable[Tensor | None], *, differentiable: bool = False) -
             return f"it takes float32, bfloat16 and float16, not {tensor.dtype}"
         if recording and tensor.requires_grad:
             return "it has no backward"
+        if eager and tensor.is_neg():
+            return "it reads memory, which holds the opposite of a lazily negated tensor"
     return raw_memory_refusal()
 
 

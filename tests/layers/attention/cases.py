@@ -22,7 +22,7 @@ def heads(batch, tokens, count, size, dtype=torch.float32, layout="contiguous"):
 
 def expected(layer, query, key, value, **call):
     settings = {name: getattr(layer, name) for name in ("scale", "causal", "softcap", "sinks", "keep_first")}
-    return oracles.attend(query, key, value, layer.window, **settings, **call)
+    return oracles.attend(query, key, value, layer.window, **settings | call)
 
 
 @dataclass(repr=False)
@@ -35,9 +35,9 @@ class Case:
         """With a NaN under the mask, and in the packed form if there are several sequences."""
         query, key, value = self.tensors
         options = dict(self.options)
-        if "key_mask" in options and not key.requires_grad:
+        if "key_mask" in options:
             for x in (key, value):
-                x[~options["key_mask"]] = torch.nan
+                x.data[~options["key_mask"]] = torch.nan
         if "cu_seqlens" not in options:
             return (query, key, value), options
         options.update({name: x[0] for name, x in options.items() if name != "cu_seqlens"})
@@ -56,6 +56,29 @@ class Case:
             result = self.run()
             assert result.dtype == self.tensors[0].dtype
             oracles.assert_matches(result, self.expected(), slack=slack)
+
+    def leaves(self):
+        """Every tensor that can have a gradient, which it now needs."""
+        kept_query = [self.options["kept_query"]] if "kept_query" in self.options else []
+        return [x.requires_grad_() for x in (*self.tensors, *kept_query, *self.layer.parameters())]
+
+    def true_gradients(self, weights):
+        """The output, and the gradients of its weighted sum, with no rounding to the leaves' dtype."""
+        leaves = [oracles.exact(x.detach()).requires_grad_() for x in self.leaves()]
+        options = {**self.options, **({"kept_query": leaves[3]} if "kept_query" in self.options else {})}
+        sinks = None if self.layer.sinks is None else leaves[-1]
+        truth = expected(self.layer, *leaves[:3], sinks=sinks, **options)
+        return truth, torch.autograd.grad(truth, leaves, oracles.exact(weights), materialize_grads=True)
+
+    def check_gradients(self):
+        leaves, result = self.leaves(), self.run()
+        weights = torch.randn_like(result)
+        truth, wanted = self.true_gradients(weights)
+        oracles.assert_matches(result, truth)
+        for gradient, truth in zip(
+            torch.autograd.grad(result, leaves, weights, materialize_grads=True), wanted, strict=True
+        ):
+            oracles.assert_matches(gradient, truth, slack=1e-5 * truth.abs().max().item())
 
 
 @st.composite

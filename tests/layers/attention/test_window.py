@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from layers import SlidingWindowAttention
 from tests.layers.attention.cases import cases, expected, feed, qkv
-from tests.oracles import assert_matches, exact, operator_slack
+from tests.oracles import assert_matches, operator_slack
 
 
 @settings(max_examples=120)
@@ -22,22 +22,9 @@ def test_any_combination_of_options(backend, device, data):
 @given(data=st.data())
 def test_gradients_equal_brute_force(backend, data):
     longest = 300 if backend == "reference" else 23
-    case = data.draw(cases(backend, sizes=(3, 8), dtypes=[torch.float32], longest=longest, rarely=2))
-    leaves = [
-        *case.tensors,
-        *case.layer.parameters(),
-        *filter(torch.is_tensor, [case.options.get("kept_query")]),
-    ]
-    for leaf in leaves:
-        leaf.requires_grad_()
-    result, truth = case.run(), case.expected()
-    weights = torch.randn_like(result)
-    assert_matches(result, truth)
-    wanted = torch.autograd.grad(truth, leaves, exact(weights), materialize_grads=True)
-    for gradient, truth in zip(
-        torch.autograd.grad(result, leaves, weights, materialize_grads=True), wanted, strict=True
-    ):
-        assert_matches(gradient, truth, slack=1e-5 * truth.abs().max().item())
+    data.draw(
+        cases(backend, sizes=(3, 8), dtypes=[torch.float32], longest=longest, rarely=2)
+    ).check_gradients()
 
 
 def test_window_counts_the_query_itself(backend):
@@ -128,7 +115,8 @@ def test_backward_keeps_no_scores(window):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         SlidingWindowAttention(4, 16, window, num_kv_heads=2)(*tensors)
-    assert 0 < sum(saved.values()) <= sum(x.nbytes for x in tensors)
+    output, log_sums = tensors[0].nbytes, tensors[0][..., 0].nbytes
+    assert 0 < sum(saved.values()) <= sum(x.nbytes for x in tensors) + output + log_sums
 
 
 def test_reference_work_is_linear_in_the_length():

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
+from layers.attention.window import attend_with_sinks
+from layers.backends.calls import HeadProduct, Mixture, Routing
 from layers.backends.cpu import linear as cpu_linear
 from layers.backends.cpu import native
 from layers.linear import Linear, checked_projection, project
@@ -182,3 +184,59 @@ for _ in range(2):
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stderr.count("the slower PyTorch reference is running") == 1
+
+
+def negated(tensor):
+    """The same values, over memory that holds their opposites, as in the `imag` of a conjugate."""
+    return torch._neg_view(-tensor)
+
+
+def assert_same_when_negated(function, *tensors):
+    truth = function(*tensors)
+    for i, tensor in enumerate(tensors):
+        torch.testing.assert_close(function(*tensors[:i], negated(tensor), *tensors[i + 1 :]), truth)
+
+
+@torch.no_grad()
+def test_the_negative_bit_in_attention(graphs):
+    layer = SlidingWindowAttention(4, 16, 3, num_kv_heads=2, keep_first=1)
+
+    def attend(query, key, value, sinks):
+        return attend_with_sinks(layer, query, key, value, sinks)
+
+    assert_same_when_negated(attend, *qkv(6), torch.randn(4))
+    assert_same_when_negated(lambda *x: layer(*x[:3], kept_query=x[3]), *qkv(6), qkv(6)[0])
+    assert_same_when_negated(lambda *x: feed(layer, layer.new_cache(), x, [4, 1, 1]), *qkv(6))
+    assert_same_when_negated(torch.compile(layer, backend=graphs, fullgraph=True), *qkv(6))
+    value = torch.randn(1, 6, 2, 1, dtype=torch.complex64).conj().imag
+    assert "lazily negated" in layer.explain(*qkv(6)[:2], value)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_negative_bit_in_the_other_kernels(tokens):
+    rotary, positions = AscendRotaryEmbedding(16), torch.arange(tokens)[None] + 3
+    query, key, _ = qkv(tokens)
+    assert_same_when_negated(lambda *x: rotary(positions, *x), query, key)
+    assert_same_when_negated(rotary.rotate, query, key, *rotary.cos_sin(positions))
+
+    def with_weights(module):
+        names = [name for name, _ in module.named_parameters()]
+
+        def run(x, *weights):
+            return torch.func.functional_call(module, dict(zip(names, weights, strict=True)), x)
+
+        return run, query, *map(torch.randn_like, module.parameters())
+
+    assert_same_when_negated(*with_weights(Linear(16, 8, bias=True)))
+    assert_same_when_negated(*with_weights(RMSNorm(16, 1e-3)))
+    assert_same_when_negated(lambda *x: backends.run(HeadProduct(*x), None), query, torch.randn(4, 16, 8))
+
+    def route(logits, bias):
+        return backends.run(Routing(logits, bias, 2, 1, 1, True, 1.0), None)
+
+    def mix(x, weights, *matrices):
+        return backends.run(Mixture(x, weights, torch.zeros(tokens, 1).long(), [0], list(matrices)), None)
+
+    assert_same_when_negated(route, torch.randn(tokens, 6), torch.randn(6))
+    assert_same_when_negated(mix, torch.randn(tokens, 4), torch.rand(tokens, 1), *torch.randn(3, 4, 4))

@@ -119,14 +119,28 @@ inline void merge(const Tile& tile, Totals into, Totals other) {
   }
 }
 
+// The number of a tile's row among those of the output.
+inline Index output_row(const Attention& call, const Tile& tile, Index r) {
+  return (tile.sequence.batch * call.paging.tokens + tile.token(r)) * call.heads + tile.head(r);
+}
+
+// Infinite for a row that sees no key, so that every weight recomputed from it is zero.
+inline float log_sum(float peak, float sum, float sink) {
+  if (sum == 0 || sink == INFINITY) return INFINITY;
+  const float top = std::max(peak, sink);
+  return top + std::log(sum * std::exp(peak - top) + std::exp(sink - top));
+}
+
 inline void write_output(const Attention& call, const Tile& tile, Totals totals) {
+  const Dtype dtype = call.log_sums ? Dtype::float32 : call.dtype;
   for (Index r = 0; r < tile.rows; r++) {
-    const float sink = call.sinks ? std::exp(call.sinks[tile.head(r)] - totals.peak[r]) : 0.0f;
-    const float scale = totals.sum[r] == 0 ? 0.0f : 1.0f / (totals.sum[r] + sink);
+    const float peak = totals.peak[r], sum = totals.sum[r];
+    const float sink = call.sinks ? call.sinks[tile.head(r)] : HIDDEN;
+    const float scale = sum == 0 ? 0.0f : 1.0f / (call.sinks ? sum + std::exp(sink - peak) : sum);
     for (Index i = 0; i < call.value_size; i += LANES) vec(totals.values.at(r, i)) *= scale;
-    const Index token = tile.sequence.batch * call.paging.tokens + tile.token(r);
-    char* output = call.output + (token * call.heads + tile.head(r)) * call.value_size * size_of(call.dtype);
-    narrow(call.dtype, output, totals.values.at(r), call.value_size);
+    const Index row = output_row(call, tile, r);
+    narrow(dtype, call.output + row * call.value_size * size_of(dtype), totals.values.at(r), call.value_size);
+    if (call.log_sums) call.log_sums[row] = log_sum(peak, sum, sink);
   }
 }
 

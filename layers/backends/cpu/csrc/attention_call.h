@@ -20,4 +20,6 @@ struct Attention : Call {
   const Index* kept_positions = in.array<Index>("kept_positions");  // [sequences, kept], rising
   const Index* kept_rows = in.array<Index>("kept_rows");  // each sequence's; null if they are in order
   int threads = in.threads();
+  // For a backward pass: each row's log-sum-exp, or null. With them the output is in float32.
+  float* log_sums = in.array<float>("log_sums");
 };

@@ -15,6 +15,7 @@ namespace {
 #include "attention_call.h"
 #include "softmax.h"
 #include "attention.h"
+#include "attention_backward.h"
 // clang-format on
 
 template <class Fields, void (*kernel)(const Fields&)>
@@ -37,5 +38,6 @@ constexpr Kernel KERNELS[] = {
     {"mix", prepare<Mixture, mix>},
     {"store", prepare<Store, store_tokens>},
     {"attend", prepare<Attention, attend>},
+    {"attend_backward", prepare<AttentionBackward, attend_backward>},
 };
 }  // namespace

@@ -1,0 +1,287 @@
+// The gradients of window attention. The weights are recomputed from each row's log-sum-exp.
+//
+// A sequence's matrix of queries by keys is cut into squares. Those on one diagonal share no query and
+// no key, so threads add to the gradients without locks. The diagonals take turns, which fixes the order
+// of every sum, whatever the number of threads.
+
+constexpr Index SQUARE = 128;    // tokens along each side
+constexpr Index BAND_ROWS = 48;  // the rows of a square whose weights are held at once
+
+// Keys are not paged. The output of `forward` is in float32, and is read here, like its log sums.
+struct AttentionBackward : Call {
+  Attention forward{{in}};
+  Heads output_gradient = in.heads("output_gradient", forward.dtype);
+  float* expected = in.array<float>("expected");  // written: each row's output times its gradient
+  // In float32, and added to.
+  Heads query = in.heads("query_gradient", Dtype::float32);
+  Heads key = in.heads("key_gradient", Dtype::float32), value = in.heads("value_gradient", Dtype::float32);
+  Heads kept_query = in.heads("kept_query_gradient", Dtype::float32);
+  Heads kept_key = in.heads("kept_key_gradient", Dtype::float32);
+  Heads kept_value = in.heads("kept_value_gradient", Dtype::float32);
+};
+
+// c[rows, width] (+)= a[rows, depth] @ b[depth, width], where b and c are padded to whole vectors.
+inline void multiply_across(Floats a, Floats b, Floats c, Index rows, Index depth, Index width, bool add) {
+  const auto columns = [&](Index i) { return Stored{reinterpret_cast<const char*>(b.at(0, i)), b.row * 4}; };
+  Index i = 0;
+  for (; i + PANEL <= width; i += PANEL) multiply<Float32>(a, columns(i), c.from(0, i), rows, depth, add);
+  for (; i < width; i += LANES) multiply<Float32, 1>(a, columns(i), c.from(0, i), rows, depth, add);
+}
+
+INLINE void add_row(char* to, const float* from, Index count) {
+  for (Index i = 0; i < count; i += LANES)
+    store<Float32>(to, i, count, load<Float32>(to, i, count) + vec(from + i));
+}
+
+// The gradients of one square. Lanes run along its keys, so only they are transposed, and only once.
+// With `kept`, the square's keys are numbers in its sequence's list of kept tokens.
+template <class T>
+class Square {
+ public:
+  static Index size(const Attention& call) {
+    const Index key = padded(call.head_size), value = padded(call.value_size);
+    return SQUARE * (3 * key + 2 * value) + BAND_ROWS * (2 * key + value + 2 * padded(SQUARE));
+  }
+
+  Square(const AttentionBackward& gradients, const Tile& tile, bool kept, float* memory)
+      : gradients_(gradients), call_(gradients.forward), tile_(tile), kept_(kept), free_(memory) {}
+
+  void run() {
+    load_keys();
+    for (Index first = 0; count_ > 0 && first < tile_.rows; first += BAND_ROWS) {
+      // The rows of the next band are found too, to be read ahead.
+      std::copy_n(rows_ + BAND_ROWS, first > 0 ? BAND_ROWS : 0, rows_);
+      for (Index r = first > 0 ? BAND_ROWS : 0; r < 2 * BAND_ROWS; r++)
+        rows_[r] = first + r < tile_.rows ? find_row(first + r) : rows_[r - 1];
+      add_band(tile_.first_row + first, std::min(BAND_ROWS, tile_.rows - first));
+    }
+    for (Index j = 0; j < count_; j++) {
+      const Index later = std::min(j + 4, count_ - 1);
+      prefetch(row_of(gradients_.key, gradients_.kept_key, later), call_.head_size * 4);
+      prefetch(row_of(gradients_.value, gradients_.kept_value, later), call_.value_size * 4);
+      add_row(row_of(gradients_.key, gradients_.kept_key, j), key_gradients_.at(j), call_.head_size);
+      add_row(row_of(gradients_.value, gradients_.kept_value, j), value_gradients_.at(j), call_.value_size);
+    }
+  }
+
+ private:
+  struct Row {
+    const char *query, *output_gradient;
+    char* query_gradient;
+    Index number;  // among those of the output
+  };
+
+  Row find_row(Index r) const {
+    const Index batch = tile_.sequence.batch, token = tile_.token(r), head = tile_.head(r);
+    return {(kept_ ? call_.kept_query : call_.query).at(batch, token, head),
+            gradients_.output_gradient.at(batch, token, head),
+            (kept_ ? gradients_.kept_query : gradients_.query).at(batch, token, head),
+            output_row(call_, tile_, r)};
+  }
+
+  // One more cache line keeps the rows of a matrix from all falling into a few sets of the cache.
+  static Index padded(Index width) { return round_up(width, 32) + 16; }
+
+  Floats take(Index rows, Index width) {
+    return {std::exchange(free_, free_ + rows * padded(width)), padded(width), 1};
+  }
+
+  char* row_of(const Heads& near, const Heads& kept, Index j) const {
+    return kept_ ? kept.at(tile_.number, slots_[j], tile_.kv_head)
+                 : near.at(tile_.sequence.batch, slots_[j], tile_.kv_head);
+  }
+
+  // As in the forward pass, masked keys are left out.
+  void load_keys() {
+    const Index row = kept_ ? tile_.number * call_.kept : tile_.sequence.batch * call_.paging.page_size;
+    for (Index slot = tile_.key_begin; slot < tile_.key_end; slot++) {
+      const Index position = kept_ ? call_.kept_positions[row + slot] : slot;
+      if (kept_ ? position >= tile_.sequence.end : call_.mask && !call_.mask[row + slot]) continue;
+      slots_[count_] = slot;
+      positions_[count_] = position;
+      prefetch(row_of(call_.key, call_.kept_key, count_), call_.head_size * T::size);
+      prefetch(row_of(call_.value, call_.kept_value, count_++), call_.value_size * T::size);
+    }
+    for (Index first = 0; first < count_; first += PANEL) {
+      const auto key_at = [&](Index j) { return row_of(call_.key, call_.kept_key, first + j); };
+      const auto value_at = [&](Index j) { return row_of(call_.value, call_.kept_value, first + j); };
+      for (Index j = 0; j < std::min(PANEL, count_ - first); j++)
+        widen<T>(keys_.at(first + j), key_at(j), call_.head_size);
+      pack_transposed<T>(key_panels_.at(first), key_at, count_ - first, 0, call_.head_size);
+      pack_transposed<T>(value_panels_.at(first), value_at, count_ - first, 0, call_.value_size);
+    }
+    std::fill_n(key_gradients_.data, count_ * key_gradients_.row, 0.0f);
+    std::fill_n(value_gradients_.data, count_ * value_gradients_.row, 0.0f);
+  }
+
+  // The first key and the count of those that some row of the band may see, from the start of a panel.
+  std::pair<Index, Index> keys_in_reach(Index first_row, Index rows) const {
+    const auto keys_before = [&](Index position) -> Index {
+      return std::lower_bound(positions_, positions_ + count_, position) - positions_;
+    };
+    const Index first = first_row / tile_.group, last = (first_row + rows - 1) / tile_.group;
+    if (kept_) return {0, call_.causal ? keys_before(last - call_.behind) : count_};
+    const Index begin = keys_before(first - call_.behind), end = keys_before(last + call_.ahead + 1);
+    const Index start = begin / PANEL * PANEL;
+    return {start, begin < end ? end - start : 0};
+  }
+
+  void add_band(Index first_row, Index rows) {
+    const auto [first, keys] = keys_in_reach(first_row, rows);
+    if (keys == 0) return;
+    const Index head_size = call_.head_size, value_size = call_.value_size;
+    for (Index r = 0; r < rows; r++) {
+      widen<T>(queries_.at(r), rows_[r].query, head_size);
+      widen<T>(output_gradients_.at(r), rows_[r].output_gradient, value_size);
+    }
+    for (Index j = 0; j < keys; j += PANEL)
+      multiply<Float32>(queries_, panel_at(key_panels_.at(first + j)), weights_.from(0, j), rows, head_size,
+                        false);
+    for (Index j = 0; j < keys; j += PANEL) {
+      multiply<Float32>(output_gradients_, panel_at(value_panels_.at(first + j)), slopes_.from(0, j), rows,
+                        value_size, false);
+    }
+    differentiate_softmax(first_row, rows, {{}, {}, positions_ + first, keys, kept_});
+
+    const Floats weights_by_key{weights_.data, 1, weights_.row}, slopes_by_key{slopes_.data, 1, slopes_.row};
+    multiply_across(weights_by_key, output_gradients_, value_gradients_.from(first), keys, rows, value_size,
+                    true);
+    multiply_across(slopes_by_key, queries_, key_gradients_.from(first), keys, rows, head_size, true);
+    multiply_across(slopes_, keys_.from(first), query_gradients_, rows, keys, head_size, false);
+    for (Index r = 0; r < rows; r++) add_row(rows_[r].query_gradient, query_gradients_.at(r), head_size);
+  }
+
+  // Turns the products of queries and keys into weights, and the weights' gradients into the products'.
+  void differentiate_softmax(Index first_row, Index rows, const KeyBlock& block) {
+    const float scale = call_.scale, cap = call_.softcap;
+    const Index keys = block.count;
+    for (Index r = 0; r < rows; r++) {
+      prefetch(rows_[r].query_gradient, call_.head_size * 4);
+      scale_scores(call_, weights_.at(r), keys);
+    }
+    hide_scores(call_, tile_.group, first_row, rows, block, weights_);
+    for (Index r = 0; r < rows; r++) {
+      prefetch(rows_[BAND_ROWS + r].query, call_.head_size * T::size);
+      prefetch(rows_[BAND_ROWS + r].output_gradient, call_.value_size * T::size);
+      const float log_sum = call_.log_sums[rows_[r].number], expected = gradients_.expected[rows_[r].number];
+      float *const weights = weights_.at(r), *const slopes = slopes_.at(r);
+      for (Index j = 0; j < keys; j += LANES) {
+        const Vec score = vec(weights + j), excess = score - log_sum;
+        // A huge score may round differently than it did in the forward pass, but no weight exceeds 1.
+        const Vec weight = vec(weights + j) = exp(excess > 0.0f ? Vec{} : excess);
+        Vec slope = weight * (vec(slopes + j) - expected) * scale;
+        if (cap > 0) {
+          const Vec level = larger(splat(-1.0f), score / cap);  // the tanh; finite for a hidden score too
+          slope *= 1.0f - level * level;
+        }
+        vec(slopes + j) = slope;
+      }
+    }
+  }
+
+  const AttentionBackward& gradients_;
+  const Attention& call_;
+  const Tile& tile_;
+  const bool kept_;
+  float* free_;
+  Row rows_[2 * BAND_ROWS];
+  Index slots_[SQUARE], positions_[SQUARE], count_ = 0;
+  const Floats keys_ = take(SQUARE, call_.head_size), key_panels_ = take(SQUARE, call_.head_size);
+  const Floats value_panels_ = take(SQUARE, call_.value_size);
+  const Floats key_gradients_ = take(SQUARE, call_.head_size),
+               value_gradients_ = take(SQUARE, call_.value_size);
+  const Floats queries_ = take(BAND_ROWS, call_.head_size),
+               query_gradients_ = take(BAND_ROWS, call_.head_size);
+  const Floats output_gradients_ = take(BAND_ROWS, call_.value_size);
+  const Floats weights_ = take(BAND_ROWS, SQUARE), slopes_ = take(BAND_ROWS, SQUARE);
+};
+
+// For each KV head, the queries of a sequence from `begin` to `end` against these keys.
+inline void add_squares(std::vector<Tile>& squares, const Attention& call, Index number, Index begin,
+                        Index end, Index key_begin, Index key_end) {
+  const Sequence sequence = call.paging.sequence(number);
+  const Index group = call.heads / call.kv_heads;
+  const Index first = std::max(begin, sequence.first_new), tokens = std::min(end, sequence.end) - first;
+  for (Index kv_head = 0; tokens > 0 && kv_head < call.kv_heads; kv_head++)
+    squares.push_back(
+        {sequence, number, kv_head, group, first * group, tokens * group, key_begin, key_end, true});
+}
+
+// The squares whose first query lies `distance` after their first key.
+inline std::vector<Tile> diagonal(const Attention& call, Index distance) {
+  std::vector<Tile> squares;
+  for (Index number = 0; number < call.paging.sequences; number++) {
+    const Sequence sequence = call.paging.sequence(number);
+    const Index last = sequence.end - std::max<Index>(distance, 0);
+    for (Index key = sequence.begin - std::min<Index>(distance, 0); key < last; key += SQUARE) {
+      add_squares(squares, call, number, key + distance, key + distance + SQUARE, key,
+                  std::min(sequence.end, key + SQUARE));
+    }
+  }
+  return squares;
+}
+
+// All queries against one square's width of the kept tokens.
+inline std::vector<Tile> kept_column(const Attention& call, Index first) {
+  std::vector<Tile> squares;
+  for (Index number = 0; number < call.paging.sequences; number++)
+    add_squares(squares, call, number, 0, call.paging.page_size, first, std::min(call.kept, first + SQUARE));
+  return squares;
+}
+
+template <class T>
+void add_gradients(const AttentionBackward& gradients, const std::vector<Tile>& squares, bool kept) {
+  const Attention& call = gradients.forward;
+  const Index count = squares.size(), own_size = Square<T>::size(call);
+  Index work = 0;
+  for (const Tile& square : squares)
+    work += square.rows * (square.key_end - square.key_begin) * call.head_size;
+  const int threads = team_size(call.threads, work);
+  float* memory = scratch(threads * own_size);
+  Queue queue;
+  in_parallel(threads, [&](Worker worker) {
+    for (Index task; (task = queue.take()) < count;)
+      Square<T>(gradients, squares[task], kept, memory + worker.id * own_size).run();
+  });
+}
+
+// A softmax's gradient takes from each weight's gradient their weighted mean, which is this product.
+template <class T>
+void find_expected(const AttentionBackward& gradients) {
+  const Attention& call = gradients.forward;
+  const Index tokens = call.paging.tokens, size = call.value_size;
+  const Index count = (call.paging.totals ? 1 : call.paging.sequences) * tokens;
+  in_parallel(team_size(call.threads, count * call.heads * size), [&](Worker worker) {
+    for (Index token = worker.begin(count); token < worker.end(count); token++) {
+      for (Index head = 0, row = token * call.heads; head < call.heads; head++, row++) {
+        const char* gradient = gradients.output_gradient.at(token / tokens, token % tokens, head);
+        Vec sum{};
+        for (Index i = 0; i < size; i += LANES)
+          sum += load<T>(gradient, i, size) * load<Float32>(call.output + row * size * 4, i, size);
+        gradients.expected[row] = sum_of(sum);
+      }
+    }
+  });
+}
+
+template <class T>
+void attend_backward_as(const AttentionBackward& gradients) {
+  const Attention& call = gradients.forward;
+  find_expected<T>(gradients);
+  Index farthest = 0;
+  for (Index number = 0; number < call.paging.sequences; number++) {
+    const Sequence sequence = call.paging.sequence(number);
+    farthest = std::max(farthest, sequence.end - sequence.begin - 1);
+  }
+  const auto squares_within = [&](Index reach) {
+    return std::min(ceil_div(reach, SQUARE), farthest / SQUARE);
+  };
+  for (Index i = -squares_within(call.ahead); i <= squares_within(call.behind); i++)
+    add_gradients<T>(gradients, diagonal(call, i * SQUARE), false);
+  for (Index first = 0; first < call.kept; first += SQUARE)
+    add_gradients<T>(gradients, kept_column(call, first), true);
+}
+
+void attend_backward(const AttentionBackward& gradients) {
+  with_type(gradients.forward.dtype, [&](auto type) { attend_backward_as<decltype(type)>(gradients); });
+}

@@ -1,0 +1,73 @@
+"""Window attention for an exported program: all blocks at once, since a loop would fix the length.
+
+Each block of queries gathers the keys in its reach, so with a window the memory is linear in the length.
+"""
+
+import torch
+from torch import Tensor
+
+from layers.backends.calls import NOWHERE, Attention, Kept
+from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
+from layers.tracing import capped
+
+_BLOCK = 64  # queries
+
+
+def attend(call: Attention) -> Tensor:
+    """Keys are not paged."""
+    call = call._replace(keys=call.keys.cleaned())
+    (batch, queries), length, device = call.query.shape[:2], call.keys.key.shape[1], call.query.device
+    if call.window is None:
+        numbers, tokens = (
+            torch.arange(queries, device=device)[None],
+            torch.arange(length, device=device)[None],
+        )
+    else:
+        behind, ahead = call.reach()
+        # In pairs, there is never just one block, which a tracer would treat as a case of its own.
+        blocks = 2 * ((queries + 2 * _BLOCK - 1) // (2 * _BLOCK))
+        starts = torch.arange(blocks, device=device)[:, None] * _BLOCK
+        numbers = (starts + torch.arange(_BLOCK, device=device)).clamp(max=queries - 1)
+        span = capped(min(_BLOCK + behind + ahead, NOWHERE), length)
+        tokens = (starts + (length - queries) - behind).clamp(min=0) + torch.arange(span, device=device)
+    output = _attend_rows(call, numbers, tokens)
+    output = output.reshape(batch, numbers.shape[0] * numbers.shape[1], *output.shape[2:])
+    return output.index_select(1, torch.arange(queries, device=device))
+
+
+def _attend_rows(call: Attention, numbers: Tensor, tokens: Tensor) -> Tensor:
+    """Each row of `numbers` lists a block's queries, and that of `tokens` its keys, or some past the end."""
+    key, value, mask, _, kept = call.keys
+    (batch, queries), length, blocks = call.query.shape[:2], key.shape[1], numbers.shape[0]
+    own, inside = numbers + (length - queries), tokens.clamp(max=length - 1)
+
+    def gather(tensor: Tensor, indices: Tensor) -> Tensor:
+        """`[B, S, ...]` to `[B * blocks, indices of a block, ...]`."""
+        return tensor[:, indices].flatten(0, 1)
+
+    kept_query = None if call.kept_query is None else gather(call.kept_query, numbers)
+    call = call._replace(query=gather(call.query, numbers), kept_query=kept_query)
+    visible = in_window(call, own, tokens) & (tokens < length)[:, None]
+    if call.bounds is not None:
+        sequences = _sequence_numbers(call.bounds.to(key.device), length)
+        visible = visible & (sequences[own][:, :, None] == sequences[inside][:, None])
+    visible = visible.repeat(batch, 1, 1)
+    if mask is not None:
+        visible = visible & gather(mask, inside)[:, None]
+    parts = [Seen(call.query, [gather(key, inside)], [gather(value, inside)], visible)]
+
+    if kept is not None and call.bounds is None:
+        rows = torch.arange(batch, device=key.device)[:, None].expand(batch, blocks).flatten()
+        parts.append(seen_kept(call, Kept(*(x[rows] for x in kept.in_order()[:3])), own.repeat(batch, 1)))
+    elif kept is not None:
+        # The queries of a block may be of many sequences, so each brings its own kept tokens.
+        seen = seen_kept(call, Kept(*(x[sequences[own]].flatten(1, 2) for x in kept[:3])), own)
+        places = torch.arange(_BLOCK, device=key.device)[:, None]
+        owners = places.expand(_BLOCK, kept.key.shape[1]).flatten()
+        parts.append(seen._replace(visible=seen.visible & (owners == places)))
+    return weigh_values(call, parts)
+
+
+def _sequence_numbers(bounds: Tensor, length: int) -> Tensor:
+    """Of each token, and then one more. ONNX has no `searchsorted`."""
+    return bounds.new_zeros(length + 1).scatter_add(0, bounds, torch.ones_like(bounds)).cumsum(dim=0) - 1
