@@ -10,6 +10,10 @@ from layers.backends.calls import Mixture
 Kernel = Callable[[Mixture], Tensor]
 
 
+def gate_within(limit: float, gate: Tensor, up: Tensor) -> Tensor:
+    return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
 def weighted_sum(
     tokens: Tensor, weights: Tensor, chosen: Tensor, run: Callable[[int, Tensor], Tensor | None]
 ) -> Tensor:
@@ -30,9 +34,10 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
 
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
     def op(
-        tokens: Tensor, weights: Tensor, chosen: Tensor, numbers: list[int], matrices: list[Tensor]
-    ) -> Tensor:
-        return kernel(Mixture(tokens, weights, chosen, numbers, matrices)).contiguous()
+        tokens: Tensor, weights: Tensor, chosen: Tensor, numbers: list[int], matrices: list[Tensor],
+        limit: float | None,
+    ) -> Tensor:  # fmt: skip
+        return kernel(Mixture(tokens, weights, chosen, numbers, matrices, limit)).contiguous()
 
     @op.register_fake
     def _(tokens: Tensor, *others: object) -> Tensor:

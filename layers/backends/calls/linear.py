@@ -1,4 +1,7 @@
-"""The calls of the norm, the linear layers and the experts. Outputs have the input's dtype."""
+"""The calls of the norm, the linear layers and the mixing of experts and streams.
+
+Outputs have the input's dtype.
+"""
 
 from typing import NamedTuple
 
@@ -48,11 +51,23 @@ class Routing(NamedTuple):
     scale: float
 
 
+class Balancing(NamedTuple):
+    """Makes float32 `logits`, `[B, S, N, N]`, nearly doubly stochastic, by `rounds` of Sinkhorn's iteration.
+
+    A round normalizes the rows and then the columns. For the rows, the first takes a softmax.
+    """
+
+    logits: Tensor
+    rounds: int
+    epsilon: float  # added to the softmax, and to every sum
+
+
 class Mixture(NamedTuple):
     """The sum of each token's `chosen` experts, times its `weights`. Tokens are `[T, hidden]`.
 
     `matrices` holds the gate, up and down weight of each of `numbers` in turn, all of one size. An expert
-    that is not among them adds nothing.
+    that is not among them adds nothing. A `limit` caps what the gate gives from above, and what the up
+    weight gives on both sides.
     """
 
     tokens: Tensor
@@ -60,3 +75,4 @@ class Mixture(NamedTuple):
     chosen: Tensor
     numbers: list[int]
     matrices: list[Tensor]
+    limit: float | None = None

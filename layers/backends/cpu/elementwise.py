@@ -17,6 +17,7 @@ _OPERATIONS = {
     _aten.add.Tensor: 1,
     _aten.mul.Tensor: 2,
     _aten.sigmoid.default: 3,
+    _aten.silu.default: 4,
 }
 
 

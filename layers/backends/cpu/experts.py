@@ -44,7 +44,7 @@ def _mix(call: Mixture) -> Tensor:
         output=output.data_ptr(), weights=weights.data_ptr(), chosen=chosen.data_ptr(),
         tokens=chosen.shape[0], top_k=chosen.shape[1], hidden_size=hidden_size, inner_size=inner_size,
         numbers=call.numbers, matrices=list(map(Tensor.data_ptr, call.matrices)),
-        threads=torch.get_num_threads(),
+        limit=call.limit or 0.0, threads=torch.get_num_threads(),
     ))  # fmt: skip
     return output
 

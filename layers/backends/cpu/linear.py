@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from layers.backends.calls import HeadProduct, Normalization, Projection
+from layers.backends.calls import Balancing, HeadProduct, Normalization, Projection
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 
@@ -110,5 +110,19 @@ def normalize(call: Normalization) -> Tensor:
         dtype=DTYPES[x.dtype], input=x.data_ptr(), rows=x.numel() // depth, depth=depth,
         weight_dtype=DTYPES[weight.dtype], weight=weight.data_ptr(), epsilon=call.epsilon,
         output=output.data_ptr(), threads=torch.get_num_threads(),
+    ))  # fmt: skip
+    return output
+
+
+def balancing_refusal(call: Balancing) -> str | None:
+    return "the compiler fuses it by itself" if torch.compiler.is_compiling() else native.refusal(call[:1])
+
+
+def balance(call: Balancing) -> Tensor:
+    logits = call.logits.float().contiguous()
+    output, (batch, tokens, size, _) = torch.empty_like(logits), logits.shape
+    native.run(native.kernels.balance(
+        logits=logits.data_ptr(), output=output.data_ptr(), matrices=batch * tokens, size=size,
+        rounds=call.rounds, epsilon=call.epsilon,
     ))  # fmt: skip
     return output

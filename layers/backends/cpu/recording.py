@@ -16,7 +16,8 @@ from layers.backends.cpu import elementwise, native
 from layers.tracing import current_recording
 
 _Result = TypeVar("_Result")
-_ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+_aten = torch.ops.aten
+_WITHOUT_VALUES = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.promote_types)
 _UNREPEATABLE = {
     torch.Tag.nondeterministic_seeded,
     torch.Tag.data_dependent_output,
@@ -79,9 +80,9 @@ class Recording(TorchDispatchMode):
         if not self.complete or self._inside_a_step:
             return result
         self._tensors += result, args
-        if func.overloadpacket in _ALLOCATIONS or _is_view(func, args, result):
+        if func.overloadpacket in _WITHOUT_VALUES or _is_view(func, args, result):
             return result
-        if func.namespace != "aten" or _UNREPEATABLE.intersection(func.tags):
+        if not _is_repeatable(func, args):
             self.complete = False
         elif func._schema.is_mutable:
             self._add_step(partial(func, *args, **kwargs))
@@ -99,6 +100,12 @@ def run_and_record(step: Callable[[], object]) -> None:
         step()
     else:
         recording.run_step(step)
+
+
+def _is_repeatable(func: Any, args: Any) -> bool:
+    if func is _aten.index.Tensor:  # only a mask makes its shape depend on the data
+        return all(index is None or index.dtype in (torch.int64, torch.int32) for index in args[1])
+    return func.namespace == "aten" and not _UNREPEATABLE.intersection(func.tags)
 
 
 def _each(result: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from layers.backends import calls
-from layers.backends.reference import attention, experts, linear, pages, rotary
+from layers.backends.reference import attention, experts, linear, pages, recurrence, rotary, selection
 from layers.tracing import abandon_recording
 
 _FUNCTIONS: dict[type, Callable[[Any], Any]] = {
@@ -14,8 +14,13 @@ _FUNCTIONS: dict[type, Callable[[Any], Any]] = {
     calls.Normalization: linear.normalize,
     calls.Projection: linear.project,
     calls.HeadProduct: linear.multiply_heads,
+    calls.Balancing: linear.balance,
     calls.Routing: experts.route,
     calls.Mixture: experts.mix,
+    calls.Convolution: recurrence.convolve,
+    calls.Recurrence: recurrence.recur,
+    calls.Selection: selection.select,
+    calls.SelectedAttention: selection.attend,
 }
 
 

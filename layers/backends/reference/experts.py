@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layers.backends.calls import Mixture, Projection, Routing
-from layers.backends.mixture import opaque_in_graphs, weighted_sum
+from layers.backends.mixture import gate_within, opaque_in_graphs, weighted_sum
 from layers.backends.reference.linear import project
 
 
@@ -34,7 +34,8 @@ def _mix(call: Mixture) -> Tensor:
         if number not in held:
             return None
         gate, up, down = held[number]
-        (inner,) = project(Projection(x, [gate, up], [None, None], gated=True))
+        outputs = project(Projection(x, [gate, up], [None, None], gated=call.limit is None))
+        inner = outputs[0] if call.limit is None else gate_within(call.limit, *outputs)
         return project(Projection(inner, [down], [None]))[0]
 
     return weighted_sum(call.tokens, call.weights, call.chosen, run)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.calls import HeadProduct, Normalization, Projection
+from layers.backends.calls import Balancing, HeadProduct, Normalization, Projection
 from layers.tracing import PLAIN_TYPES
 
 
@@ -27,3 +27,11 @@ def project(call: Projection) -> list[Tensor]:
 
 def multiply_heads(call: HeadProduct) -> Tensor:
     return torch.einsum("bsnk,nkm->bsnm", call.input, call.weight.to(call.input.dtype))
+
+
+def balance(call: Balancing) -> Tensor:
+    # With the tokens last, the many small sums run along whole vectors.
+    matrix = call.logits.permute(2, 3, 0, 1).contiguous().softmax(dim=1) + call.epsilon
+    for axis in [0, *[1, 0] * (call.rounds - 1)]:
+        matrix = matrix / (matrix.sum(dim=axis, keepdim=True) + call.epsilon)
+    return matrix.permute(2, 3, 0, 1).contiguous()

@@ -1,6 +1,6 @@
 // The small steps between the other kernels, so that a replayed step need not return to PyTorch.
 
-enum class Operation { copy, add, multiply, sigmoid };
+enum class Operation { copy, add, multiply, sigmoid, silu };
 
 // Channels are adjacent in all three tensors, which may repeat along any other axis.
 struct Elementwise : Call {
@@ -24,6 +24,7 @@ void combine_channels(const Elementwise& call, const char* first, const char* se
     if (call.operation == Operation::add) x += fetch(second, call.second_is_scalar, i);
     if (call.operation == Operation::multiply) x *= fetch(second, call.second_is_scalar, i);
     if (call.operation == Operation::sigmoid) x = sigmoid(x);
+    if (call.operation == Operation::silu) x = silu(x);
     store<Output>(output, i, count, x);
   }
 }

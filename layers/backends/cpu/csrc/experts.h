@@ -74,13 +74,30 @@ struct Mixture : Call {
   Index hidden_size = in.integer("hidden_size"), inner_size = in.integer("inner_size");
   std::vector<Index> numbers = in.integers("numbers");     // of the experts at hand; others add nothing
   std::vector<char*> matrices = in.addresses("matrices");  // gate, up and down of each in turn
+  float limit = in.real("limit");                          // on what gate and up give; 0 is none
   int threads = in.threads();
 };
 
+// gates = silu(min(gates, limit)) * clamp(ups, -limit, limit)
+template <class T>
+void gate_within(float limit, char* gates, const char* ups, Index count) {
+  const auto capped = [&](Vec x) { return x > limit ? splat(limit) : x; };
+  for (Index i = 0; i < count; i += LANES) {
+    const Vec up = -capped(-capped(load<T>(ups, i, count)));
+    store<T>(gates, i, count, silu(capped(load<T>(gates, i, count))) * up);
+  }
+}
+
+// `inner` has room for the outputs of both gate and up.
 inline void run_expert(const Mixture& call, char* const* matrices, Index count, char* rows, char* inner) {
   const Index hidden = call.hidden_size, width = call.inner_size;
-  const Projection::Part gate{matrices[0], nullptr, inner, width}, up{matrices[1], nullptr, inner, width};
-  project({{call.dtype, rows, count, hidden}, call.weight_dtype, {gate, up}, true, call.threads});
+  const bool limited = call.limit > 0;
+  char* ups = inner + (limited ? count * width * size_of(call.dtype) : 0);
+  const Projection::Part gate{matrices[0], nullptr, inner, width}, up{matrices[1], nullptr, ups, width};
+  project({{call.dtype, rows, count, hidden}, call.weight_dtype, {gate, up}, !limited, call.threads});
+  if (limited)
+    with_type(call.dtype,
+              [&](auto type) { gate_within<decltype(type)>(call.limit, inner, ups, count * width); });
   const Projection::Part down{matrices[2], nullptr, rows, hidden};
   project({{call.dtype, inner, count, width}, call.weight_dtype, {down}, false, call.threads});
 }
@@ -101,7 +118,7 @@ void mix(const Mixture& call) {
     const Index count = first_of(call.numbers[expert] + 1) - own;
     if (count == 0) continue;
     rows.resize(count * row_bytes);
-    inner.resize(count * call.inner_size * element);
+    inner.resize(2 * count * call.inner_size * element);
     for (Index r = 0; r < count; r++)
       std::memcpy(&rows[r * row_bytes], call.input + own[r].second / call.top_k * row_bytes, row_bytes);
     run_expert(call, &call.matrices[3 * expert], count, rows.data(), inner.data());

@@ -11,11 +11,14 @@ namespace {
 #include "linear.h"
 #include "head_product.h"
 #include "experts.h"
+#include "balancing.h"
 #include "pages.h"
+#include "recurrence.h"
 #include "attention_call.h"
 #include "softmax.h"
 #include "attention.h"
 #include "attention_backward.h"
+#include "selection.h"
 // clang-format on
 
 template <class Fields, void (*kernel)(const Fields&)>
@@ -36,6 +39,11 @@ constexpr Kernel KERNELS[] = {
     {"multiply_heads", prepare<HeadProduct, multiply_heads>},
     {"route", prepare<Routing, route>},
     {"mix", prepare<Mixture, mix>},
+    {"balance", prepare<Balancing, balance>},
+    {"convolve", prepare<Convolution, convolve>},
+    {"recur", prepare<Recurrence, recur>},
+    {"select", prepare<Selection, select_keys>},
+    {"attend_selected", prepare<SelectedAttention, attend_selected>},
     {"store", prepare<Store, store_tokens>},
     {"attend", prepare<Attention, attend>},
     {"attend_backward", prepare<AttentionBackward, attend_backward>},
