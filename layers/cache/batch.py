@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from layers import backends
-from layers.backends.calls import Kept, Keys, Paging, Store
+from layers.attention.arguments import check_no_gradient
+from layers.backends.calls import History, Kept, Keys, Paging, Places, Store
 from layers.backends.calls.attention import span_of
 from layers.backends.tables import OwnPaging
 from layers.cache.pages import Kind, Pages
+from layers.cache.recurrent import States
 from layers.cache.table import PageTable
 
 
@@ -27,6 +29,7 @@ class Batch:
 
     table: PageTable
     paging: Paging  # of the R rows in the step, as they are after it
+    tokens: int  # along the second axis. For a `Grouped` kind these and the paging count entries
     staged: bool
     rows: Tensor | None  # [R], if these are not all rows in order
     kept_positions: Tensor | None  # [R, K]
@@ -34,22 +37,31 @@ class Batch:
     fits: Tensor | None  # in a graph, where the writes may run before the check of max_length
     stored_mask: Tensor | None = None  # [pages, page_size]
     mask: Tensor | None = None  # of the keys that `extend` gives: the same, unless the step is staged
+    spans: Tensor | None = None  # of a `Recurrence`, for a kind that has states
     at_commit: list[Callable[[], object]] = field(default_factory=list)
+    _places: Places | None = None
 
     def tensors(self) -> list[Tensor]:
         """All that differs between two decode steps over the same number of rows."""
         return [
             x
-            for x in (self.paging.table, self.paging.lengths, self.rows, self.kept_positions)
+            for x in (self.paging.table, self.paging.lengths, self.rows, self.kept_positions, self.spans)
             if x is not None
         ]
 
     def own_tensors(self) -> None:
         """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
         self.paging = OwnPaging(self.paging.table.clone(), self.paging.page_size, self.paging.lengths.clone())
-        self.rows, self.kept_positions = (
-            x if x is None else x.clone() for x in (self.rows, self.kept_positions)
+        self.rows, self.kept_positions, self.spans = (
+            x if x is None else x.clone() for x in (self.rows, self.kept_positions, self.spans)
         )
+        self._places = None
+
+    def places(self) -> Places:
+        """All layers of a step share the answer."""
+        if self._places is None:
+            self._places = Places.of(self.paging, self.tokens)
+        return self._places
 
     def store_mask(self, bits: Pages, real: Tensor) -> None:
         """Keeps which of the step's tokens are `real`. Those before the first mask all were."""
@@ -72,6 +84,17 @@ class Batch:
             kept = Kept(*pages.pair(pages.kept), self.kept_positions, self.rows)
         keys = Keys(*pages.pair(pages.stored), self.stored_mask, self.paging, kept)
         return self._write(keys, key, None if pages.values_in_keys else value, backend)
+
+    def remember(self, pages: Pages, recent: Tensor) -> History:
+        """Stores `[B, S, C]` in a ring, and gives it beside the earlier tokens that the ring holds."""
+        new = recent[:, :, None]
+        pages.admit(new, new, self.table)
+        keys = Keys(*pages.pair(pages.stored), None, self.paging)
+        if self.staged:
+            self.at_commit.append(partial(backends.run, self._tail(keys, new, None), pages.backend))
+        else:
+            backends.run(Store(new, None, keys, self.fits), pages.backend)
+        return History(recent, keys.key, self.paging)
 
     def _write(self, keys: Keys, key: Tensor, value: Tensor | None, backend: str | None) -> Keys:
         if self.staged:
@@ -119,15 +142,41 @@ class Batch:
 
 
 class LayerCache(NamedTuple):
-    """What one attention layer is given as its `cache` during a step."""
+    """What a layer is given as its `cache` during a step, for each of its needs."""
 
     pages: Pages
     batch: Batch
 
     def extend(self, kind: Kind, key: Tensor, value: Tensor, backend: str | None) -> Keys:
-        if kind != self.pages.kind:
+        if kind != (held := self.pages.kind):
             raise ValueError(
-                "the cache was made for window={} and keep_first={}, ".format(*self.pages.kind)
+                f"the cache was made for window={held.window} and keep_first={held.keep_first}, "
                 + "but this layer has window={} and keep_first={}".format(*kind)
             )
         return self.batch.extend(self.pages, key, value, backend)
+
+    def append(self, key: Tensor, value: Tensor) -> Keys:
+        """`extend`, for a layer whose needs are all that says where its keys go."""
+        self._check_step(key)
+        return self.batch.extend(self.pages, key, value, self.pages.backend)
+
+    def remember(self, recent: Tensor) -> History:
+        self._check_step(recent)
+        return self.batch.remember(self.pages, recent)
+
+    def states(self, like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """The `states` and the `spans` of a `Recurrence`."""
+        assert isinstance(self.pages, States)
+        table = self.batch.table
+        return self.pages.hold(like, shape, len(table.rows), table.rollback), self.batch.spans
+
+    def _check_step(self, x: Tensor) -> None:
+        check_no_gradient(x)
+        paging = self.batch.paging
+        planned = paging.lengths.shape[0] if paging.totals is None else 1, self.batch.tokens
+        if x.shape[:2] != planned:
+            raise ValueError(f"the step was planned for {list(planned)} tokens, got {list(x.shape)}")
+
+
+def history_of(recent: Tensor, cache: LayerCache | None) -> History:
+    return History(recent) if cache is None else cache.remember(recent)

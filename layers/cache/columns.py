@@ -5,7 +5,7 @@ No padding is stored. Between two marks, the tokens that each row gained count a
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import sub
+from operator import add, gt, sub
 
 Lengths = tuple[int, ...]
 
@@ -27,6 +27,18 @@ class Columns:
         # Where every row gained as much, the stretch before is still aligned if it takes this one in.
         level = len(self.marks) > 1 and min(map(sub, lengths, marked)) == end - column
         return replace(self, marks=(*(self.marks[:-1] if level else self.marks), (end, lengths)))
+
+    def padded(self, lengths: Lengths, mask: Sequence[Sequence[bool]]) -> "Columns":
+        """After a step that stores only the real tokens of each row, which stand where `mask` says."""
+        start, marks = self.length(lengths), list(self.marked(lengths).marks)
+        columns = list(zip(*mask, strict=True))
+        for number, (real, following) in enumerate(
+            zip(columns, [*columns[1:], None], strict=True), start + 1
+        ):
+            lengths = tuple(map(add, lengths, real))
+            if following is None or any(map(gt, real, following)):
+                marks.append((number, lengths))
+        return replace(self, marks=tuple(marks))
 
     def rewound(self, lengths: Lengths, column: int) -> tuple["Columns", Lengths]:
         marks = list(self.marked(lengths).marks)

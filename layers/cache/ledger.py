@@ -19,12 +19,14 @@ from layers.backends.page_format import page_format
 from layers.backends.tables import OwnPaging
 from layers.cache.batch import Batch, LayerCache
 from layers.cache.columns import Columns
-from layers.cache.pages import Kind, Pages
+from layers.cache.pages import Grouped, Kind, Needs, Pages, entries_for
+from layers.cache.recurrent import Progress, States, advanced
 from layers.cache.sequences import Sequences
 from layers.cache.table import PageTable
 from layers.tracing import readable
 
 Writes = Sequence[Callable[[], object]]
+Form = int | tuple["Form", ...]  # a layer's `Needs`, with the number of each pages in their place
 
 
 class State(NamedTuple):
@@ -32,7 +34,8 @@ class State(NamedTuple):
     columns: Columns
     tables: tuple[PageTable, ...]  # for each kind of layer
     masks: tuple[Pages, ...]  # likewise; empty pages until a step has had a mask
-    layers: tuple[Pages, ...]
+    layers: tuple[Pages, ...]  # all that the layers need, in one list
+    progress: tuple[Progress, ...]  # of each row's recurrent states
 
 
 class Share(NamedTuple):
@@ -48,7 +51,8 @@ class Step:
 
     after: State
     batches: list[Batch]  # for each kind of layer
-    kinds: list[int]  # each layer's
+    kinds: list[int]  # of each of `after.layers`
+    forms: list[Form]  # each layer's
     positions: Tensor | None = None  # of its tokens, [R or 1, S] or packed [1, T]
 
     def last_tokens(self, hidden: Tensor, count: int) -> Tensor:
@@ -56,17 +60,39 @@ class Step:
         totals = self.batches[0].paging.totals
         return hidden[:, -count:] if totals is None else hidden[0, totals[1:] - 1, None]
 
-    def layer(self, index: int) -> LayerCache:
-        return LayerCache(self.after.layers[index], self.batches[self.kinds[index]])
+    def layer(self, index: int) -> Any:
+        """A `LayerCache`, or tuples of them, in the form of that layer's needs."""
+        return self._filled(self.forms[index])
+
+    def first_of(self, kind: Kind | Grouped) -> LayerCache:
+        """That of the first pages of this kind."""
+        return self._filled([pages.kind == kind for pages in self.after.layers].index(True))
+
+    def _filled(self, form: Form) -> Any:
+        if isinstance(form, int):
+            return LayerCache(self.after.layers[form], self.batches[self.kinds[form]])
+        return tuple([self._filled(part) for part in form])
+
+
+def _listed(needs: Needs, layers: list[Pages]) -> Form:
+    if isinstance(needs, tuple):
+        return tuple(_listed(part, layers) for part in needs)
+    layers.append(needs)
+    return len(layers) - 1
 
 
 class Ledger:
-    def __init__(self, layers: list[Pages], rollback: int, max_length: int | None) -> None:
-        """`layers` are blank, and say what each layer stores."""
+    def __init__(self, needs: Sequence[Needs], rollback: int, max_length: int | None) -> None:
+        """`needs` say what each layer stores. The first pages of all hold single tokens."""
+        layers: list[Pages] = []
+        self.forms = [_listed(own, layers) for own in needs]
         self.layers, self.rollback = layers, checks.integer("rollback", rollback, 0)
         self.max_length = None if max_length is None else checks.integer("max_length", max_length)
         self._kinds = list(dict.fromkeys(pages.kind for pages in layers))
         self._kind_numbers = [self._kinds.index(pages.kind) for pages in layers]
+        self._recurrent = {pages.kind for pages in layers if isinstance(pages, States)}
+        # States and groups are planned from lengths on the host.
+        self._reads_lengths = bool(self._recurrent) or any(isinstance(kind, Grouped) for kind in self._kinds)
         self._has_window = any(kind.window is not None for kind in self._kinds)
         # Only layers without a window fill up.
         self._limit = self.max_length if any(kind.window is None for kind in self._kinds) else None
@@ -94,13 +120,11 @@ class Ledger:
         return 0 if state is None else sum(x.nbytes for p in state.masks + state.layers for x in p.tensors())
 
     def nbytes_for(self, tokens: int) -> int:
-        """Of the keys and values of one row of `tokens`, judging by the tokens so far."""
-        state, total = self.state(), 0
-        for pages, kind in zip(state.layers, self._kind_numbers, strict=True) if state else ():
-            table = state.tables[kind]  # type: ignore[union-attr]
-            slots = tokens if table.window is None else (table.most_pages or 0) * table.page_size
-            total += pages.bytes_per_token() * min(tokens, slots + pages.kind.keep_first)
-        return total
+        """Of one row of `tokens`, judging by the tokens so far."""
+        if (state := self.state()) is None:
+            return 0
+        layers = zip(state.layers, self._kind_numbers, strict=True)
+        return sum(pages.nbytes_for(tokens, state.tables[kind]) for pages, kind in layers)
 
     def check_step(self, counts: Sequence[int]) -> None:
         """Refuses to give each row `counts` more tokens, before any has had them."""
@@ -136,13 +160,14 @@ class Ledger:
             raise ValueError(f"the cache is on {before.lengths.device}, got {checks.describe(tokens)}")
         if share is not None and list(share.rows) == list(range(rows)) and tokens.shape[0] == rows:
             share = None
-        on_host = self.max_length is None or not torch.compiler.is_compiling()
+        on_host = self.max_length is None or self._reads_lengths or not torch.compiler.is_compiling()
         after = before.advanced(count if share is None else _counts_by_row(share, rows), mask, on_host)
 
         tables, fits = state.tables, None
         if after.known is not None:
             self._check_room(max(after.known), count)
-            tables = tuple([table.with_room(after.known, expected) for table in tables])
+            kinds = zip(self._kinds, tables, strict=True)
+            tables = tuple([_with_room(kind, table, after.known, expected) for kind, table in kinds])
         elif self._limit is not None:
             fits = after.lengths.max() <= self._limit
             torch._assert_async(fits, "the cache is full: it has reached its max_length")
@@ -156,8 +181,32 @@ class Ledger:
             real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
             for batch, bits in zip(batches, masks, strict=True):
                 batch.store_mask(bits, real)
-        state = State(after, state.columns, tables, masks, state.layers)
-        return Step(state, batches, self._kind_numbers, own.positions(mask) if positions else None)
+        progress = state.progress
+        if self._recurrent:
+            progress, spans = advanced(progress, own.extents(), self.rollback)
+            for kind, batch in zip(self._kinds, batches, strict=True):
+                batch.spans = spans if kind in self._recurrent else None
+        state = State(after, state.columns, tables, masks, state.layers, progress)
+        return Step(
+            state, batches, self._kind_numbers, self.forms, own.positions(mask) if positions else None
+        )
+
+    def plan_unpadded(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Step]:
+        """The real ones of `tokens`, `[B, S]`, and a step over those alone. It has no batches if none is.
+
+        For layers that can take no mask. The padding still counts for `length` and `rewind`.
+        """
+        real = mask.tolist()
+        counts = {row: sum(own) for row, own in enumerate(real) if any(own)}
+        state = self.state() or self._empty(len(real), tokens.device)
+        self._check_rows(len(state.progress), tokens.shape)
+        tokens, step = tokens[mask], Step(state, [], [], [])
+        if counts:
+            tokens = tokens.view(len(counts) if len(set(counts.values())) == 1 else 1, -1)
+            share = Share(list(counts), list(counts.values()))
+            step = self.plan(tokens, rows=len(real), share=share, positions=True)
+        step.after = step.after._replace(columns=state.columns.padded(state.sequences.read(), real))
+        return tokens, step
 
     def commit(self, step: Step) -> None:
         self._held = step.after, [write for batch in step.batches for write in batch.at_commit]
@@ -173,7 +222,9 @@ class Ledger:
         if (state := self.state()) is not None:
             lengths = tuple(0 if other == row else n for other, n in enumerate(state.sequences.read()))
             tables = tuple(table.released(row) for table in state.tables)
-            self._held = state._replace(sequences=state.sequences.cut_to(lengths, None), tables=tables), ()
+            progress = (*state.progress[:row], Progress(), *state.progress[row + 1 :])
+            sequences = state.sequences.cut_to(lengths, None)
+            self._held = state._replace(sequences=sequences, tables=tables, progress=progress), ()
 
     def rewind(self, n: int) -> None:
         state, length = self.state(), self.length()
@@ -220,18 +271,24 @@ class Ledger:
             tables,
             tuple(bits.selected(own, index) for bits, own in zip(state.masks, sources, strict=True)),
             tuple(pages.selected(sources[kind], index) for pages, kind in layers),
+            tuple(state.progress[row] for row in rows),
         )
 
     def _empty(self, rows: int, device: torch.device) -> State:
         kinds, size = self._kinds, page_format(self.layers[0].backend, device).size
+        most = [self.max_length and entries_for(kind, self.max_length) for kind in kinds]
         return State(
             Sequences.empty(rows, max([kind.keep_first for kind in kinds]), device),
             Columns(((0, (0,) * rows),)),
             tuple(
-                [PageTable.empty(k.window, self.rollback, self.max_length, size, rows, device) for k in kinds]
+                [
+                    PageTable.empty(kind.window, self.rollback, slots, size, rows, device)
+                    for kind, slots in zip(kinds, most, strict=True)
+                ]
             ),
             tuple([Pages(Kind(kind.window, 0), values_in_keys=True) for kind in kinds]),
             tuple([pages.blank() for pages in self.layers]),
+            (Progress(),) * rows,
         )
 
     def _check_rows(self, held: int, shape: Sequence[int]) -> None:
@@ -245,6 +302,15 @@ class Ledger:
             )
 
 
+def _with_room(
+    kind: Kind | Grouped, table: PageTable, lengths: Sequence[int], expected: Sequence[int] | None
+) -> PageTable:
+    if isinstance(kind, Grouped):
+        lengths = [entries_for(kind, length) for length in lengths]
+        expected = expected and [entries_for(kind, length) for length in expected]
+    return table.with_room(lengths, expected)
+
+
 def _counts_by_row(share: Share, rows: int) -> list[int]:
     counts = dict(zip(*share, strict=True))
     return [counts.get(row, 0) for row in range(rows)]
@@ -255,6 +321,7 @@ class _StepRows:
 
     def __init__(self, before: Sequences, after: Sequences, share: Share | None, tokens: Tensor) -> None:
         self.before, self.after, self.tokens = before, after, tokens.shape[1]
+        self.share = share
         self.index = None if share is None else after.lengths.new_tensor(share.rows)
         self.lengths = self.pick(after.lengths)
         self.known, self.counts = after.known, [self.tokens] * after.lengths.shape[0]
@@ -271,14 +338,35 @@ class _StepRows:
     def pick(self, tensor: Tensor) -> Tensor:
         return tensor if self.index is None else tensor[self.index]
 
-    def batch(self, kind: Kind, table: PageTable, fits: Tensor | None) -> Batch:
+    def extents(self) -> list[tuple[int, int, int]]:
+        """Each row's number, and its length before and after."""
+        assert self.known is not None
+        rows = range(len(self.known)) if self.share is None else self.share.rows
+        return [(row, end - n, end) for row, end, n in zip(rows, self.known, self.counts, strict=True)]
+
+    def _groups(self, kind: Grouped, table: PageTable) -> Batch:
+        """An entry for each group that has one of the step's tokens, so a decode step always has one."""
+        ends = [entries_for(kind, end) for _, _, end in self.extents()]
+        counts = [last - begin // kind.rate for last, (_, begin, _) in zip(ends, self.extents(), strict=True)]
+        level, lengths = len(set(counts)) == 1, torch.tensor(ends, device="cpu")
+        totals = None if level else torch.tensor([0, *accumulate(counts)], device="cpu")
+        device, on_host = table.tensor.device, None if table.tensor.is_cpu else (lengths, totals)
+        totals = None if totals is None else totals.to(device)
+        paging = OwnPaging(self.pick(table.tensor), table.page_size, lengths.to(device), totals, on_host)
+        return Batch(table, paging, counts[0] if level else sum(counts), False, self.index, None, False, None)
+
+    def batch(self, kind: Kind | Grouped, table: PageTable, fits: Tensor | None) -> Batch:
+        if isinstance(kind, Grouped):
+            return self._groups(kind, table)
         paging = OwnPaging(self.pick(table.tensor), table.page_size, self.lengths, self.totals, self.on_host)
         if self.known is None:
             staged = table.overwrites(None, self.tokens)
         else:
             staged = any(table.overwrites(end - n, n) for end, n in zip(self.known, self.counts, strict=True))
         kept = self.pick(self.after.kept[:, : kind.keep_first]) if kind.keep_first else None
-        return Batch(table, paging, staged, self.index, kept, self._adds_kept(kind.keep_first), fits)
+        return Batch(
+            table, paging, self.tokens, staged, self.index, kept, self._adds_kept(kind.keep_first), fits
+        )
 
     def _adds_kept(self, count: int) -> bool:
         real = self.before.real

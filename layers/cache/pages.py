@@ -1,7 +1,7 @@
 """The storage of one attention layer. It knows nothing of rows' lengths, so a failed step cannot spoil it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +19,24 @@ class Kind(NamedTuple):
     keep_first: int
 
 
+@dataclass(frozen=True)
+class Grouped:
+    """The kind of pages that hold one entry for every `rate` tokens, and for an unfinished group."""
+
+    rate: int
+    window: ClassVar[None] = None
+    keep_first: ClassVar[int] = 0
+
+
+def entries_for(kind: Kind | Grouped, tokens: int) -> int:
+    return -(-tokens // kind.rate) if isinstance(kind, Grouped) else tokens
+
+
 @dataclass(eq=False)
 class Pages:
     """Keys and values `[pages, page_size, Nkv, D]`, and each row's kept ones, `[B, K, Nkv, D]`."""
 
-    kind: Kind
+    kind: Kind | Grouped
     dtype: torch.dtype | None = None  # None takes that of the first keys
     values_in_keys: bool = False  # the values are the leading channels of the keys, and are not stored again
     backend: str | None = None
@@ -34,11 +47,14 @@ class Pages:
     def tensors(self) -> tuple[Tensor, ...]:
         return self.stored + self.kept
 
-    def bytes_per_token(self) -> int:
-        return sum(x[0, 0].numel() * x.element_size() for x in self.stored)
+    def nbytes_for(self, tokens: int, table: PageTable) -> int:
+        """Of one row."""
+        slots = tokens if table.window is None else (table.most_pages or 0) * table.page_size
+        count = min(entries_for(self.kind, tokens), slots + self.kind.keep_first)
+        return count * sum(x[0, 0].nbytes for x in self.stored)
 
     def blank(self) -> "Pages":
-        return Pages(self.kind, self.dtype, self.values_in_keys, self.backend)
+        return type(self)(self.kind, self.dtype, self.values_in_keys, self.backend)
 
     def pair(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The keys and the values, of `stored` or of `kept`."""
@@ -97,3 +113,12 @@ class Pages:
 
 def _alias(x: Tensor) -> Tensor:
     return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+# What a layer stores: blank pages, or several in a tuple that may nest. Its `cache` then has that form.
+Needs = Pages | tuple["Needs", ...]
+
+
+def ring_of(tokens: int, backend: str | None) -> Pages:
+    """For the inputs of the last `tokens` tokens, the newest included, exactly as they came."""
+    return Pages(Kind(tokens, 0), values_in_keys=True, backend=backend)
