@@ -1,13 +1,17 @@
 """Linear layers whose weights may be stored in 16 bits under float32 activations."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import backends
-from layers.backends.calls import Projection
+from layers.backends.calls import HeadProduct, Projection
+from layers.backends.mixture import gate_within
 from layers.fusion import is_plain, transparent
+from layers.tracing import without_autocast
 
 
 @transparent
@@ -24,10 +28,10 @@ class Linear(nn.Linear):
         return backends.run(checked_projection(input, (self,)), self.backend)[0]
 
 
-def checked_projection(x: Tensor, linears: Sequence[nn.Module], gated: bool = False) -> Projection:
+def checked_projection(x: Tensor, linears: Sequence[Any], gated: bool = False) -> Projection:
     """Shapes are taken from the tensors, which users may have replaced, and not from `in_features`."""
-    weights: list[Tensor] = [linear.weight for linear in linears]  # type: ignore[misc]
-    biases: list[Tensor | None] = [linear.bias for linear in linears]  # type: ignore[misc]
+    weights: list[Tensor] = [linear.weight for linear in linears]
+    biases: list[Tensor | None] = [linear.bias for linear in linears]
     for weight, bias in zip(weights, biases, strict=True):
         width, depth = weight.shape
         if depth != x.shape[-1] or (bias is not None and bias.shape != (width,)):
@@ -38,6 +42,17 @@ def checked_projection(x: Tensor, linears: Sequence[nn.Module], gated: bool = Fa
     if gated and weights[0].shape != weights[1].shape:
         raise ValueError(f"gate and up must match, got {list(weights[0].shape)} and {list(weights[1].shape)}")
     return Projection(x, weights, biases, gated)
+
+
+class _Bare(NamedTuple):
+    weight: Tensor
+    bias: None = None
+
+
+def project_in_float32(x: Tensor, weight: Tensor, backend: str | None) -> Tensor:
+    """For the few values that steer a token, which rounding would send elsewhere."""
+    with without_autocast(x):
+        return backends.run(checked_projection(x.float(), (_Bare(weight),)), backend)[0]
 
 
 def project(x: Tensor, *linears: Linear, gated: bool = False) -> list[Tensor]:
@@ -54,15 +69,34 @@ def project(x: Tensor, *linears: Linear, gated: bool = False) -> list[Tensor]:
 
 @transparent
 class GatedMLP(nn.Module):
-    """`down(silu(gate(x)) * up(x))`."""
+    """`down(silu(gate(x)) * up(x))`. A `limit` caps the gate from above, and `up` on both sides."""
 
     def __init__(
-        self, hidden_size: int, inner_size: int, bias: bool = False, backend: str | None = None
-    ) -> None:
+        self, hidden_size: int, inner_size: int, bias: bool = False, backend: str | None = None,
+        limit: float | None = None,
+    ) -> None:  # fmt: skip
         super().__init__()
+        self.limit = limit
         self.gate_proj = Linear(hidden_size, inner_size, bias, backend)
         self.up_proj = Linear(hidden_size, inner_size, bias, backend)
         self.down_proj = Linear(inner_size, hidden_size, bias, backend)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(*project(x, self.gate_proj, self.up_proj, gated=True))
+        inner = project(x, self.gate_proj, self.up_proj, gated=self.limit is None)
+        return self.down_proj(inner[0] if self.limit is None else gate_within(self.limit, *inner))
+
+
+@transparent
+class GroupedLinear(nn.Module):
+    """Takes each group of `[B, S, groups, in_features]` through its own rows of `weight`."""
+
+    def __init__(self, groups: int, in_features: int, out_features: int, backend: str | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(groups * out_features, in_features))
+        self.backend = backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        (rows, depth), groups = self.weight.shape, x.shape[-2]
+        if x.dim() != 4 or depth != x.shape[3] or rows % groups:
+            raise ValueError(f"a weight of {[rows, depth]} does not fit an input of shape {list(x.shape)}")
+        return backends.run(HeadProduct(x, self.weight.unflatten(0, (groups, -1)).mT), self.backend)

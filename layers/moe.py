@@ -1,5 +1,7 @@
 """The mixture-of-experts layer of the Qwen and DeepSeek models."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,8 +9,8 @@ from layers import backends, checks
 from layers.backends.calls import Mixture, Routing, needs_gradient
 from layers.backends.mixture import weighted_sum
 from layers.fusion import is_plain, transparent
-from layers.linear import GatedMLP, Linear, checked_projection
-from layers.tracing import PLAIN_TYPES, abandon_recording, readable, without_autocast
+from layers.linear import GatedMLP, Linear, project_in_float32
+from layers.tracing import PLAIN_TYPES, abandon_recording, readable
 
 
 @transparent
@@ -20,7 +22,6 @@ class Router(nn.Module):
     """
 
     e_score_correction_bias: Tensor | None
-    bias = None
 
     def __init__(
         self,
@@ -46,8 +47,7 @@ class Router(nn.Module):
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """`[T, hidden]` to the weights and the numbers of the chosen experts, each `[T, top_k]`."""
-        with without_autocast(tokens):
-            logits = backends.run(checked_projection(tokens.float(), (self,)), self.backend)[0]
+        logits = project_in_float32(tokens, self.weight, self.backend)
         bias, experts = self.e_score_correction_bias, logits.shape[-1]
         groups, top_groups, top_k = self.groups, self.top_groups, self.top_k
         divides = 0 < top_groups <= groups and experts % groups == 0
@@ -68,25 +68,28 @@ class MixtureOfExperts(nn.Module):
     """Runs each token through its chosen experts only, plus a shared one that is gated in Qwen2.
 
     `experts` is keyed by expert number. A rank that holds only some gives their part of the sum.
+    `gate` is a `Router`, or a module like it. `limit` is that of each `GatedMLP`.
     """
 
     def __init__(
-        self, gate: Router, inner_size: int, shared: GatedMLP | None = None, *, gate_shared: bool = False
-    ) -> None:
+        self, gate: Any, inner_size: int, shared: GatedMLP | None = None, *, gate_shared: bool = False,
+        limit: float | None = None,
+    ) -> None:  # fmt: skip
         super().__init__()
         count, hidden_size = gate.weight.shape
-        self.gate, self.backend = gate, gate.backend
+        self.gate, self.backend, self.limit = gate, gate.backend, limit
         self.experts = nn.ModuleDict(
-            {str(i): GatedMLP(hidden_size, inner_size, False, gate.backend) for i in range(count)}
+            {str(i): GatedMLP(hidden_size, inner_size, False, gate.backend, limit) for i in range(count)}
         )
         # The two families name it differently in their checkpoints.
         self.shared_experts = None if gate_shared else shared
         self.shared_expert = shared if gate_shared else None
         self.shared_expert_gate = Linear(hidden_size, 1, False, gate.backend) if gate_shared else None
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, *hints: Tensor) -> Tensor:
+        """`hints` are for a gate that wants more than the hidden states."""
         tokens = hidden.flatten(0, -2)
-        weights, chosen = self.gate(tokens)
+        weights, chosen = self.gate(tokens, *hints)
         if weights.shape != chosen.shape or chosen.shape[:-1] != tokens.shape[:1]:
             raise ValueError(
                 f"the router must give two [{len(tokens)}, top_k] tensors, "
@@ -108,13 +111,13 @@ class MixtureOfExperts(nn.Module):
 
     def _as_one_call(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Mixture | None:
         """None if the experts have to be called: for gradients, or since one is not as it was built."""
-        held = list(map(int, self.experts))
+        held = [int(name) for name, _ in self.experts.items()]  # as torch 2.10 can trace it
         # A graph or a recording has to serve any choice. Otherwise most experts need not be looked at.
         numbers = sorted(set(held).intersection(chosen.flatten().tolist())) if readable(chosen) else held
         matrices: list[Tensor] = []
         for number in numbers:
             expert: GatedMLP = self.experts[str(number)]  # type: ignore[assignment]
-            if not is_plain(expert, GatedMLP):
+            if not is_plain(expert, GatedMLP) or expert.limit != self.limit:
                 return None
             for linear in (expert.gate_proj, expert.up_proj, expert.down_proj):
                 if not is_plain(linear, Linear) or linear.bias is not None:
@@ -128,4 +131,4 @@ class MixtureOfExperts(nn.Module):
                 (hidden, inner) if i % 3 == 2 else (inner, hidden)
             ):
                 return None
-        return Mixture(tokens, weights, chosen, numbers, matrices)
+        return Mixture(tokens, weights, chosen, numbers, matrices, self.limit)

@@ -10,18 +10,40 @@ from layers.fusion import transparent
 
 @transparent
 class RMSNorm(nn.Module):
-    """Over the last axis. The output has the input's dtype, whatever the weight's."""
+    """Over the last axis. The output has the input's dtype, whatever the weight's.
 
-    def __init__(self, size: int, eps: float, backend: str | None = None) -> None:
+    A `centered` weight is stored as its difference from 1.
+    """
+
+    def __init__(self, size: int, eps: float, backend: str | None = None, *, centered: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.eps = eps
+        self.weight = nn.Parameter(torch.zeros(size) if centered else torch.ones(size))
+        self.eps, self.centered = eps, centered
         self.backend = backend
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        weight = plus_one(self.weight) if self.centered else self.weight
         if weight.shape != (x.shape[-1],):
             raise ValueError(
                 f"the norm's weight is {list(weight.shape)}, got an input of shape {list(x.shape)}"
             )
         return backends.run(Normalization(x, weight, self.eps), self.backend)
+
+
+@transparent
+class LayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm` whose output has the input's dtype, whatever the weights'."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
+        return nn.functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+
+
+def plus_one(weight: Tensor) -> Tensor:
+    """In float32 or wider, since 16 bits would round most of a small weight away."""
+    return weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
+
+
+def unit_rms(x: Tensor, eps: float, backend: str | None) -> Tensor:
+    """An RMS norm without a weight."""
+    return backends.run(Normalization(x, x.new_ones(x.shape[-1]), eps), backend)

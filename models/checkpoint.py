@@ -12,7 +12,7 @@ from models.config import read_json
 from models.source import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
+FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 
 
 def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
@@ -25,7 +25,7 @@ def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
     tensors = _read_shards(source, found[0]) if found[0].suffix == ".json" else read_file(found[0])
     if len(found) == 2 and source.is_folder:
         _check_same_shards(source, found[1], tensors)
-    return {part: view for name, tensor in tensors.items() for part, view in per_expert(name, tensor).items()}
+    return tensors
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
@@ -81,7 +81,7 @@ def _check_same_shards(source: Source, index: Path, single: Mapping[str, Tensor]
 
 def per_expert(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Views of each expert's matrices, if `tensor` stacks those of all experts."""
-    match = _FUSED_EXPERTS.fullmatch(name)
+    match = FUSED_EXPERTS.fullmatch(name)
     if match is None or tensor.dim() != 3:
         return {name: tensor}
     prefix, kind, suffix = match.groups("")

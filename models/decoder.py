@@ -1,5 +1,6 @@
 """What every decoder shares: the embedding, pre-norm residual layers, positions and the output head."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from layers import checks
 from layers.cache.batch import LayerCache
 from layers.cache.ledger import Step
+from layers.cache.pages import Needs
 from layers.fusion import transparent
 from layers.linear import Linear
 from layers.norm import RMSNorm
@@ -15,7 +17,7 @@ from layers.rotary.angles import Angles
 from layers.rotary.table import RotaryBase
 from layers.tracing import readable
 from models.cache import DecoderCache
-from models.replay import Replayer
+from models.replay import Replayer, Shared
 
 
 class Planned(NamedTuple):
@@ -37,14 +39,23 @@ class Options(NamedTuple):
         """A layer that the config gives a shorter window keeps it."""
         return min((window for window in (own, self.window) if window is not None), default=None)
 
+    def refuse_window(self, reason: str) -> None:
+        for name, value in (("window", self.window), ("keep_first", self.keep_first)):
+            if value:
+                raise ValueError(f"{name}={value} has no meaning for this model: {reason}")
+
+    def norm(self, config: Any) -> RMSNorm:
+        """Of the hidden states."""
+        return RMSNorm(config.hidden_size, config.rms_norm_eps, self.backend)
+
 
 @transparent
 class DecoderLayer(nn.Module):
     def __init__(self, config: Any, options: Options, self_attn: Any, mlp: nn.Module) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, options.backend)
+        self.input_layernorm = options.norm(config)
         self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, options.backend)
+        self.post_attention_layernorm = options.norm(config)
         self.mlp = mlp
         self.window: int | None = self_attn.attention.window
 
@@ -56,14 +67,27 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: Any, options: Options, layers: list[DecoderLayer]) -> None:
+    """Each layer has a `window`, and is called with the hidden states, its context, its cache and a mask.
+
+    Args:
+        takes_masks: If false, the layers never get one: padding is taken out before them.
+        rotary_block: Which of the config's `rope_parameters`, where it has several.
+    """
+
+    def __init__(
+        self, config: Any, options: Options, layers: Sequence[Any], norm: nn.Module | None, *,
+        takes_masks: bool = True, rotary_block: str | None = None,
+    ) -> None:  # fmt: skip
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layers)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, options.backend)
-        self.rotary_emb = options.rotary.from_config(config, backend=options.backend)
-        self.windows = [layer.window for layer in layers]
-        self.keep_first = options.keep_first
+        self.norm = norm
+        self.rotary_emb = options.rotary.from_config(config, layer_type=rotary_block, backend=options.backend)
+        self.windows: list[int | None] = [layer.window for layer in layers]
+        self.keep_first, self.takes_masks = options.keep_first, takes_masks
+        # Layers of one kind share a context. Only the angles for kept tokens depend on a layer's window.
+        self.kinds = [window if self.keep_first else None for window in self.windows]
+        self.streams: int | None = None  # if the residual is several, `[B, S, streams, hidden_size]`
         self.float32_on_cpu = False  # set for weights that were loaded as stored
 
     def forward(
@@ -72,21 +96,40 @@ class Decoder(nn.Module):
         """`[B, S]` token ids to normalized hidden states. A planned step has its mask in it already."""
         hidden = self.embed_tokens(input_ids)
         hidden = hidden.to(self.activation_dtype(hidden))
-        # Only the angles for kept tokens depend on a layer's window.
-        kinds: list[int | None] = list(dict.fromkeys(self.windows)) if self.keep_first else [None]
-        angles = [Angles.gather(self.rotary_emb, positions, kind, self.keep_first) for kind in kinds]
+        if self.streams is not None:
+            hidden = hidden[:, :, None].repeat(1, 1, self.streams, 1)
+        kinds, step = list(dict.fromkeys(self.kinds)), None if cache is None else cache.step
+        contexts = [self.context(kind, input_ids, positions, step) for kind in kinds]
 
-        def run_layers(hidden: Tensor, angles: list[Angles]) -> Tensor:
-            for index, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
-                own = angles[kinds.index(window) if self.keep_first else 0]
-                hidden = layer(hidden, own, None if cache is None else cache.step.layer(index), mask)
+        def run_layers(hidden: Tensor, contexts: list[Shared]) -> Tensor:
+            for index, (layer, kind) in enumerate(zip(self.layers, self.kinds, strict=True)):
+                own = None if step is None else step.layer(index)
+                hidden = layer(hidden, contexts[kinds.index(kind)], own, mask)
             return hidden
 
         if cache is None or torch.compiler.is_compiling():
-            return self.norm(run_layers(hidden, angles))
-        return self.norm(
-            cache.replayer.run([self.layers, self.rotary_emb], cache.step, hidden, angles, run_layers)
+            return self.finish(run_layers(hidden, contexts))
+        return self.finish(
+            cache.replayer.run([self.layers, *self.rotaries()], cache.step, hidden, contexts, run_layers)
         )
+
+    def context(self, kind: int | None, token_ids: Tensor, positions: Tensor, step: Step | None) -> Shared:
+        return Angles.gather(self.rotary_emb, positions, kind, self.keep_first)
+
+    def finish(self, hidden: Tensor) -> Tensor:
+        return hidden if self.norm is None else self.norm(hidden)
+
+    def rotaries(self) -> list[Any]:
+        return [module for name, module in self.named_children() if name.endswith("rotary_emb")]
+
+    def check_steady(self) -> None:
+        """For a model that pools keys."""
+        for rotary in self.rotaries():
+            if rotary.scaling.steady_length is not None:
+                raise ValueError(
+                    f"the rope_type {rotary.scaling.kind!r} follows the length of each call, but this model "
+                    "pools keys across calls; use a rule such as 'yarn'"
+                )
 
     def activation_dtype(self, embeddings: Tensor) -> torch.dtype:
         widen = self.float32_on_cpu and embeddings.is_cpu
@@ -96,29 +139,24 @@ class Decoder(nn.Module):
 class CausalLM(nn.Module):
     """A decoder with its output head. Submodules and weights have their checkpoint names."""
 
-    def __init__(self, config: Any, options: Options, layers: list[DecoderLayer]) -> None:
+    def __init__(self, config: Any, options: Options, model: Decoder) -> None:
         super().__init__()
-        self.config = config
-        self.model = Decoder(config, options, layers)
+        self.config, self.model = config, model
         self.lm_head = Linear(config.hidden_size, config.vocab_size, False, options.backend)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
         self.stop_token_ids: tuple[int, ...] = ()
         self.cache_dtype: torch.dtype | None = None
         self.process_group: Any = None
+        self.cache_forms = self.new_cache().ledger.forms  # to know a cache of another family by
 
     def new_cache(
         self, *, rollback: int = 0, max_length: int | None = None, dtype: torch.dtype | None = None
     ) -> DecoderCache:
         """See `SlidingWindowAttention.new_cache`. `dtype` defaults to the `cache_dtype` given to `load`."""
-        options = {"rollback": rollback, "max_length": max_length}
-        if (dtype := dtype or self.cache_dtype) is not None:  # a user's own layer may not know the argument
-            options["dtype"] = dtype  # type: ignore[assignment]
-        # The outermost module that makes a cache, since a user may have wrapped the attention block.
-        makers: list[Any] = [
-            next(m for m in layer.modules() if hasattr(m, "new_cache")) for layer in self.model.layers
-        ]
-        return DecoderCache([block.new_cache(**options) for block in makers])
+        checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+        needs = [needs_of(layer, dtype or self.cache_dtype) for layer in self.model.layers]
+        return DecoderCache(needs, rollback, max_length)
 
     def forward(
         self,
@@ -139,10 +177,17 @@ class CausalLM(nn.Module):
             mask = checks.token_mask("attention_mask", mask, input_ids.shape, input_ids.device)
         if isinstance(cache, Planned):
             return self._logits(input_ids, cache, logits_to_keep)
+        if cache is not None:
+            check_cache(cache, self)
+        if mask is not None and not self.model.takes_masks:
+            if cache is None:
+                return self._logits_padded_at_the_end(input_ids, mask, logits_to_keep)
+            if not mask.all():
+                return self._logits_unpadded(input_ids, mask, cache, logits_to_keep)
+            mask = None
         if cache is None:
             hidden = self.model(input_ids.long(), _positions(input_ids, mask), None, mask)
             return self.lm_head(hidden[:, -logits_to_keep:])
-        check_cache(cache, self)
         step = cache.ledger.plan(input_ids, mask, positions=True)
         logits = self._logits(input_ids, Planned(step, cache.replayer), logits_to_keep)
         cache.ledger.commit(step)
@@ -151,6 +196,27 @@ class CausalLM(nn.Module):
     def _logits(self, input_ids: Tensor, planned: Planned, keep: int) -> Tensor:
         hidden = self.model(input_ids.long(), planned.step.positions, planned, None)
         return self.lm_head(planned.step.last_tokens(hidden, keep))
+
+    def _logits_padded_at_the_end(self, input_ids: Tensor, mask: Tensor, keep: int) -> Tensor:
+        """Padding that is moved behind a row's real tokens cannot reach them, and so needs no mask."""
+        tokens = input_ids.long().gather(1, (~mask).byte().argsort(dim=1, stable=True))
+        hidden = self.model(tokens, _positions(tokens, None), None, None)
+        return self.lm_head(hidden.take_along_dim(_positions(tokens, mask)[:, -keep:, None], dim=1))
+
+    def _logits_unpadded(self, input_ids: Tensor, mask: Tensor, cache: DecoderCache, keep: int) -> Tensor:
+        """The real tokens alone make the step. Padding gets the logits of a zero hidden state."""
+        tokens, step = cache.ledger.plan_unpadded(input_ids.long(), mask)
+        dtype = self.model.activation_dtype(next(self.model.embed_tokens.parameters()))
+        hidden = mask.new_zeros((*mask.shape, self.config.hidden_size), dtype=dtype)
+        if step.batches:
+            hidden[mask] = (
+                self.model(tokens, step.positions, Planned(step, cache.replayer), None)
+                .flatten(0, 1)
+                .to(dtype)
+            )
+        logits = self.lm_head(hidden[:, -keep:])
+        cache.ledger.commit(step)
+        return logits
 
     def _check_tokens(self, input_ids: Tensor) -> None:
         checks.integer_tensor("input_ids", input_ids)
@@ -167,12 +233,26 @@ class CausalLM(nn.Module):
         return next(self.model.embed_tokens.parameters()).device
 
 
+def needs_of(module: nn.Module, dtype: torch.dtype | None) -> Needs:
+    """Asks the outermost module that knows, since a user may have wrapped a block."""
+    block: Any = next(m for m in module.modules() if hasattr(m, "needs") or hasattr(m, "new_cache"))
+    if hasattr(block, "needs"):
+        return block.needs(dtype)
+    # A user's own layer may not know of a dtype.
+    cache = block.new_cache(rollback=0, max_length=None, **({} if dtype is None else {"dtype": dtype}))
+    return cache.ledger.layers[0]
+
+
 def check_cache(cache: DecoderCache, model: CausalLM) -> None:
     if not isinstance(cache, DecoderCache):
         raise ValueError(f"cache must come from this model's new_cache(), got {type(cache).__name__}")
-    held, needed = len(cache.ledger.layers), len(model.model.layers)
+    held, needed = len(cache.ledger.forms), len(model.model.layers)
     if held != needed:
         raise ValueError(f"the cache has {held} layers, but the model has {needed}")
+    if needed == len(model.cache_forms) and cache.ledger.forms != model.cache_forms:
+        raise ValueError(
+            "the cache was made for other kinds of layers; take it from this model's new_cache()"
+        )
 
 
 def _positions(input_ids: Tensor, mask: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from layers.attention.latent import LatentAttention
 from layers.linear import GatedMLP
 from layers.moe import MixtureOfExperts, Router
 from layers.rotary.scaling import yarn_magnitude
-from models.decoder import CausalLM, DecoderLayer, Options
+from models.decoder import CausalLM, Decoder, DecoderLayer, Options
 
 
 def softmax_scale(config: Any) -> float:
@@ -21,26 +21,27 @@ def softmax_scale(config: Any) -> float:
     return scale * yarn_magnitude(rope["factor"], rope["mscale_all_dim"]) ** 2
 
 
+def attention_settings(config: Any, options: Options) -> dict[str, Any]:
+    """The arguments of a `LatentAttention`."""
+    sizes = "hidden_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+    return {
+        **{name: getattr(config, name) for name in sizes},
+        "num_heads": config.num_attention_heads,
+        "scale": softmax_scale(config),
+        "bias": config.attention_bias,
+        "window": options.window,
+        "keep_first": options.keep_first,
+        "dropout": config.attention_dropout or 0.0,
+        "backend": options.backend,
+    }
+
+
 def attention(config: Any, options: Options) -> LatentAttention:
-    return LatentAttention(
-        config.hidden_size,
-        config.num_attention_heads,
-        q_lora_rank=config.q_lora_rank,
-        kv_lora_rank=config.kv_lora_rank,
-        qk_nope_head_dim=config.qk_nope_head_dim,
-        qk_rope_head_dim=config.qk_rope_head_dim,
-        v_head_dim=config.v_head_dim,
-        scale=softmax_scale(config),
-        bias=config.attention_bias,
-        window=options.window,
-        keep_first=options.keep_first,
-        dropout=config.attention_dropout or 0.0,
-        backend=options.backend,
-    )
+    return LatentAttention(**attention_settings(config, options))
 
 
 def _router(config: Any, options: Options) -> Router:
-    v3 = config.model_type == "deepseek_v3"
+    v3 = config.model_type != "deepseek_v2"
     if not v3:
         checks.one_of("topk_method", config.topk_method, ("greedy", "group_limited_greedy"))
     grouped = v3 or config.topk_method == "group_limited_greedy"
@@ -57,11 +58,12 @@ def _router(config: Any, options: Options) -> Router:
     )
 
 
-def _mlp(config: Any, options: Options, index: int) -> nn.Module:
+def mlp(config: Any, options: Options, routed: bool) -> nn.Module:
     def dense(inner_size: int) -> GatedMLP:
-        return GatedMLP(config.hidden_size, inner_size, getattr(config, "mlp_bias", False), options.backend)
+        bias = config.model_type == "deepseek_v2" and config.mlp_bias
+        return GatedMLP(config.hidden_size, inner_size, bias, options.backend)
 
-    if index < config.first_k_dense_replace:
+    if not routed:
         return dense(config.intermediate_size)
     shared = (
         dense(config.moe_intermediate_size * config.n_shared_experts) if config.n_shared_experts else None
@@ -71,7 +73,12 @@ def _mlp(config: Any, options: Options, index: int) -> nn.Module:
 
 def build(config: Any, options: Options) -> CausalLM:
     layers = [
-        DecoderLayer(config, options, attention(config, options), _mlp(config, options, index))
+        DecoderLayer(
+            config,
+            options,
+            attention(config, options),
+            mlp(config, options, index >= config.first_k_dense_replace),
+        )
         for index in range(config.num_hidden_layers)
     ]
-    return CausalLM(config, options, layers)
+    return CausalLM(config, options, Decoder(config, options, layers, options.norm(config)))

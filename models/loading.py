@@ -9,7 +9,19 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding, backends, checks
 from layers.rotary.table import RotaryBase
-from models import checkpoint, deepseek, parallel, quantized, qwen, reconcile
+from models import (
+    checkpoint,
+    deepseek,
+    deepseek_v4,
+    deepseek_v32,
+    layouts,
+    parallel,
+    quantized,
+    qwen,
+    qwen3_next,
+    qwen4,
+    reconcile,
+)
 from models.adapter import find_adapter
 from models.config import read_config, read_generation_config, stop_tokens
 from models.decoder import CausalLM, Options
@@ -19,8 +31,12 @@ from models.weights import Weights
 
 BUILDERS: dict[str, Callable[[Any, Options], CausalLM]] = {
     **dict.fromkeys(qwen.FAMILIES, qwen.build),
+    **dict.fromkeys(qwen3_next.MODEL_TYPES, qwen3_next.build),
+    **dict.fromkeys(qwen4.MODEL_TYPES, qwen4.build),
     "deepseek_v2": deepseek.build,
     "deepseek_v3": deepseek.build,
+    "deepseek_v32": deepseek_v32.build,
+    "deepseek_v4": deepseek_v4.build,
 }
 ROTARIES: dict[str, type[RotaryBase]] = {"ascend": AscendRotaryEmbedding, "torchair": TorchairRotaryEmbedding}
 
@@ -87,14 +103,16 @@ def load(
     if target.type != "meta":
         block = quantized.fp8_block_size(config)
         stored = checkpoint.read_tensors(base, getattr(config, "transformers_weights", None))
-        tensors = reconcile.renamed(stored, shapes, config)
+        tensors = reconcile.renamed(layouts.with_separate_experts(stored, config), shapes, config)
+        layouts.reshard_tables(tensors, shapes)
         scales = quantized.take_scales(tensors, block)
         reconcile.share_tied(tensors, config)
         updates = {} if adapter is None else adapter.read(tensors, shapes, config)
-        reconcile.check(tensors, shapes)
+        reconcile.check({name: quantized.shape_of(x, name in scales) for name, x in tensors.items()}, shapes)
         Weights(tensors, scales, block, updates).assign_to(model, cuts, dtype, target)
         stack_experts(model, target, backend)
-        model.model.rotary_emb.to_empty(device=target)
+        for module in model.model.rotaries():
+            module.to_empty(device=target)
     elif dtype is not None:
         model.to(dtype)
     return model.eval().requires_grad_(False)

@@ -1,10 +1,11 @@
 """The parallel plan: which part of each weight a rank holds, and where the ranks add up their results.
 
-Attention is split by heads, MLPs by their inner channels, and routed experts whole. Each block then
+Attention and the delta rule are split by heads, MLPs by their inner channels, and routed experts and the
+shards of n-gram tables whole. Indexers are not split, so all ranks choose the same keys. Each block then
 gives a partial sum, which one all-reduce completes. Shards are plain tensors, so every backend works.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,14 +13,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from layers import SlidingWindowAttention
 from layers.attention.latent import LatentAttention
 from layers.backends.cpu.recording import run_and_record
+from layers.delta import GatedDeltaRule
 from layers.fusion import replayable
 from layers.linear import GatedMLP, Linear
 from layers.moe import MixtureOfExperts
+from layers.ngrams import ShardedEmbedding
 from models.decoder import CausalLM
+from models.deepseek_v4 import CompressedAttention
+from models.deepseek_v32 import SparseLatentAttention
 from models.qwen import QwenAttention
+from models.qwen3_next import GatedAttention
+from models.qwen4 import IndexedAttention
 
 Cut = Callable[[Tensor], Tensor]  # from a checkpoint's tensor to this rank's part of it
 
@@ -45,12 +51,16 @@ def shard(model: CausalLM, mesh: DeviceMesh) -> dict[str, Cut]:
         run_and_record(lambda: dist.all_reduce(output, group=group))
         return output
 
-    for layer in model.model.layers:
-        for block in (layer.get_submodule("self_attn"), layer.get_submodule("mlp")):
-            _SPLITTERS[type(block)](plan, block)
-            block.register_forward_hook(add_up)
+    for block in list(_blocks(model.model.layers)):
+        _SPLITTERS[type(block)](plan, block)
+        block.register_forward_hook(add_up)
     model.process_group = group
     return {name: plan.cuts[tensor] for name, tensor in model.named_parameters() if tensor in plan.cuts}
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if type(child) in _SPLITTERS else _blocks(child)
 
 
 def agree_on(tokens: Tensor, model: CausalLM) -> Tensor:
@@ -71,12 +81,21 @@ class _Plan:
             raise ValueError(f"{count} {what} cannot be divided over {self.ranks} ranks")
         return count // self.ranks
 
-    def _replace(self, linear: Linear, name: str, cut: Cut) -> None:
-        if getattr(linear, name) is not None:
-            part = nn.Parameter(cut(getattr(linear, name)))
-            setattr(linear, name, part)
+    def _replace(self, module: Any, name: str, cut: Cut) -> None:
+        if getattr(module, name) is not None:
+            part = nn.Parameter(cut(getattr(module, name)))
+            setattr(module, name, part)
             self.cuts[part] = cut
-        linear.out_features, linear.in_features = linear.weight.shape
+        if isinstance(module, Linear):
+            module.out_features, module.in_features = module.weight.shape
+
+    def split_rows(self, module: nn.Module, name: str, sections: list[int] | None = None) -> None:
+        """Takes this rank's share of each of the `sections` that the tensor consists of."""
+
+        def cut(x: Tensor) -> Tensor:
+            return torch.cat([part.chunk(self.ranks)[self.rank] for part in x.split(sections or len(x))])
+
+        self._replace(module, name, cut)
 
     def split_outputs(self, *linears: Linear, parts: int | None = None) -> None:
         """With fewer `parts` than ranks, neighbouring ranks hold the same one."""
@@ -93,7 +112,7 @@ class _Plan:
         )
         self._replace(linear, "bias", lambda x: x if self.rank == 0 else torch.zeros_like(x))
 
-    def split_heads(self, attention: SlidingWindowAttention) -> int:
+    def split_heads(self, attention: Any) -> int:
         """Gives the number of distinct parts that the KV heads make."""
         attention.num_heads = self.share("attention heads", attention.num_heads)
         replicated = self.ranks % attention.num_kv_heads == 0
@@ -102,7 +121,7 @@ class _Plan:
         return parts
 
 
-def _split_attention(plan: _Plan, block: QwenAttention) -> None:
+def _split_attention(plan: _Plan, block: QwenAttention | GatedAttention) -> None:
     plan.split_outputs(block.k_proj, block.v_proj, parts=plan.split_heads(block.attention))
     plan.split_outputs(block.q_proj)
     plan.split_inputs(block.o_proj)
@@ -113,6 +132,41 @@ def _split_latent_attention(plan: _Plan, block: LatentAttention) -> None:
     plan.split_heads(block.absorbed)
     plan.split_outputs(block.q_b_proj if block.compresses_queries else block.q_proj, block.kv_b_proj)
     plan.split_inputs(block.o_proj)
+
+
+def _split_sparse_latent_attention(plan: _Plan, block: SparseLatentAttention) -> None:
+    _split_latent_attention(plan, block)
+    plan.split_heads(block.selected)
+
+
+def _split_compressed_attention(plan: _Plan, block: CompressedAttention) -> None:
+    plan.split_heads(block.attention)
+    block.groups = plan.share("output groups", block.groups)
+    plan.split_outputs(block.q_b_proj)
+    plan.split_rows(block, "sinks")
+    plan.split_rows(block.o_a_proj, "weight")
+    plan.split_inputs(block.o_b_proj)
+
+
+def _split_delta_rule(plan: _Plan, block: GatedDeltaRule) -> None:
+    sections = [block.key_heads * block.key_size] * 2 + [block.value_heads * block.value_size]
+    block.key_heads = plan.share("delta-rule key heads", block.key_heads)
+    block.value_heads //= plan.ranks
+    if block.fused:
+        plan.split_outputs(block.in_proj_qkvz, block.in_proj_ba)
+    else:
+        plan.split_rows(block.in_proj_qkv, "weight", sections)
+        plan.split_outputs(block.in_proj_z, block.in_proj_b, block.in_proj_a)
+    plan.split_rows(block.conv1d, "weight", sections)
+    plan.split_rows(block, "dt_bias")
+    plan.split_rows(block, "A_log")
+    plan.split_inputs(block.out_proj)
+
+
+def _split_table(plan: _Plan, block: ShardedEmbedding) -> None:
+    for number, (name, _) in enumerate(list(block.named_children())):
+        if number % plan.ranks != plan.rank:
+            delattr(block, name)
 
 
 def _split_mlp(plan: _Plan, block: GatedMLP) -> None:
@@ -133,7 +187,13 @@ def _split_experts(plan: _Plan, block: MixtureOfExperts) -> None:
 
 _SPLITTERS: dict[type, Callable[[_Plan, Any], None]] = {
     QwenAttention: _split_attention,
+    GatedAttention: _split_attention,
+    IndexedAttention: _split_attention,
     LatentAttention: _split_latent_attention,
+    SparseLatentAttention: _split_sparse_latent_attention,
+    CompressedAttention: _split_compressed_attention,
+    GatedDeltaRule: _split_delta_rule,
+    ShardedEmbedding: _split_table,
     GatedMLP: _split_mlp,
     MixtureOfExperts: _split_experts,
 }

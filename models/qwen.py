@@ -1,4 +1,7 @@
-"""Qwen2, Qwen3 and their mixture-of-experts forms, and Llama and Mistral, which share the structure."""
+"""Qwen2, Qwen3 and their mixture-of-experts forms, and Llama and Mistral, which share the structure.
+
+The language models of Qwen2.5-VL and Qwen3-VL are these too: a text's tokens have one position on all axes.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +15,7 @@ from layers.moe import MixtureOfExperts, Router
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
 from layers.rotary.config import head_size_of
-from models.decoder import CausalLM, DecoderLayer, Options
+from models.decoder import CausalLM, Decoder, DecoderLayer, Options
 
 
 class Family(NamedTuple):
@@ -25,6 +28,7 @@ class Family(NamedTuple):
     windows: str | None = "layer_types"  # or "all": every layer has the config's sliding_window
     experts: bool = False
     shared_expert: bool = False
+    normalize_routing: bool | str = "norm_topk_prob"
 
 
 FAMILIES = {
@@ -35,6 +39,9 @@ FAMILIES = {
     "qwen3": Family(qk_norm=True),
     "qwen2_moe": Family(qkv_bias="qkv_bias", output_bias=False, experts=True, shared_expert=True),
     "qwen3_moe": Family(qk_norm=True, windows="all", experts=True),
+    "qwen2_5_vl_text": Family(qkv_bias=True, output_bias=False),
+    "qwen3_vl_text": Family(qk_norm=True, windows=None),
+    "qwen3_vl_moe_text": Family(qk_norm=True, windows=None, experts=True, normalize_routing=True),
 }
 
 
@@ -88,24 +95,27 @@ def _window(config: Any, index: int) -> int | None:
     return checks.integer("sliding_window", config.sliding_window) if kind == "sliding_attention" else None
 
 
-def _mlp(config: Any, options: Options, index: int) -> nn.Module:
-    family, hidden_size, backend = FAMILIES[config.model_type], config.hidden_size, options.backend
-    sparse = family.experts and config.num_experts > 0 and index not in config.mlp_only_layers
-    if not sparse or (index + 1) % checks.integer("decoder_sparse_step", config.decoder_sparse_step):
-        return GatedMLP(hidden_size, config.intermediate_size, _setting(config, family.mlp_bias), backend)
+def has_experts(config: Any, index: int) -> bool:
+    sparse = config.num_experts > 0 and index not in config.mlp_only_layers
+    return sparse and (index + 1) % checks.integer("decoder_sparse_step", config.decoder_sparse_step) == 0
+
+
+def experts(config: Any, options: Options, *, normalize: bool, shared: bool) -> MixtureOfExperts:
+    hidden_size, backend = config.hidden_size, options.backend
     gate = Router(
-        hidden_size,
-        config.num_experts,
-        config.num_experts_per_tok,
-        normalize=config.norm_topk_prob,
-        backend=backend,
+        hidden_size, config.num_experts, config.num_experts_per_tok, normalize=normalize, backend=backend
     )
-    shared = (
-        GatedMLP(hidden_size, config.shared_expert_intermediate_size, False, backend)
-        if family.shared_expert
-        else None
-    )
-    return MixtureOfExperts(gate, config.moe_intermediate_size, shared, gate_shared=family.shared_expert)
+    always = GatedMLP(hidden_size, config.shared_expert_intermediate_size, False, backend) if shared else None
+    return MixtureOfExperts(gate, config.moe_intermediate_size, always, gate_shared=shared)
+
+
+def _mlp(config: Any, options: Options, index: int) -> nn.Module:
+    family = FAMILIES[config.model_type]
+    if family.experts and has_experts(config, index):
+        normalize = _setting(config, family.normalize_routing)
+        return experts(config, options, normalize=normalize, shared=family.shared_expert)
+    bias = _setting(config, family.mlp_bias)
+    return GatedMLP(config.hidden_size, config.intermediate_size, bias, options.backend)
 
 
 def build(config: Any, options: Options) -> CausalLM:
@@ -113,4 +123,4 @@ def build(config: Any, options: Options) -> CausalLM:
     for index in range(config.num_hidden_layers):
         attention = QwenAttention(config, options, options.window_within(_window(config, index)))
         layers.append(DecoderLayer(config, options, attention, _mlp(config, options, index)))
-    return CausalLM(config, options, layers)
+    return CausalLM(config, options, Decoder(config, options, layers, options.norm(config)))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from models.layouts import respelled
 from models.source import first_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -23,7 +24,7 @@ _LEFTOVERS = re.compile(
     """,
     re.VERBOSE,
 )
-_PREDICTION_LAYERS = ("deepseek_v3",)  # the families that store theirs after the last layer
+_PREDICTION_LAYERS = ("deepseek_v3", "deepseek_v32")  # the families that store theirs after the last layer
 
 
 def renamed(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -> dict[str, Tensor]:
@@ -32,7 +33,7 @@ def renamed(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -
     tensors: dict[str, Tensor] = {}
     origins: dict[str, str] = {}
     for origin, tensor in stored.items():
-        name = _own_name(origin, modules)
+        name = _own_name(origin, modules, config.model_type)
         if name not in names and _is_leftover(name, tensor, config):
             continue
         if name in tensors and not torch.equal(tensors[name], tensor):
@@ -46,9 +47,10 @@ def _module_of(name: str) -> str:
     return ".".join(name.split(".")[: 2 if name.startswith("model.") else 1])
 
 
-def _own_name(name: str, modules: Collection[str]) -> str:
+def _own_name(name: str, modules: Collection[str], model_type: str) -> str:
     """The bare decoder saves its tensors without `model.`, and a wrapper round the model with one more."""
     name = _WRAPPERS.sub("", _WRAPPERS.sub("", name))  # twice, since either may hold the other
+    name = respelled(name, model_type)
     spellings = (name, f"model.{name}", name.removeprefix("model."))
     return next((spelling for spelling in spellings if _module_of(spelling) in modules), name)
 
@@ -59,8 +61,9 @@ def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:
         return True
     if ".lora_" in name:  # an empty one is a save that went wrong
         return False
-    is_zero_bias = name.endswith(".bias") and not tensor.float().any()
-    return is_zero_bias or tensor.numel() == 0 or _LEFTOVERS.fullmatch(name) is not None
+    if tensor.numel() == 0 or _LEFTOVERS.fullmatch(name):
+        return True
+    return name.endswith(".bias") and not tensor.float().any()
 
 
 def share_tied(tensors: dict[str, Tensor], config: Any) -> None:
@@ -71,7 +74,8 @@ def share_tied(tensors: dict[str, Tensor], config: Any) -> None:
                 tensors.setdefault(name, tensors[other])
 
 
-def check(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
+def check(tensors: Mapping[str, torch.Size], shapes: Mapping[str, torch.Size]) -> None:
+    """The shapes of the stored `tensors`, against the model's."""
     missing = [name for name in shapes if name not in tensors]
     unused = [name for name in tensors if name not in shapes]
     if missing == [HEAD] and not unused:
@@ -87,7 +91,5 @@ def check(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> No
             f"the checkpoint has the tensor {first_of(unused)}, which a model of this config would not use"
         )
     for name, shape in shapes.items():
-        if tensors[name].shape != shape:
-            raise ValueError(
-                f"{name} has shape {list(tensors[name].shape)}, but the config needs {list(shape)}"
-            )
+        if tensors[name] != shape:
+            raise ValueError(f"{name} has shape {list(tensors[name])}, but the config needs {list(shape)}")

@@ -7,7 +7,7 @@ of the step's tensors, and launches again. Only modules that are as we wrote the
 from collections import Counter
 from collections.abc import Callable, Hashable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from layers.backends.cpu.recording import Recording
 from layers.cache.batch import Batch
 from layers.cache.ledger import Step
 from layers.fusion import is_as_written
-from layers.rotary.angles import Angles
 from layers.tracing import raw_memory_refusal, readable
 from models.snapshot import Snapshot
 
@@ -25,7 +24,16 @@ from models.snapshot import Snapshot
 # replayed is tried ever more rarely.
 _ATTEMPTS = {3 * 4**i for i in range(16)}
 
-RunLayers = Callable[[Tensor, list[Angles]], Tensor]
+
+class Shared(Protocol):
+    """What several layers of a step take beside the hidden states, such as `Angles`."""
+
+    def tensors(self) -> tuple[Tensor, ...]: ...
+
+    def cloned(self) -> Any: ...
+
+
+RunLayers = Callable[[Tensor, list[Shared]], Tensor]
 
 
 class _Recorded(NamedTuple):
@@ -34,8 +42,8 @@ class _Recorded(NamedTuple):
     output: Tensor
 
 
-def _inputs(step: Step, hidden: Tensor, angles: list[Angles]) -> list[Tensor]:
-    return [hidden, *chain(*map(Angles.tensors, angles), *map(Batch.tensors, step.batches))]
+def _inputs(step: Step, hidden: Tensor, shared: list[Shared]) -> list[Tensor]:
+    return [hidden, *chain(*[each.tensors() for each in shared], *map(Batch.tensors, step.batches))]
 
 
 class Replayer:
@@ -55,14 +63,14 @@ class Replayer:
         self._owners = owners
 
     def run(
-        self, roots: list[nn.Module], step: Step, hidden: Tensor, angles: list[Angles], run: RunLayers
+        self, roots: list[nn.Module], step: Step, hidden: Tensor, shared: list[Shared], run: RunLayers
     ) -> Tensor:
-        """`run(hidden, angles)`, which takes `step` through the modules under `roots`."""
+        """`run(hidden, shared)`, which takes `step` through the modules under `roots`."""
         if hidden.shape[1] > 1 or not readable(hidden) or raw_memory_refusal() is not None:
-            return run(hidden, angles)
-        inputs = _inputs(step, hidden, angles)
+            return run(hidden, shared)
+        inputs = _inputs(step, hidden, shared)
         if needs_gradient(*inputs) or any(batch.adds_kept for batch in step.batches):
-            return run(hidden, angles)
+            return run(hidden, shared)
 
         pages = step.after.layers + step.after.masks
         owners = roots, pages, [batch.table.pages for batch in step.batches]
@@ -82,17 +90,17 @@ class Replayer:
 
         self._steps_run[form] += 1
         if self._steps_run[form] not in _ATTEMPTS:
-            return run(hidden, angles)
+            return run(hidden, shared)
         if self._snapshot is None:
             modules = [module for root in roots for module in root.modules()]
             if not all(map(is_as_written, modules)):
-                return run(hidden, angles)
-        hidden, angles = hidden.clone(), [each.cloned() for each in angles]
+                return run(hidden, shared)
+        hidden, shared = hidden.clone(), [each.cloned() for each in shared]
         for batch in step.batches:
             batch.own_tensors()
         recording = Recording()
-        output = recording.record(lambda: run(hidden, angles))
+        output = recording.record(lambda: run(hidden, shared))
         if recording.complete:
             self._snapshot = self._snapshot or Snapshot(modules, pages)
-            self._recorded[form] = _Recorded(recording, _inputs(step, hidden, angles), output)
+            self._recorded[form] = _Recorded(recording, _inputs(step, hidden, shared), output)
         return output.clone()

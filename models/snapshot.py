@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
 from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from layers.backends.cpu import native
 from layers.cache.pages import Pages
 from layers.rotary.angles import Angles
+from models.context import Context
 
 _DTYPE, _REQUIRES_GRAD = attrgetter("dtype"), attrgetter("requires_grad")
 
@@ -27,10 +29,10 @@ class Snapshot:
 
     def __init__(self, modules: list[nn.Module], pages: Sequence[Pages]) -> None:
         self._modules, self._types = modules, list(map(type, modules))
-        classes = {base for kind in {*self._types, Angles} for base in kind.__mro__[:-1]}
+        classes = {base for kind in {*self._types, Angles, Context} for base in kind.__mro__[:-1]}
         files = {sys.modules[kind.__module__] for kind in classes}
         self._classes = list(map(vars, classes))
-        self._dicts = [
+        self._dicts: list[dict[str, Any]] = [
             *map(vars, chain(modules, pages, files)),
             *(own for m in modules for own in (m._modules, m._parameters, m._buffers) if own),
         ]

@@ -13,7 +13,11 @@ from models.devices import placed
 from models.parallel import Cut
 from models.reconcile import EMBEDDING, HEAD
 
-_ROUTER_TENSORS = (".gate.weight", ".gate.e_score_correction_bias")  # rounding them would change the choice
+# Rounding these few values would change a router's choice, or how long a memory lasts.
+_KEPT_AS_STORED = (
+    ".gate.weight", ".gate.e_score_correction_bias", ".A_log", ".dt_bias", ".sinks", ".position_bias",
+    "_hc.fn", "_hc.base", "_hc.scale", ".hc_fn", ".hc_base", ".hc_scale",
+)  # fmt: skip
 
 
 @dataclass
@@ -33,9 +37,14 @@ class Weights:
             model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
         loaded: dict[Tensor, Tensor] = {}  # by placeholder, so that tied weights stay one
         for name, placeholder in model.state_dict(keep_vars=True).items():
-            if placeholder not in loaded:
+            if not placeholder.is_floating_point():
+                checks.integer_tensor(name, self.tensors[name])
+                loaded[placeholder] = self.tensors[name].to(device, placeholder.dtype)
+            elif placeholder not in loaded:
                 tensor = cuts[name](self._value(name)) if name in cuts else self._value(name)
-                tensor = placed(tensor, self._dtype(name, dtype, device), device, model.lm_head.backend)
+                tensor = placed(
+                    tensor.contiguous(), self._dtype(name, dtype, device), device, model.lm_head.backend
+                )
                 is_parameter = isinstance(placeholder, nn.Parameter)
                 loaded[placeholder] = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
             owner, _, attribute = name.rpartition(".")
@@ -56,7 +65,7 @@ class Weights:
         dtype = self.tensors[name].dtype
         if dtype not in checks.FLOAT_DTYPES:
             dtype = asked or self.tensors[EMBEDDING].dtype
-        elif asked is not None and not name.endswith(_ROUTER_TENSORS):
+        elif asked is not None and not name.endswith(_KEPT_AS_STORED):
             dtype = asked
         # The arithmetic is float32 then, and 16 bits would round much of a small update away.
         exact = name in self.updates and asked is None and device.type == "cpu"

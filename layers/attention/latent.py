@@ -1,5 +1,7 @@
 """Multi-head latent attention, as in DeepSeek V2 and V3."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,14 @@ from layers.rotary.angles import Angles
 from layers.tracing import PLAIN_TYPES
 
 _LATENT_EPS = 1e-6  # fixed in the published models, whatever their rms_norm_eps
+
+
+class Projected(NamedTuple):
+    plain: Tensor  # [B, S, N, plain]: the part of each query that does not turn
+    turned: Tensor
+    kept_turned: Tensor | None
+    latent: Tensor  # [B, S, 1, rank + rotary]
+    low_rank: Tensor | None  # what the queries were expanded from
 
 
 @transparent
@@ -97,23 +107,33 @@ class LatentAttention(nn.Module):
         cache.ledger.commit(step)
         return output
 
-    def _attend(
-        self, hidden: Tensor, angles: Angles, cache: LayerCache | None, key_mask: Tensor | None
-    ) -> Tensor:
+    def project(self, hidden: Tensor, angles: Angles) -> Projected:
+        low_rank = None
         if self.compresses_queries:
-            query, latent = project(hidden, self.q_a_proj, self.kv_a_proj_with_mqa)
-            query = self.q_b_proj(self.q_a_layernorm(query))
+            low_rank, latent = project(hidden, self.q_a_proj, self.kv_a_proj_with_mqa)
+            low_rank = self.q_a_layernorm(low_rank)
+            query = self.q_b_proj(low_rank)
         else:
             query, latent = project(hidden, self.q_proj, self.kv_a_proj_with_mqa)
         query = query.unflatten(-1, (-1, self.plain_size + self.rotary_size))
         plain, turned = query.split([self.plain_size, self.rotary_size], dim=-1)
         latent, turned_key = latent[:, :, None].split([self.rank, self.rotary_size], dim=-1)
         turned, turned_key, kept_turned = angles.apply(turned, turned_key)
-        latent = torch.cat((self.kv_a_layernorm(latent), turned_key), dim=-1)  # [B, S, 1, rank + rotary]
+        latent = torch.cat((self.kv_a_layernorm(latent), turned_key), dim=-1)
+        return Projected(plain, turned, kept_turned, latent, low_rank)
 
-        backend, absorb = self.absorbed.backend, cache is not None and self._should_absorb(hidden, cache)
+    def _attend(
+        self, hidden: Tensor, angles: Angles, cache: LayerCache | None, key_mask: Tensor | None
+    ) -> Tensor:
+        return self.attend_to_all(self.project(hidden, angles), cache, key_mask)
+
+    def attend_to_all(
+        self, projected: Projected, cache: LayerCache | None, key_mask: Tensor | None
+    ) -> Tensor:
+        plain, turned, kept_turned, latent, _ = projected
+        backend, absorb = self.absorbed.backend, cache is not None and self._should_absorb(latent, cache)
         if absorb:
-            to_keys, to_values = self._expansions(plain.shape[2])
+            to_keys, to_values = self.expansions(plain.shape[2])
             plain = backends.run(HeadProduct(plain, to_keys), backend)
         query = torch.cat((plain, turned), dim=-1)
         kept_query = None if kept_turned is None else torch.cat((plain, kept_turned), dim=-1)
@@ -123,23 +143,26 @@ class LatentAttention(nn.Module):
             )
             output = backends.run(HeadProduct(output, to_values), backend)
         elif cache is None:
-            output = self.attention(query, *self._expand(latent), key_mask=key_mask, kept_query=kept_query)
+            output = self.attention(query, *self.expand(latent), key_mask=key_mask, kept_query=kept_query)
         else:
             output = self._attend_expanded(query, kept_query, latent, cache)
         return self.o_proj(output.flatten(2))
 
-    def _should_absorb(self, hidden: Tensor, cache: LayerCache) -> bool:
-        # Absorbing reads the weight instead of calling its module, which a hook or an adapter would miss.
-        linear, paging = self.kv_b_proj, cache.batch.paging
-        if not is_plain(linear, Linear) or linear.bias is not None or type(linear.weight) not in PLAIN_TYPES:
+    def can_absorb(self) -> bool:
+        """Absorbing reads the weight instead of calling its module, which a hook or an adapter would miss."""
+        linear = self.kv_b_proj
+        return is_plain(linear, Linear) and linear.bias is None and type(linear.weight) in PLAIN_TYPES
+
+    def _should_absorb(self, latent: Tensor, cache: LayerCache) -> bool:
+        if not self.can_absorb():
             return False
         # Multiplications per head and cached token: to attend in the wider space, and to expand instead.
-        queries, rows = hidden.shape[0] * hidden.shape[1], paging.lengths.shape[0]
+        queries, rows = latent.shape[0] * latent.shape[1], cache.batch.paging.lengths.shape[0]
         expanded_size = self.plain_size + self.value_size
         cheaper = queries * (2 * self.rank - expanded_size) < rows * self.rank * expanded_size
         return queries == rows or (cheaper and bool(cache.pages.stored))
 
-    def _expansions(self, heads: int) -> tuple[Tensor, Tensor]:
+    def expansions(self, heads: int) -> tuple[Tensor, Tensor]:
         """Views of `kv_b_proj`: `[N, plain, rank]` for the queries, and `[N, rank, value]` for the output."""
         weight, shape = self.kv_b_proj.weight, (heads * (self.plain_size + self.value_size), self.rank)
         if weight.shape != shape:
@@ -147,7 +170,7 @@ class LatentAttention(nn.Module):
         to_keys, to_values = weight.unflatten(0, (heads, -1)).split([self.plain_size, self.value_size], dim=1)
         return to_keys, to_values.mT
 
-    def _expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+    def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """`[B, S, 1, rank + rotary]` to the keys and the values of every head."""
         compressed, turned = latents.split([self.rank, self.rotary_size], dim=-1)
         heads = self.kv_b_proj(compressed[:, :, 0]).unflatten(-1, (-1, self.plain_size + self.value_size))
@@ -164,6 +187,6 @@ class LatentAttention(nn.Module):
             keys = keys.last(span_of(keys.paging, query.shape[1], layer.window, keys.paging.slots))
         kept = keys.kept and keys.kept.in_order()
         if kept is not None:
-            kept = Kept(*self._expand(kept.key.to(query.dtype)), kept.positions)
-        expanded = Keys(*self._expand(keys.key.to(query.dtype)), keys.mask, keys.paging, kept)
+            kept = Kept(*self.expand(kept.key.to(query.dtype)), kept.positions)
+        expanded = Keys(*self.expand(keys.key.to(query.dtype)), keys.mask, keys.paging, kept)
         return layer(query, None, None, cache=expanded, kept_query=kept_query)

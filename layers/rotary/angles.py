@@ -8,6 +8,7 @@ from torch import Tensor
 from layers import backends
 from layers.backends.calls import Rotation
 from layers.fusion import transparent
+from layers.rotary.arguments import check_operands
 from layers.rotary.eager import AscendRotaryEmbedding
 from layers.rotary.graph import TorchairRotaryEmbedding
 from layers.rotary.table import RotaryBase
@@ -37,7 +38,7 @@ class Angles(NamedTuple):
         call = Rotation(
             query, key, rotary.head_size, not rotary.is_neox_style, False, *self.rows, table=rotary
         )
-        return backends.explain(call, rotary.backend)
+        return backends.explain(rotary.layout.arrange(call), rotary.backend)
 
     def tensors(self) -> tuple[Tensor, ...]:
         return *self.rows, *(self.kept_rows or ())
@@ -51,3 +52,13 @@ class Angles(NamedTuple):
         rotary, rows, kept_rows = self
         kept_query = None if kept_rows is None else rotary.rotate(query, None, *kept_rows)[0]
         return *rotary.rotate(query, key, *rows), kept_query
+
+    def turn(self, x: Tensor, *, neox: bool | None = None, back: bool = False) -> Tensor:
+        """Rotates heads `[B, S, N, D]` of any size, such as an indexer's, or turns them `back`."""
+        rotary, (cos, sin), size = self.rotary, self.rows, x.shape[-1]
+        if size < rotary.rotary_dim:
+            raise ValueError(f"a head must have at least the {rotary.rotary_dim} rotary channels, got {size}")
+        check_operands(x, None, cos.shape[:-1], size, cos.device)
+        interleaved = not (rotary.is_neox_style if neox is None else neox)
+        call = Rotation(x, None, size, interleaved, False, cos, -sin if back else sin, table=rotary)
+        return rotary.layout.restore(call, backends.run(rotary.layout.arrange(call), rotary.backend))[0]

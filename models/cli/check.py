@@ -4,7 +4,13 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+)
 from transformers.utils import is_peft_available
 
 from models.cli.answers import Answer
@@ -15,17 +21,33 @@ from models.cli.output import report
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
+def _peer_for(engine: Engine) -> tuple[Any, Any]:
+    """The class that transformers runs this model's text with, and its config."""
+    text = engine.model.config
+    if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM, text
+    base = engine.source if engine.adapter is None else engine.adapter.base
+    whole = AutoConfig.from_pretrained(base.location, revision=base.revision, trust_remote_code=False)
+    if whole.model_type == text.model_type:
+        raise ValueError(
+            f"transformers cannot generate with a {text.model_type} model without its vision tower"
+        )
+    whole.text_config = text
+    return AutoModelForImageTextToText, whole
+
+
 class Checker:
     def __init__(self, engine: Engine) -> None:
         self._engine, model = engine, engine.model
         self._dtype = model.model.activation_dtype(model.model.embed_tokens.weight)
         if engine.adapter is not None and not is_peft_available():  # transformers would ignore the adapter
             raise ValueError("--check needs the peft package to compare a model with an adapter")
+        kind, config = _peer_for(engine)
         try:
-            self._peer: Any = AutoModelForCausalLM.from_pretrained(
+            self._peer: Any = kind.from_pretrained(
                 engine.source.location,
                 revision=engine.arguments.revision,
-                config=model.config,
+                config=config,
                 dtype=self._dtype,
                 use_safetensors=True,
                 trust_remote_code=False,

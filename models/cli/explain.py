@@ -10,6 +10,8 @@ import torch
 from layers import SlidingWindowAttention, backends
 from layers.attention.latent import LatentAttention
 from layers.linear import checked_projection
+from layers.operation import Operation
+from models.context import Context
 from models.decoder import CausalLM
 
 _SAMPLE_TOKENS = 32
@@ -20,15 +22,18 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
     def on_attention(layer: Any, args: Any, kwargs: Any) -> None:
         found[f"attention ({layer.extra_repr()})"] = layer.explain(*args, **kwargs)
 
+    def on_operation(operation: Any, args: Any) -> None:
+        found[operation.title] = operation.explain(*args)
+
     def on_block(block: Any, args: Any) -> None:
-        hidden, angles = args[:2]
+        hidden, angles = args[0], args[1].angles if isinstance(args[1], Context) else args[1]
         rotary, attention = angles.rotary, block.attention
         key_heads = 1 if isinstance(block, LatentAttention) else attention.num_kv_heads
         query, key = (
             hidden.new_empty(*hidden.shape[:2], n, rotary.head_size) for n in (attention.num_heads, key_heads)
         )
         found[f"rotary ({type(rotary).__name__}, {rotary.extra_repr()})"] = angles.explain(query, key)
-        linear = block.o_proj
+        linear = block.o_proj if hasattr(block, "o_proj") else block.o_b_proj
         projection = checked_projection(hidden.new_empty(*hidden.shape[:2], linear.in_features), [linear])
         found[f"linear ({linear.weight.dtype} weights, {hidden.dtype} activations)"] = backends.explain(
             projection, linear.backend
@@ -38,9 +43,13 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, SlidingWindowAttention):
                 hooks.enter_context(module.register_forward_pre_hook(on_attention, with_kwargs=True))
-        hooks.enter_context(
-            model.get_submodule("model.layers.0.self_attn").register_forward_pre_hook(on_block)
+            elif isinstance(module, Operation):
+                hooks.enter_context(module.register_forward_pre_hook(on_operation))
+        blocks = (
+            layer.get_submodule("self_attn") for layer in model.model.layers if hasattr(layer, "self_attn")
         )
+        if (block := next(blocks, None)) is not None:
+            hooks.enter_context(block.register_forward_pre_hook(on_block))
         yield
 
 

@@ -17,7 +17,16 @@ from layers.rotary.angles import Angles
 from layers.rotary.table import RotaryBase
 from models import deepseek
 from models.decoder import Options
-from tests.checkpoints import DECODERS, PUBLISHED, assert_same_logits, padded_batch, randomize, small_model
+from tests.checkpoints import (
+    DECODERS,
+    PUBLISHED,
+    assert_same_gradients,
+    assert_same_logits,
+    mended,
+    padded_batch,
+    randomize,
+    small_model,
+)
 
 every_family = pytest.mark.parametrize("family", DECODERS)
 
@@ -58,10 +67,7 @@ def test_gradients(saved, family):
     )
     for logits in (model(ids), peer(ids).logits):
         logits.square().mean().backward()
-    theirs = dict(peer.named_parameters())
-    for name, parameter in model.named_parameters():
-        if ".experts." not in name:  # transformers stacks those
-            torch.testing.assert_close(parameter.grad, theirs[name].grad, rtol=1e-3, atol=1e-5)
+    assert_same_gradients(model, peer)
 
 
 @pytest.mark.parametrize(("sliding", "windows"), [(False, [None] * 3), (True, [None, None, 5])])
@@ -195,6 +201,7 @@ def test_swapped_submodules_and_global_hooks_take_effect(saved, family):
     with nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
         model(ids)
     linears = [name for name, module in peer.named_modules() if isinstance(module, nn.Linear)]
+    linears = [name for name in linears if not name.endswith(".gate")]  # a router, in early transformers 5
     assert {model.get_submodule(name) for name in linears} <= called
     for name in linears:
         for owner in (peer, model):
@@ -238,7 +245,7 @@ def test_latent_attention_at_the_sizes_of_v2_lite():
         "deepseek_v2", hidden_size=2048, num_attention_heads=16, q_lora_rank=None, rope_scaling=rule,
         max_position_embeddings=163_840, attn_implementation="sdpa",
     )  # fmt: skip
-    peer = randomize(modeling_deepseek_v2.DeepseekV2Attention(config, 0))
+    peer = mended(randomize(modeling_deepseek_v2.DeepseekV2Attention(config, 0)), config)
     layer, rotary = (
         deepseek.attention(config, Options(AscendRotaryEmbedding)),
         AscendRotaryEmbedding.from_config(config),

@@ -7,9 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from transformers import CONFIG_MAPPING
 
 import models
-from tests.checkpoints import DECODERS, assert_same_logits, padded_batch, small_model
+from tests.checkpoints import DECODERS, STATEFUL, assert_same_logits, padded_batch, small_config, small_model
+from tests.models.test_decoders import in_chunks
 from tests.npu_stand_in import StandIn
 
 
@@ -83,6 +85,23 @@ def test_sharded_models_equal_one_rank(saved, tmp_path, ranks):
     small_model("qwen3", **wide).save_pretrained(tmp_path / "wide")
     folders = {family: saved(family)[1] for family in DECODERS}
     on_ranks(compare_with_one_rank, ranks, tmp_path, folders, tmp_path / "uneven", tmp_path / "wide")
+
+
+def compare_stateful(mesh, folders, uneven):
+    for folder in folders:
+        torch.manual_seed(0)
+        whole, part, ids = models.load(folder), models.load(folder, device_mesh=mesh), padded_batch(40, 40)[0]
+        cache = part.new_cache()
+        assert_same_logits(in_chunks(part, ids, [34] + [1] * 6, cache=cache), whole(ids))
+        assert cache.replayer.replays > 0 and stored_bytes(part) <= 0.85 * stored_bytes(whole)
+    with pytest.raises(ValueError, match="1 delta-rule key heads cannot be divided over 2 ranks"):
+        models.load(uneven, device_mesh=mesh)
+
+
+def test_sharded_families_with_state_equal_one_rank(saved, tmp_path):
+    small_config("qwen3_next", linear_num_key_heads=1).save_pretrained(tmp_path / "uneven")
+    folders = [saved(family)[1] for family, (name, _) in STATEFUL.items() if name in CONFIG_MAPPING]
+    on_ranks(compare_stateful, 2, tmp_path, folders, tmp_path / "uneven")
 
 
 def lose_a_rank(mesh, folder):

@@ -1,0 +1,25 @@
+"""A module for one kind of backend call, so that hooks and `--explain` can see the call as it is made."""
+
+from typing import Any
+
+from torch import nn
+
+from layers import backends
+from layers.backends.calls import Call
+from layers.fusion import transparent
+
+
+@transparent
+class Operation(nn.Module):
+    def __init__(self, title: str, backend: str | None) -> None:
+        super().__init__()
+        self.title, self.backend = title, backend
+
+    def forward(self, call: Call) -> Any:
+        return backends.run(call, self.backend)
+
+    def explain(self, call: Call) -> str:
+        return backends.explain(call, self.backend)
+
+    def extra_repr(self) -> str:
+        return self.title
