@@ -9,7 +9,17 @@ from pathlib import Path
 import torch
 from transformers.utils import logging
 
-from benchmarks import attention, deepseek, generation, patched, perplexity, rotary
+from benchmarks import (
+    attention,
+    batching,
+    deepseek,
+    families,
+    generation,
+    patched,
+    perplexity,
+    rotary,
+    training,
+)
 from benchmarks.measure import Row, machine_limits
 from layers.backends.cpu import native
 from models.devices import available_device
@@ -18,8 +28,11 @@ GROUPS = {
     "rotary": rotary.rows,
     "attention": attention.rows,
     "deepseek": deepseek.rows,
+    "families": families.rows,
     "patch": patched.rows,
     "generation": generation.rows,
+    "batching": batching.rows,
+    "training": training.rows,
     "perplexity": perplexity.rows,
 }
 
