@@ -4,7 +4,7 @@
 // no key, so threads add to the gradients without locks. The diagonals take turns, which fixes the order
 // of every sum, whatever the number of threads.
 
-constexpr Index SQUARE = 128;    // tokens along each side
+constexpr Index SQUARE = 192;    // tokens along each side
 constexpr Index BAND_ROWS = 48;  // the rows of a square whose weights are held at once
 
 // Keys are not paged. The output of `forward` is in float32, and is read here, like its log sums.
