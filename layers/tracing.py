@@ -15,6 +15,18 @@ _Result = TypeVar("_Result")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def constant_in_graphs(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_in_graphs
+def _in_torch_export() -> bool:
+    """Asked from outside the graph, since the compiler of torch 2.10 always answers yes."""
+    return torch.compiler.is_exporting()
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -54,7 +66,7 @@ def is_batched(gradient: Tensor) -> bool:
 
 def is_exporting() -> bool:
     """Whether `torch.export` or the JIT tracer, which the older ONNX exporter uses, is writing a program."""
-    return torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and torch._C._is_tracing())
+    return _in_torch_export() or (not torch.compiler.is_compiling() and torch._C._is_tracing())
 
 
 def is_fixed(*sizes: int) -> bool:
@@ -64,16 +76,18 @@ def is_fixed(*sizes: int) -> bool:
     return all(not isinstance(size, Tensor) and has_static_value(size) for size in sizes)
 
 
-def capped(limit: int, size: int) -> int:
-    """The smaller of the two, for a size that may be dynamic. An export may get the limit all the same."""
-    if isinstance(size, Tensor):  # as the JIT tracer has it
-        return size.clamp(max=limit)
-    if not torch.compiler.is_exporting():
-        return torch.sym_min(limit, size)
+def never_exceeds(size: int, limit: int) -> bool:
+    """Whether that holds for every value that the size has in a program that is being exported."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    # It cannot prove what reshaping asks of a size that is the `min` of two.
-    return size if statically_known_true(size <= limit) else limit
+    return not isinstance(size, Tensor) and statically_known_true(size <= limit)
+
+
+def capped(limit: int, size: int) -> int:
+    """The smaller of the two. An export with a dynamic size gets the limit: it cannot reshape by a `min`."""
+    if isinstance(size, Tensor):  # as the JIT tracer has it
+        return size.clamp(max=limit)
+    return limit if _in_torch_export() and not is_fixed(size) else torch.sym_min(limit, size)
 
 
 def readable(tensor: Tensor) -> bool:
@@ -87,9 +101,7 @@ def readable(tensor: Tensor) -> bool:
 def raw_memory_refusal() -> str | None:
     """Why no kernel may bypass the dispatcher now. Under `torch.compile` they go through custom ops."""
     if torch.compiler.is_compiling():
-        return (
-            "an exported program should run without this library" if torch.compiler.is_exporting() else None
-        )
+        return "an exported program should run without this library" if _in_torch_export() else None
     if is_transformed() or forward_ad._current_level >= 0:
         return "a tracer, dispatch mode or function transform would miss its work"
     return None
@@ -113,7 +125,7 @@ def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
 def with_gradients() -> Iterator[None]:
     """Brings autograd back inside a custom operator, which is run below it."""
     keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
-    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):  # type: ignore[attr-defined]
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
         excluded = excluded.remove(key)
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded), outside_inference_mode(), torch.enable_grad():
@@ -127,9 +139,3 @@ def without_gradients(function: Callable[..., _Result], *arguments: object) -> _
             return function(*arguments)
     finally:
         torch.set_grad_enabled(enabled)  # a Ctrl-C may have landed inside `no_grad` itself
-
-
-def constant_in_graphs(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds it takes to import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function

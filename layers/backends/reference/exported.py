@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layers.backends.calls import NOWHERE, Attention, Kept
 from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
-from layers.tracing import capped
+from layers.tracing import capped, never_exceeds
 
 _BLOCK = 64  # queries
 
@@ -17,22 +17,27 @@ def attend(call: Attention) -> Tensor:
     """Keys are not paged."""
     call = call._replace(keys=call.keys.cleaned())
     (batch, queries), length, device = call.query.shape[:2], call.keys.key.shape[1], call.query.device
-    if call.window is None:
-        numbers, tokens = (
-            torch.arange(queries, device=device)[None],
-            torch.arange(length, device=device)[None],
-        )
-    else:
-        behind, ahead = call.reach()
-        # In pairs, there is never just one block, which a tracer would treat as a case of its own.
-        blocks = 2 * ((queries + 2 * _BLOCK - 1) // (2 * _BLOCK))
-        starts = torch.arange(blocks, device=device)[:, None] * _BLOCK
-        numbers = (starts + torch.arange(_BLOCK, device=device)).clamp(max=queries - 1)
-        span = capped(min(_BLOCK + behind + ahead, NOWHERE), length)
-        tokens = (starts + (length - queries) - behind).clamp(min=0) + torch.arange(span, device=device)
+    if call.window is None or (call.keys.kept is None and never_exceeds(length, call.window)):
+        numbers = torch.arange(queries, device=device)[None]
+        tokens = torch.arange(length, device=device)[None]
+        return _attend_rows(_ungrouped(call), numbers, tokens)
+    behind, ahead = call.reach()
+    # In pairs, there is never just one block, which a tracer would treat as a case of its own.
+    blocks = 2 * ((queries + 2 * _BLOCK - 1) // (2 * _BLOCK))
+    starts = torch.arange(blocks, device=device)[:, None] * _BLOCK
+    numbers = (starts + torch.arange(_BLOCK, device=device)).clamp(max=queries - 1)
+    span = capped(min(_BLOCK + behind + ahead, NOWHERE), length)
+    tokens = (starts + (length - queries) - behind).clamp(min=0) + torch.arange(span, device=device)
     output = _attend_rows(call, numbers, tokens)
-    output = output.reshape(batch, numbers.shape[0] * numbers.shape[1], *output.shape[2:])
+    output = output.reshape(batch, blocks * _BLOCK, *output.shape[2:])
     return output.index_select(1, torch.arange(queries, device=device))
+
+
+def _ungrouped(call: Attention) -> Attention:
+    """With a KV head for each query head. An export cannot fold heads into a dynamic number of rows."""
+    keys, heads = call.keys, call.query.shape[2]
+    shared = torch.arange(heads, device=keys.key.device) // (heads // keys.key.shape[2])
+    return call._replace(keys=keys._replace(key=keys.key[:, :, shared], value=keys.value[:, :, shared]))
 
 
 def _attend_rows(call: Attention, numbers: Tensor, tokens: Tensor) -> Tensor:

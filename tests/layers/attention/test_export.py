@@ -15,6 +15,11 @@ from tests.oracles import assert_matches
 EVERYTHING = {"softcap": 5.0, "learned_sinks": True, "keep_first": 3}
 
 
+def length(**limits):
+    """With a named one, export must prove each of its conditions for every value, which torch 2.10 cannot."""
+    return Dim("tokens", **limits) if torch.__version__ >= "2.13" else Dim.DYNAMIC(**limits)
+
+
 def assert_standard(program):
     targets = [node.target for node in program.graph.nodes]
     assert {target.namespace for target in targets if hasattr(target, "namespace")} <= {"aten", "prims"}
@@ -33,9 +38,18 @@ class Exported:
         return self.run(*tensors, **options)
 
 
-@pytest.mark.parametrize("options", [{"window": None}, {"window": 9, "causal": False, **EVERYTHING}])
-def test_any_batch_and_number_of_queries_and_keys(options):
-    layer = SlidingWindowAttention(4, 8, num_kv_heads=2, **options)
+@pytest.mark.parametrize(("window", "batch", "longest"), [(None, 1, None), (2**40, 2, 512)])
+def test_full_attention(window, batch, longest):
+    if longest and torch.__version__ < "2.13":
+        pytest.skip("the tracer knows the limits of a named Dim only")
+    layer = SlidingWindowAttention(4, 8, window, num_kv_heads=2)
+    program = export(layer, tuple(qkv(20, 8, batch=batch)), dynamic_shapes=[{1: length(max=longest)}] * 3)
+    for tokens in (1, 70):
+        Case(Exported(layer, program), qkv(tokens, 8, batch=batch), {}).check()
+
+
+def test_any_batch_and_number_of_queries_and_keys():
+    layer = SlidingWindowAttention(4, 8, 9, num_kv_heads=2, causal=False, **EVERYTHING)
 
     def case(layer, batch, queries, keys):
         tensors = [heads(batch, queries, 4, 8), heads(batch, keys, 2, 8), heads(batch, keys, 2, 5)]
@@ -57,7 +71,7 @@ def test_any_packing():
         options = {"key_mask": torch.rand(1, tokens) < 0.7, "kept_query": heads(1, tokens, 4, 8)}
         return Case(layer, qkv(tokens, 8), {**options, "cu_seqlens": torch.tensor(bounds)})
 
-    shapes = dict.fromkeys(("query", "key", "value", "key_mask", "kept_query"), (Dim("tokens"), None, None))
+    shapes = dict.fromkeys(("query", "key", "value", "key_mask", "kept_query"), (length(), None, None))
     shapes |= {"key_mask": shapes["key"][:1], "cu_seqlens": {0: Dim("bounds")}}
     program = export(layer, *case(layer, 0, 3, 9, 20).arguments(), dynamic_shapes=shapes)
     assert_standard(program)
@@ -131,7 +145,7 @@ class Latent(nn.Module):
 
 def test_latent_attention_in_linear_memory():
     model = Latent()
-    program = export(model, (torch.randn(1, 20, 12),), dynamic_shapes=[{1: Dim("tokens")}])
+    program = export(model, (torch.randn(1, 20, 12),), dynamic_shapes=[{1: length()}])
     assert_standard(program)
     run = program.module()
     for tokens in (2, 131):
