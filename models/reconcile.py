@@ -59,11 +59,11 @@ def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     if layer and config.model_type in _PREDICTION_LAYERS and int(layer[1]) >= config.num_hidden_layers:
         return True
+    if _LEFTOVERS.fullmatch(name):
+        return True
     if ".lora_" in name:  # an empty one is a save that went wrong
         return False
-    if tensor.numel() == 0 or _LEFTOVERS.fullmatch(name):
-        return True
-    return name.endswith(".bias") and not tensor.float().any()
+    return tensor.numel() == 0 or (name.endswith(".bias") and not tensor.float().any())
 
 
 def share_tied(tensors: dict[str, Tensor], config: Any) -> None:

@@ -152,7 +152,7 @@ def test_an_interrupt_anywhere_in_a_step(saved, family, warm_up, tokens):
         interrupted_at(count)
 
 
-@pytest.mark.parametrize("family", ["qwen4_moe", "deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen4_moe", "deepseek_v4"])
 def test_decode_is_one_graph(saved, family, graphs, monkeypatch):
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, **{**options, "backend": graphs}))

@@ -14,6 +14,7 @@ import models
 from models import checkpoint, layouts
 from tests.checkpoints import STATEFUL, VISION, assert_same_logits, padded_batch, small_model
 from tests.models.folders import CONFIG, WEIGHTS, assert_loads_as, edit_json, edit_tensors
+from tests.models.test_adapters import adapt
 
 # Fewer layers and experts than the defaults have, which would take minutes to build.
 FEWER = {"num_hidden_layers": 4, "num_experts": 16, "n_routed_experts": 16}
@@ -91,6 +92,14 @@ def test_towers_and_prediction_layers_are_never_read(saved, monkeypatch, family,
     unreadable = {extra: torch.empty(3, device="meta")}
     monkeypatch.setattr(checkpoint, "read_tensors", lambda *arguments: read(*arguments) | unreadable)
     assert_loads_as(saved(family)[1], saved(family)[0])
+
+
+def test_an_adapter_over_a_whole_multimodal_model(tmp_path):
+    peer = small_model("qwen3_5")
+    peer.save_pretrained(tmp_path)
+    modules = "model.language_model.layers.0.linear_attn.in_proj_qkv", "model.visual.blocks.0.attn.qkv"
+    adapt(peer, tmp_path, dict.fromkeys(modules, (4, 3)))
+    assert_loads_as(tmp_path, peer)
 
 
 MAKERS_NAMES = {
