@@ -6,7 +6,6 @@ wherever an error or a Ctrl-C strikes, the cache is as it was before the change 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +13,14 @@ from torch import Tensor
 
 from layers import checks
 from layers.backends.calls import Paging
-from layers.backends.calls.attention import packed_positions
 from layers.backends.page_format import page_format
-from layers.backends.tables import OwnPaging
 from layers.cache.batch import Batch, LayerCache
 from layers.cache.columns import Columns
 from layers.cache.pages import Grouped, Kind, Needs, Pages, entries_for
 from layers.cache.recurrent import Progress, States, advanced
+from layers.cache.rows import Share, StepRows
 from layers.cache.sequences import Sequences
 from layers.cache.table import PageTable
-from layers.tracing import readable
 
 Writes = Sequence[Callable[[], object]]
 Form = int | tuple["Form", ...]  # a layer's `Needs`, with the number of each pages in their place
@@ -36,13 +33,6 @@ class State(NamedTuple):
     masks: tuple[Pages, ...]  # likewise; empty pages until a step has had a mask
     layers: tuple[Pages, ...]  # all that the layers need, in one list
     progress: tuple[Progress, ...]  # of each row's recurrent states
-
-
-class Share(NamedTuple):
-    """The part of a step that only some rows of a cache take, with `counts` tokens each."""
-
-    rows: Sequence[int]
-    counts: Sequence[int]
 
 
 @dataclass
@@ -172,7 +162,7 @@ class Ledger:
             fits = after.lengths.max() <= self._limit
             torch._assert_async(fits, "the cache is full: it has reached its max_length")
 
-        own = _StepRows(before, after, share, tokens)
+        own = StepRows(before, after, share, tokens)
         masks = state.masks
         if after.real is not None and before.real is None:  # those of a failed step may hold its bits
             masks = tuple([bits.blank() for bits in masks])
@@ -314,74 +304,3 @@ def _with_room(
 def _counts_by_row(share: Share, rows: int) -> list[int]:
     counts = dict(zip(*share, strict=True))
     return [counts.get(row, 0) for row in range(rows)]
-
-
-class _StepRows:
-    """The rows that take part in a step, from which each kind of layer gets its `Batch`."""
-
-    def __init__(self, before: Sequences, after: Sequences, share: Share | None, tokens: Tensor) -> None:
-        self.before, self.after, self.tokens = before, after, tokens.shape[1]
-        self.share = share
-        self.index = None if share is None else after.lengths.new_tensor(share.rows)
-        self.lengths = self.pick(after.lengths)
-        self.known, self.counts = after.known, [self.tokens] * after.lengths.shape[0]
-        self.totals = None
-        if share is not None and after.known is not None:
-            self.known, self.counts = tuple(after.known[row] for row in share.rows), list(share.counts)
-            if len(set(self.counts)) > 1:
-                self.totals = torch.tensor([0, *accumulate(self.counts)], device="cpu")
-        self.on_host = None
-        if self.known is not None and not self.lengths.is_cpu:
-            self.on_host = torch.tensor(self.known, device="cpu"), self.totals
-            self.totals = None if self.totals is None else self.totals.to(self.lengths.device)
-
-    def pick(self, tensor: Tensor) -> Tensor:
-        return tensor if self.index is None else tensor[self.index]
-
-    def extents(self) -> list[tuple[int, int, int]]:
-        """Each row's number, and its length before and after."""
-        assert self.known is not None
-        rows = range(len(self.known)) if self.share is None else self.share.rows
-        return [(row, end - n, end) for row, end, n in zip(rows, self.known, self.counts, strict=True)]
-
-    def _groups(self, kind: Grouped, table: PageTable) -> Batch:
-        """An entry for each group that has one of the step's tokens, so a decode step always has one."""
-        ends = [entries_for(kind, end) for _, _, end in self.extents()]
-        counts = [last - begin // kind.rate for last, (_, begin, _) in zip(ends, self.extents(), strict=True)]
-        level, lengths = len(set(counts)) == 1, torch.tensor(ends, device="cpu")
-        totals = None if level else torch.tensor([0, *accumulate(counts)], device="cpu")
-        device, on_host = table.tensor.device, None if table.tensor.is_cpu else (lengths, totals)
-        totals = None if totals is None else totals.to(device)
-        paging = OwnPaging(self.pick(table.tensor), table.page_size, lengths.to(device), totals, on_host)
-        return Batch(table, paging, counts[0] if level else sum(counts), False, self.index, None, False, None)
-
-    def batch(self, kind: Kind | Grouped, table: PageTable, fits: Tensor | None) -> Batch:
-        if isinstance(kind, Grouped):
-            return self._groups(kind, table)
-        paging = OwnPaging(self.pick(table.tensor), table.page_size, self.lengths, self.totals, self.on_host)
-        if self.known is None:
-            staged = table.overwrites(None, self.tokens)
-        else:
-            staged = any(table.overwrites(end - n, n) for end, n in zip(self.known, self.counts, strict=True))
-        kept = self.pick(self.after.kept[:, : kind.keep_first]) if kind.keep_first else None
-        return Batch(
-            table, paging, self.tokens, staged, self.index, kept, self._adds_kept(kind.keep_first), fits
-        )
-
-    def _adds_kept(self, count: int) -> bool:
-        real = self.before.real
-        if count == 0 or self.known is None:
-            return count > 0
-        if real is None:
-            return min([end - n for end, n in zip(self.known, self.counts, strict=True)]) < count
-        return not readable(real) or int(self.pick(real).min()) < count
-
-    def positions(self, mask: Tensor | None) -> Tensor:
-        if mask is not None:
-            return (self.before.next_positions()[:, None] + mask.cumsum(dim=1) - 1).clamp(min=0)
-        ends, totals = self.pick(self.after.next_positions()), self.totals
-        if self.on_host is not None and self.after.real is None:
-            ends, totals = self.on_host  # where the rotary table can check them for free
-        if totals is None:
-            return ends[:, None] + torch.arange(-self.tokens, 0, device=ends.device)
-        return packed_positions(ends, totals, self.tokens)[1][None]
