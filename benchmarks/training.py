@@ -29,10 +29,10 @@ def _inputs(*tokens: int, heads: int = 8) -> tuple[list[Tensor], Tensor]:
     return tensors, torch.randn(*tokens, heads, 128)
 
 
-def _times(ours: Step, theirs: Step, rounds: int = 5) -> list[float]:
+def _times(ours: Step, theirs: Step) -> list[float]:
     for pair in zip(ours(), theirs(), strict=True):
         agree(*pair)
-    return best_times(ours, theirs, rounds=rounds)
+    return best_times(ours, theirs, rounds=5)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:

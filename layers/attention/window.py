@@ -223,7 +223,7 @@ def _run(
     output = run(Attention(query, keys, *options, sinks, kept_query, bounds), layer.backend)
     if isinstance(cache, KVCache) and step is not None:
         cache.ledger.commit(step)
-    return output[0] if packed and run is backends.run else output
+    return output.squeeze(0) if packed and run is backends.run else output  # indexing would copy the gradient
 
 
 def _checked_tensors(
