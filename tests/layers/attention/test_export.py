@@ -71,8 +71,9 @@ def test_any_packing():
         options = {"key_mask": torch.rand(1, tokens) < 0.7, "kept_query": heads(1, tokens, 4, 8)}
         return Case(layer, qkv(tokens, 8), {**options, "cu_seqlens": torch.tensor(bounds)})
 
-    shapes = dict.fromkeys(("query", "key", "value", "key_mask", "kept_query"), (length(), None, None))
-    shapes |= {"key_mask": shapes["key"][:1], "cu_seqlens": {0: Dim("bounds")}}
+    tokens = {0: length()}
+    shapes = dict.fromkeys(("query", "key", "value", "key_mask", "kept_query"), tokens)
+    shapes["cu_seqlens"] = {0: Dim("bounds")}
     program = export(layer, *case(layer, 0, 3, 9, 20).arguments(), dynamic_shapes=shapes)
     assert_standard(program)
     for bounds in ((0, 2), (0, 0, 10, 30, 30, 31, 100, 131, 131)):
