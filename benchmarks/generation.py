@@ -2,6 +2,7 @@
 
 import importlib.util
 import multiprocessing
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -95,11 +96,30 @@ def rows() -> Iterator[Row]:
     if device.type == "cpu":
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             yield pool.apply(_memory, [text])
+        yield from (_on_a_busy_machine(model, prompt, others) for others in (1, 6))
         if importlib.util.find_spec("llama_cpp") is None:
             print("llama-cpp-python is not installed, so its rows are left out", file=sys.stderr)
         else:
             with tempfile.TemporaryDirectory() as folder:
                 yield from _against_llama_cpp(model, text, weights, Path(folder) / "model.gguf")
+
+
+def _on_a_busy_machine(model: CausalLM, prompt: list[int], others: int) -> Row:
+    decode, threads = _decoder(model, prompt), torch.get_num_threads()
+
+    def with_threads(count: int) -> float:
+        torch.set_num_threads(count)
+        return decode()
+
+    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(others)]
+    try:
+        alone, ours = best_of(partial(with_threads, 1), partial(with_threads, threads), rounds=2)
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+    work = f"decode beside {others} busy process{'es' if others > 1 else ''}"
+    return _rate(work, STEPS, ours, "ours on one thread", alone, 0.85)
 
 
 def _memory(text: list[int]) -> Row:

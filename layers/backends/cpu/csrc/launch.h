@@ -3,6 +3,7 @@
 
 // Standard headers come before any target pragma, so that their inline functions stay portable.
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
