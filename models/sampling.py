@@ -63,11 +63,11 @@ class Sampler:
             rows = zip(histories, logits.cpu().float().split(1), strict=True)
             return torch.tensor([self._choose_for(*row) for row in rows], device="cpu")
         best, tokens = logits.max(dim=-1)
-        # In wider dtypes an infinity is no overflow, but a hook's way to force a token.
-        return tokens.where(best.isfinite() if logits.dtype == torch.float16 else ~best.isnan(), NO_TOKEN)
+        return tokens.where(~best.isnan(), NO_TOKEN)
 
     def _choose_for(self, history: History, scores: Tensor) -> int:
-        if not scores.max().isfinite():
+        # An infinity may be a hook's way to force a token, but it cannot be sampled from.
+        if scores.max().isnan() or not (self._greedy or scores.max().isfinite()):
             return NO_TOKEN
         seen = torch.tensor([list(history.seen) if self._penalizes else []], dtype=torch.long, device="cpu")
         scores = self._processors(seen, scores)  # type: ignore[arg-type]

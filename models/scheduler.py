@@ -86,14 +86,7 @@ class Scheduler:
                 self._sampler.choose(logits, [r.history for r in running]), self._model
             ).tolist()
             if NO_TOKEN in tokens:
-                wider = (
-                    "bfloat16 or float32"
-                    if logits.dtype == torch.float16
-                    else "float32 for the model and its cache"
-                )
-                raise FloatingPointError(
-                    f"the logits are not finite in {logits.dtype}; try a dtype of {wider}"
-                )
+                raise _overflow(logits.dtype)
             for request, token in sorted(zip(running, tokens, strict=True), key=lambda pair: pair[0].number):
                 if request.number in self._running:
                     yield self._advance(request, token)
@@ -139,6 +132,13 @@ class Scheduler:
         logits = forward(self._model, tokens, Planned(step, cache.replayer))
         cache.ledger.commit(step)
         return logits
+
+
+def _overflow(dtype: torch.dtype) -> FloatingPointError:
+    advice = "a weight may be damaged, or a float16 cache have overflowed"
+    if dtype == torch.float16:
+        advice = "try a dtype of bfloat16 or float32"
+    return FloatingPointError(f"the logits are not finite in {dtype}; {advice}")
 
 
 def _chunks(running: list[_Running], size: int) -> Iterator[dict[int, Sequence[int]]]:

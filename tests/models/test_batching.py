@@ -101,3 +101,10 @@ def test_logits_that_overflow_are_an_error(saved, options):
     model.model.layers[0].mlp.down_proj.weight *= 1e6
     with pytest.raises(FloatingPointError, match=r"torch\.float16; try a dtype of bfloat16 or float32"):
         models.generate(model, [[3, 4]], max_new_tokens=2, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2}])
+def test_a_hook_may_force_a_token_with_an_infinity(saved, options):
+    model = models.load(saved("llama")[1], dtype=torch.float16)
+    model.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.tensor(7), torch.inf))
+    assert models.generate(model, [[3, 4]], max_new_tokens=3, **options) == [[7, 7, 7]]
