@@ -65,7 +65,8 @@ def _paged(work: str, rows: list[tuple[int, int]], page_size: int) -> Row:
     def in_our_cache(cache: KVCache, tensors: list[Tensor], counts: tuple[int, ...], commit: bool) -> Tensor:
         share = Share(*zip(*((row, n) for row, n in enumerate(counts) if n), strict=True))
         tensors = [x.unflatten(0, (len(counts) if len(set(counts)) == 1 else 1, -1)) for x in tensors]
-        step = cache.ledger.plan(tensors[0], rows=len(rows), share=share, expected=list(map(sum, rows)))
+        cache.ledger.expected = list(map(sum, rows))
+        step = cache.ledger.plan(tensors[0], rows=len(rows), share=share)
         output = layer(*tensors, cache=step.layer(0))
         if commit:
             cache.ledger.commit(step)

@@ -17,14 +17,18 @@ from layers.rotary.angles import Angles
 from layers.rotary.table import RotaryBase
 from layers.tracing import readable
 from models.cache import DecoderCache
-from models.replay import Replayer, Shared
+from models.replay import Shared
 
 
 class Planned(NamedTuple):
     """A step of a `DecoderCache`, which whoever planned it will commit."""
 
     step: Step
-    replayer: Replayer
+    cache: DecoderCache
+
+    @property
+    def length(self) -> int:
+        return self.cache.length
 
 
 class Options(NamedTuple):
@@ -109,9 +113,8 @@ class Decoder(nn.Module):
 
         if cache is None or torch.compiler.is_compiling():
             return self.finish(run_layers(hidden, contexts))
-        return self.finish(
-            cache.replayer.run([self.layers, *self.rotaries()], cache.step, hidden, contexts, run_layers)
-        )
+        roots = [self.layers, *self.rotaries()]
+        return self.finish(cache.cache.replayer.run(roots, cache.step, hidden, contexts, run_layers))
 
     def context(self, kind: int | None, token_ids: Tensor, positions: Tensor, step: Step | None) -> Shared:
         return Angles.gather(self.rotary_emb, positions, kind, self.keep_first)
@@ -176,6 +179,10 @@ class CausalLM(nn.Module):
         if mask is not None:
             mask = checks.token_mask("attention_mask", mask, input_ids.shape, input_ids.device)
         if isinstance(cache, Planned):
+            if mask is not None:
+                raise ValueError(
+                    "this step of `stream` is planned without padding, and takes no attention_mask"
+                )
             return self._logits(input_ids, cache, logits_to_keep)
         if cache is not None:
             check_cache(cache, self)
@@ -189,7 +196,7 @@ class CausalLM(nn.Module):
             hidden = self.model(input_ids.long(), _positions(input_ids, mask), None, mask)
             return self.lm_head(hidden[:, -logits_to_keep:])
         step = cache.ledger.plan(input_ids, mask, positions=True)
-        logits = self._logits(input_ids, Planned(step, cache.replayer), logits_to_keep)
+        logits = self._logits(input_ids, Planned(step, cache), logits_to_keep)
         cache.ledger.commit(step)
         return logits
 
@@ -210,9 +217,7 @@ class CausalLM(nn.Module):
         hidden = mask.new_zeros((*mask.shape, self.config.hidden_size), dtype=dtype)
         if step.batches:
             hidden[mask] = (
-                self.model(tokens, step.positions, Planned(step, cache.replayer), None)
-                .flatten(0, 1)
-                .to(dtype)
+                self.model(tokens, step.positions, Planned(step, cache), None).flatten(0, 1).to(dtype)
             )
         logits = self.lm_head(hidden[:, -keep:])
         cache.ledger.commit(step)

@@ -69,7 +69,10 @@ class Replayer:
         if hidden.shape[1] > 1 or not readable(hidden) or raw_memory_refusal() is not None:
             return run(hidden, shared)
         inputs = _inputs(step, hidden, shared)
-        if needs_gradient(*inputs) or any(batch.adds_kept for batch in step.batches):
+        # The first is true under a function mode too, which could change any of the step's operators.
+        if torch.overrides.has_torch_function(inputs) or needs_gradient(*inputs):
+            return run(hidden, shared)
+        if any(batch.adds_kept for batch in step.batches):
             return run(hidden, shared)
 
         pages = step.after.layers + step.after.masks

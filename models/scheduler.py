@@ -45,8 +45,8 @@ class _Running:
     is_prompt: bool = True
 
 
-def last_logits(model: CausalLM, tokens: Tensor, planned: Planned) -> Tensor:
-    return model(tokens, cache=planned, logits_to_keep=1)[:, 0]
+def last_logits(model: CausalLM, tokens: Tensor, cache: DecoderCache | Planned) -> Tensor:
+    return model(tokens, attention_mask=None, cache=cache, logits_to_keep=1)[:, 0]
 
 
 class Scheduler:
@@ -126,10 +126,13 @@ class Scheduler:
         share, cache = ledger.Share(list(parts), list(map(len, parts.values()))), self._cache
         tokens = torch.tensor(list(chain.from_iterable(parts.values())), device=self._model.device)
         tokens = tokens.view(len(parts) if len(set(share.counts)) == 1 else 1, -1)
-        step = cache.ledger.plan(
-            tokens, rows=len(self._expected), share=share, expected=self._expected, positions=True
-        )
-        logits = forward(self._model, tokens, Planned(step, cache.replayer))
+        rows = cache.ledger.expected = self._expected
+        if forward is last_logits and len(tokens) == len(rows):
+            return last_logits(
+                self._model, tokens, cache
+            )  # an ordinary call, which hooks may change as they like
+        step = cache.ledger.plan(tokens, rows=len(rows), share=share, positions=True)
+        logits = forward(self._model, tokens, Planned(step, cache))
         cache.ledger.commit(step)
         return logits
 

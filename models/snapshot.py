@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules import module as _hooks
 
 from layers.backends.cpu import native
 from layers.cache.pages import Pages
@@ -20,8 +20,7 @@ _DTYPE, _REQUIRES_GRAD = attrgetter("dtype"), attrgetter("requires_grad")
 
 
 def _settings() -> tuple[object, ...]:
-    # Registering any kind of hook anywhere takes the next id.
-    return RemovableHandle.next_id, torch.get_num_threads(), torch.is_autocast_enabled("cpu")
+    return torch.get_num_threads(), torch.is_autocast_enabled("cpu")
 
 
 class Snapshot:
@@ -32,12 +31,15 @@ class Snapshot:
         classes = {base for kind in {*self._types, Angles, Context} for base in kind.__mro__[:-1]}
         files = {sys.modules[kind.__module__] for kind in classes}
         self._classes = list(map(vars, classes))
-        self._dicts: list[dict[str, Any]] = [
+        self._dicts: list[dict[Any, Any]] = [
             *map(vars, chain(modules, pages, files)),
             *(own for m in modules for own in (m._modules, m._parameters, m._buffers) if own),
+            *(own for m in modules for own in (m._forward_hooks, m._forward_pre_hooks)),
+            _hooks._global_forward_hooks,
+            _hooks._global_forward_pre_hooks,
         ]
         # Held, so that none of their ids can be used again.
-        self._members = [x for namespace in (*self._classes, *self._dicts) for x in namespace.values()]
+        self._members = [x for own in (*self._classes, *self._dicts) for x in (*own, *own.values())]
         self._ids = self._member_ids()
 
         self._tensors = [
@@ -50,7 +52,7 @@ class Snapshot:
         self._settings = _settings()
 
     def _member_ids(self) -> bytes:
-        return native.kernels.value_ids([*map(MappingProxyType.copy, self._classes), *self._dicts])
+        return native.kernels.member_ids([*map(MappingProxyType.copy, self._classes), *self._dicts])
 
     def holds(self) -> bool:
         tensors = self._tensors

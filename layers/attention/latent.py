@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from layers import backends
 from layers.attention.arguments import check_no_gradient
-from layers.attention.window import SlidingWindowAttention, kind_of
+from layers.attention.window import Found, SlidingWindowAttention, kind_of
 from layers.backends.calls import HeadProduct, Kept, Keys
 from layers.backends.calls.attention import span_of
 from layers.cache.batch import LayerCache
@@ -189,4 +189,4 @@ class LatentAttention(nn.Module):
         if kept is not None:
             kept = Kept(*self.expand(kept.key.to(query.dtype)), kept.positions)
         expanded = Keys(*self.expand(keys.key.to(query.dtype)), keys.mask, keys.paging, kept)
-        return layer(query, None, None, cache=expanded, kept_query=kept_query)
+        return layer(query, None, None, cache=Found(expanded, query.shape), kept_query=kept_query)

@@ -1,7 +1,7 @@
 """Sliding-window attention."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,15 @@ from layers.cache.pages import Kind
 from layers.fusion import transparent
 from layers.tracing import readable
 
-# The last two are for the decoders: a layer's part of a planned step, and keys that a block found itself.
-AnyCache = KVCache | PagedKV | LayerCache | Keys
+
+class Found(NamedTuple):
+    """Keys that a caller inside this package has stored and checked itself, for a query of this `shape`."""
+
+    keys: Keys
+    shape: tuple[int, ...]  # [B, S, N, D]
+
+
+AnyCache = KVCache | PagedKV | LayerCache | Found
 Runner = Callable[[Attention, str | None], Any]  # runs a call, or explains it
 
 
@@ -190,8 +197,16 @@ def _run(
     step = bounds = None
     if isinstance(cache, PagedKV):
         keys = _callers_pages(layer, cache, query, value, mask, totals)
-    elif isinstance(cache, Keys):
-        keys = cache
+    elif isinstance(cache, (LayerCache, Found)) and mask is not None:
+        raise ValueError(
+            "a decoder's step is planned with its attention_mask, so its layers take no key_mask"
+        )
+    elif isinstance(cache, Found):
+        if query.shape != cache.shape:
+            raise ValueError(
+                f"the keys are for a query of shape {list(cache.shape)}, got {list(query.shape)}"
+            )
+        keys = cache.keys
     else:
         if cache is not None and totals is not None:
             raise ValueError("a KVCache cannot be used with cu_seqlens; pass key_mask, or use a PagedKV")
@@ -202,9 +217,8 @@ def _run(
     if query.numel() == 0:
         if run is not backends.run:
             return "uses no operator: there are no queries"
-        empty = query[..., :1] * (
-            1 if key is None else key.sum() + value.sum()
-        )  # so that backward reaches all
+        # Made from all three, so that a backward still reaches them.
+        empty = query[..., :1] * (1 if key is None else key.sum() + value.sum())
         output = empty.expand(*query.shape[:-1], keys.value.shape[-1]).to(query.dtype)
         return output[0] if packed else output
 
@@ -234,9 +248,9 @@ def _checked_tensors(
     kept_query: Tensor | None,
     cache: object,
 ) -> tuple[Tensor, Any, Any, Tensor | None]:
-    if cache is not None and not isinstance(cache, (KVCache, PagedKV, LayerCache, Keys)):
+    if cache is not None and not isinstance(cache, (KVCache, PagedKV, LayerCache, Found)):
         raise ValueError(f"cache must be a KVCache from new_cache() or a PagedKV, got {type(cache).__name__}")
-    if key is None and value is None and isinstance(cache, (PagedKV, Keys)):
+    if key is None and value is None and isinstance(cache, (PagedKV, Found)):
         checks.float_tensor("query", query)
     elif kept_query is None:
         query, key, value = of_one_dtype(query, key=key, value=value)

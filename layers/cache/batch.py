@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from operator import sub
 from typing import NamedTuple
 
 import torch
@@ -65,7 +66,7 @@ class Batch:
 
     def store_mask(self, bits: Pages, real: Tensor) -> None:
         """Keeps which of the step's tokens are `real`. Those before the first mask all were."""
-        new, fresh = real[:, :, None, None], not bits.stored
+        new, fresh = real[:, :, None, None], len(bits.stored) == 0
         bits.admit(new, new, self.table)
         if fresh:
             bits.stored[0].fill_(True)
@@ -76,6 +77,7 @@ class Batch:
 
     def extend(self, pages: Pages, key: Tensor, value: Tensor, backend: str | None) -> Keys:
         """Stores the step's keys and values, and gives all that its queries can see."""
+        self._check_planned(key)
         pages.admit(key, value, self.table)
         kept = None
         if self.kept_positions is not None:
@@ -87,6 +89,7 @@ class Batch:
 
     def remember(self, pages: Pages, recent: Tensor) -> History:
         """Stores `[B, S, C]` in a ring, and gives it beside the earlier tokens that the ring holds."""
+        self._check_planned(recent)
         new = recent[:, :, None]
         pages.admit(new, new, self.table)
         keys = Keys(*pages.pair(pages.stored), None, self.paging)
@@ -95,6 +98,12 @@ class Batch:
         else:
             backends.run(Store(new, None, keys, self.fits), pages.backend)
         return History(recent, keys.key, self.paging)
+
+    def _check_planned(self, x: Tensor) -> None:
+        """A hook may have changed the tokens, and the kernels trust the paging to describe them."""
+        planned = self.paging.lengths.shape[0] if self.paging.totals is None else 1, self.tokens
+        if x.shape[:2] != planned:
+            raise ValueError(f"the step was planned for {list(planned)} tokens, got {list(x.shape)}")
 
     def _write(self, keys: Keys, key: Tensor, value: Tensor | None, backend: str | None) -> Keys:
         if self.staged:
@@ -147,6 +156,11 @@ class LayerCache(NamedTuple):
     pages: Pages
     batch: Batch
 
+    @property
+    def length(self) -> int:
+        """Of the longest of the step's rows, before the step."""
+        return max(map(sub, *self.batch.paging.read(self.batch.tokens)))
+
     def extend(self, kind: Kind, key: Tensor, value: Tensor, backend: str | None) -> Keys:
         if kind != (held := self.pages.kind):
             raise ValueError(
@@ -157,11 +171,11 @@ class LayerCache(NamedTuple):
 
     def append(self, key: Tensor, value: Tensor) -> Keys:
         """`extend`, for a layer whose needs are all that says where its keys go."""
-        self._check_step(key)
+        check_no_gradient(key)
         return self.batch.extend(self.pages, key, value, self.pages.backend)
 
     def remember(self, recent: Tensor) -> History:
-        self._check_step(recent)
+        check_no_gradient(recent)
         return self.batch.remember(self.pages, recent)
 
     def states(self, like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
@@ -169,13 +183,6 @@ class LayerCache(NamedTuple):
         assert isinstance(self.pages, States)
         table = self.batch.table
         return self.pages.hold(like, shape, len(table.rows), table.rollback), self.batch.spans
-
-    def _check_step(self, x: Tensor) -> None:
-        check_no_gradient(x)
-        paging = self.batch.paging
-        planned = paging.lengths.shape[0] if paging.totals is None else 1, self.batch.tokens
-        if x.shape[:2] != planned:
-            raise ValueError(f"the step was planned for {list(planned)} tokens, got {list(x.shape)}")
 
 
 def history_of(recent: Tensor, cache: LayerCache | None) -> History:

@@ -86,6 +86,7 @@ class Ledger:
         self._has_window = any(kind.window is not None for kind in self._kinds)
         # Only layers without a window fill up.
         self._limit = self.max_length if any(kind.window is None for kind in self._kinds) else None
+        self.expected: Sequence[int] = ()  # for each row, a length worth making room for at once
         self._held: tuple[State | None, Writes] = None, ()
 
     def state(self) -> State | None:
@@ -129,7 +130,6 @@ class Ledger:
         *,
         rows: int | None = None,
         share: Share | None = None,
-        expected: Sequence[int] | None = None,
         positions: bool = False,
     ) -> Step:
         """Changes nothing that a later step could notice.
@@ -139,7 +139,6 @@ class Ledger:
                 the counts differ.
             mask: `[B, S]`, true for a real token. Not with `share`.
             rows: With `share`, how many rows the cache has.
-            expected: For each row, a length worth making room for at once.
             positions: Whether to give the tokens' positions too.
         """
         rows, count = rows or tokens.shape[0], tokens.shape[1]
@@ -157,6 +156,7 @@ class Ledger:
         if after.known is not None:
             self._check_room(max(after.known), count)
             kinds = zip(self._kinds, tables, strict=True)
+            expected = self.expected if len(self.expected) == rows else None
             tables = tuple([_with_room(kind, table, after.known, expected) for kind, table in kinds])
         elif self._limit is not None:
             fits = after.lengths.max() <= self._limit

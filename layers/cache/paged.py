@@ -8,7 +8,7 @@ from torch import Tensor
 from layers import checks
 from layers.attention.totals import read_totals
 from layers.backends.calls import Keys, Paging
-from layers.tracing import readable
+from layers.tracing import is_exporting, readable
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ def checked_keys(cache: PagedKV, query: Tensor, totals: Tensor | None, window: i
 
     sizes = query.shape[1], key.shape[0], key.shape[1], window
     if torch.compiler.is_compiling():
-        if key.is_cpu and not torch.compiler.is_exporting():
+        if key.is_cpu and not is_exporting():
             table = _checked_table(table, lengths, totals, *sizes)
     elif key.is_cpu or all(x is None or readable(x) for x in (table, lengths, totals)):
         _check_values(table, lengths, totals, *sizes)

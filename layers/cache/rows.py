@@ -87,7 +87,7 @@ class StepRows:
         if mask is not None:
             return (self.before.next_positions()[:, None] + mask.cumsum(dim=1) - 1).clamp(min=0)
         ends, totals = self.pick(self.after.next_positions()), self.totals
-        if self.on_host is not None and self.after.real is None:
+        if self.on_host is not None and self.after.real is None and not ends.is_meta:
             ends, totals = self.on_host  # where the rotary table can check them for free
         if totals is None:
             return ends[:, None] + torch.arange(-self.tokens, 0, device=ends.device)

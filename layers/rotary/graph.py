@@ -9,6 +9,7 @@ from torch import Tensor
 from layers.backends.calls import Rotation
 from layers.rotary.arguments import check_max_seq_len, shifted_positions
 from layers.rotary.table import MOST_ROWS, RotaryBase
+from layers.tracing import is_exporting
 
 
 class _PreviousRows:
@@ -70,7 +71,7 @@ class TorchairRotaryEmbedding(RotaryBase):
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         if max_seq_len is not None:
             self._grow(max_seq_len)
-        if torch.compiler.is_exporting():
+        if is_exporting():
             self._exported_rows = call.cos, call.sin
         else:
             self._previous.remember((call.cos, call.sin))
@@ -107,7 +108,7 @@ class TorchairRotaryEmbedding(RotaryBase):
             return self._rotation(query, key, *self._rows_for(positions, query, key), neox, inplace)
         if offsets is not None:
             raise ValueError("offsets need positions to be added to, got positions=None")
-        rows = self._exported_rows if torch.compiler.is_exporting() else self._previous.recall()
+        rows = self._exported_rows if is_exporting() else self._previous.recall()
         if rows is None:
             raise ValueError(
                 "positions=None reuses the rows of an earlier call with positions, but there was none "

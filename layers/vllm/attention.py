@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from layers import SlidingWindowAttention, backends
 from layers.attention.arguments import check_keys, of_one_dtype
+from layers.attention.window import Found
 from layers.backends.calls import Keys, Paging, Store
 from layers.cache.paged import PagedKV, checked_keys
 from layers.vllm.selection import NAME, refusal
@@ -131,7 +132,7 @@ class Impl(AttentionImpl):
             for new in (key, value):  # each as a key, since our values have the keys' head size
                 check_keys(query, new, new, self.num_kv_heads, cached=True)
             backends.run(Store(key, value, keys), attention.backend)
-        output[real] = attention(query, None, None, cache=keys)
+        output[real] = attention(query, None, None, cache=Found(keys, query.shape))
         return output
 
     def pages(self, kv_cache: Tensor) -> tuple[Tensor, ...]:

@@ -108,3 +108,42 @@ def test_a_hook_may_force_a_token_with_an_infinity(saved, options):
     model = models.load(saved("llama")[1], dtype=torch.float16)
     model.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.tensor(7), torch.inf))
     assert models.generate(model, [[3, 4]], max_new_tokens=3, **options) == [[7, 7, 7]]
+
+
+def test_hooks_may_change_a_call_in_which_all_rows_are_alike(saved):
+    model, lengths = models.load(saved("llama")[1]), []
+    expected = models.generate(model, [[3, 4, 6]], max_new_tokens=8)
+
+    def doubled_and_masked(module, args, kwargs):
+        ids = args[0].repeat(2, 1)
+        return (ids,), {**kwargs, "attention_mask": (ids != 5) | (kwargs["cache"].length > 0)}
+
+    model.register_forward_pre_hook(doubled_and_masked, with_kwargs=True)
+    model.register_forward_hook(lambda *call: call[2][:1])
+    model.model.layers[1].self_attn.attention.register_forward_pre_hook(
+        lambda module, args, kwargs: lengths.append(kwargs["cache"].length), with_kwargs=True
+    )
+    assert models.generate(model, [[3, 4, 5, 6]], max_new_tokens=8) == expected
+    assert lengths == [0, *range(4, 11)]
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize(
+    ("name", "hook", "message"),
+    [
+        ("", lambda args, kwargs: ((args[0].repeat(2, 1),), kwargs), "was planned for"),
+        ("", lambda args, kwargs: (args, {**kwargs, "attention_mask": args[0] > 3}), "no attention_mask"),
+        (
+            "attention",
+            lambda args, kwargs: (tuple(x if x is None else x[:, :2] for x in args), kwargs),
+            "got",
+        ),
+        ("attention", lambda args, kwargs: (args, {**kwargs, "key_mask": torch.ones(1, 5)}), "no key_mask"),
+    ],
+)
+def test_a_hook_that_departs_from_a_planned_step_is_refused(saved, family, name, hook, message):
+    model = models.load(saved(family)[1])
+    module = model.model.layers[0].self_attn.attention if name else model
+    module.register_forward_pre_hook(lambda _, *call: hook(*call), with_kwargs=True)
+    with pytest.raises(ValueError, match=message):
+        models.generate(model, [[3, 4], [5, 6, 7]], max_new_tokens=2)

@@ -73,6 +73,7 @@ CHANGES = {
     ),
     "moved and written": lambda mlp, norm: mlp.share_memory().up_proj.weight.mul_(2),
     "swapped tensors": lambda mlp, norm: torch.utils.swap_tensors(mlp.up_proj.weight, mlp.gate_proj.weight),
+    "hook without a handle": lambda mlp, norm: mlp._forward_hooks.update({-1: double}),
     "cast": lambda mlp, norm: mlp.bfloat16(),
     "no bias": lambda mlp, norm: setattr(mlp.up_proj, "bias", None),
     "setting": lambda mlp, norm: setattr(norm, "eps", 9.0),
@@ -123,6 +124,20 @@ def test_a_change_to_a_router_or_an_idle_expert_takes_effect(saved):
     layer.experts["5"].down_proj.weight.data = torch.randn(48, 20)
     assert_same_logits(decode(model, ids[:, 10:], cache), model(ids)[:, 10:])
     assert cache.replayer.replays == 7 + 7
+
+
+def test_a_function_mode_takes_effect(replaying):
+    class Halved(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            halves = func.__name__ == "add" and args[0].is_floating_point() and args[0].shape[-1] == 48
+            return func(*args, **(kwargs or {})) * 0.5 if halves else func(*args, **(kwargs or {}))
+
+    model, cache, ids = replaying
+    decode(model, ids[:, 10:15], cache)
+    twin, plain = cache.clone(), model(ids)[:, 15:16]
+    with Halved():
+        ours, unrecorded = (model(ids[:, 15:16], cache=each) for each in (cache, twin))
+    assert torch.equal(ours, unrecorded) and not torch.allclose(ours, plain)
 
 
 def test_gradients_turned_on_between_steps_are_noticed(replaying):

@@ -288,3 +288,16 @@ def test_the_reference_widens_a_16_bit_cache_a_piece_at_a_time():
     with torch.profiler.profile(profile_memory=True) as profile:
         layer(*step, cache=cache)
     assert 0 < sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) < cache.nbytes / 3
+
+
+@pytest.mark.parametrize("max_length", [None, 32])
+def test_compiled_decode_after_a_masked_prefill(graphs, max_length):
+    layer, tensors, mask = (
+        layer_of(4, keep_first=1),
+        qkv(9, batch=2),
+        torch.arange(9) > torch.tensor([[1], [-1]]),
+    )
+    cache, step = layer.new_cache(max_length=max_length), torch.compile(layer, backend=graphs, fullgraph=True)
+    layer(*(x[:, :6] for x in tensors), cache=cache, key_mask=mask[:, :6])
+    output = feed(step, cache, [x[:, 6:] for x in tensors], [1] * 3)
+    assert_matches(output, expected(layer, *tensors, key_mask=mask)[:, 6:])

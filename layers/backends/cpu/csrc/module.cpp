@@ -136,12 +136,15 @@ PyObject* run(PyObject*, PyObject* const* capsules, Py_ssize_t count) {
 }
 
 // Python could not list these without touching every value, which takes longer than a small layer does.
-PyObject* value_ids(PyObject*, PyObject* dictionaries) {
+PyObject* member_ids(PyObject*, PyObject* dictionaries) {
   return raising_in_python([&]() -> PyObject* {
     std::vector<PyObject*> ids;
     for (Py_ssize_t i = 0, count = PyList_Size(dictionaries); i < count; i++) {
-      PyObject *dictionary = PyList_GetItem(dictionaries, i), *value;
-      for (Py_ssize_t place = 0; PyDict_Next(dictionary, &place, nullptr, &value);) ids.push_back(value);
+      PyObject *dictionary = PyList_GetItem(dictionaries, i), *key, *value;
+      for (Py_ssize_t place = 0; PyDict_Next(dictionary, &place, &key, &value);) {
+        ids.push_back(key);
+        ids.push_back(value);
+      }
       ids.push_back(nullptr);
     }
     if (PyErr_Occurred()) return nullptr;
@@ -168,7 +171,7 @@ PyCFunction as_method(Function function) {
 
 PyMethodDef methods[] = {
     {"run", as_method(run), METH_FASTCALL, "Runs the given launches in order."},
-    {"value_ids", value_ids, METH_O, "The addresses of all values in a list of dicts, as bytes."},
+    {"member_ids", member_ids, METH_O, "The addresses of all keys and values in a list of dicts, as bytes."},
     {"instruction_set", instruction_set, METH_NOARGS, "The name of the instruction set in use."},
     {"use_instruction_set", use_instruction_set, METH_O,
      "Switches to a set, for tests; False if the CPU lacks it."},
