@@ -89,7 +89,12 @@ def _paged(work: str, rows: list[tuple[int, int]], page_size: int) -> Row:
     )
 
 
-_SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "moe_intermediate_size": 32}
+_SMALL: dict[str, Any] = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "vocab_size": 64,
+    "moe_intermediate_size": 32,
+}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "dense": {"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2},
     "expert": {"model_type": "qwen3_moe", "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -101,7 +106,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 
 def _python_calls(kind: str) -> Row:
     def calls(layers: int) -> int:
-        config: Any = AutoConfig.for_model(**_FAMILIES[kind], **_SMALL, num_hidden_layers=layers)
+        config = AutoConfig.for_model(**_FAMILIES[kind], **_SMALL, num_hidden_layers=layers)
         events: list[str] = []
         with tempfile.TemporaryDirectory() as folder:
             peer: Any = AutoModelForCausalLM.from_config(config)

@@ -33,7 +33,7 @@ def refusal(call: Attention) -> str | None:
     return native.refusal(tensors, differentiable=differentiable) or _index_refusal(keys, call.bounds)
 
 
-def _paging(new: Tensor, keys: Keys, bounds: Tensor | None = None) -> dict[str, Any]:
+def paging_fields(new: Tensor, keys: Keys, bounds: Tensor | None = None) -> dict[str, Any]:
     paging, (rows, tokens) = keys.paging, new.shape[:2]
     table, lengths, totals = (
         (None, None, bounds) if paging is None else (paging.table, paging.lengths, paging.totals)
@@ -49,7 +49,7 @@ def _paging(new: Tensor, keys: Keys, bounds: Tensor | None = None) -> dict[str, 
     }
 
 
-def _launch(
+def launch(
     kernel: Callable[..., Any], call: Attention, output: Tensor, log_sums: Tensor | None, **more: Any
 ) -> None:
     keys, kept = call.keys, call.keys.kept
@@ -66,7 +66,7 @@ def _launch(
         kept_positions = kept.positions.contiguous()
 
     native.run(kernel(
-        **_paging(query, keys, call.bounds), dtype=DTYPES[query.dtype], page_dtype=DTYPES[key.dtype],
+        **paging_fields(query, keys, call.bounds), dtype=DTYPES[query.dtype], page_dtype=DTYPES[key.dtype],
         query=strided(query), key=strided(key), value=strided(value), output=output.data_ptr(),
         mask=address(mask), sinks=address(sinks),
         heads=heads, kv_heads=kv_heads, head_size=head_size, value_size=value_size,
@@ -82,7 +82,7 @@ def _launch(
 def _attend(call: Attention) -> Tensor:
     batch, queries, heads, _ = call.query.shape
     output = call.query.new_empty((batch, queries, heads, call.keys.value.shape[3]))
-    _launch(native.kernels.attend, call, output, None)
+    launch(native.kernels.attend, call, output, None)
     return output
 
 
@@ -95,7 +95,7 @@ def _empty_notes(call: Attention) -> list[Tensor]:
 
 def _forward(call: Attention, generator: object) -> list[Tensor]:
     output, log_sums = _empty_notes(call)
-    _launch(native.kernels.attend, call, output, log_sums)
+    launch(native.kernels.attend, call, output, log_sums)
     return [output.to(call.query.dtype, copy=True), output, log_sums]  # the caller may write to its copy
 
 
@@ -105,7 +105,7 @@ def _backward(
     output, log_sums = (note.contiguous() for note in notes)  # a hook on saved tensors may have moved them
     gradient, expected = adjacent_channels(gradient), torch.empty_like(log_sums)
     query, key, value, sinks, kept_query, kept_key, kept_value = sums.operands()
-    _launch(
+    launch(
         native.kernels.attend_backward, call, output, log_sums,
         output_gradient=strided(gradient), expected=expected.data_ptr(),
         query_gradient=strided(query), key_gradient=strided(key), value_gradient=strided(value),
@@ -137,7 +137,7 @@ def store(call: Store) -> None:
     _, _, heads, head_size = key.shape
     mask = None if pages.mask is None else pages.mask.contiguous()
     native.run(native.kernels.store(
-        **_paging(key, pages), dtype=DTYPES[key.dtype], page_dtype=DTYPES[pages.key.dtype],
+        **paging_fields(key, pages), dtype=DTYPES[key.dtype], page_dtype=DTYPES[pages.key.dtype],
         key=strided(key), key_pages=strided(pages.key),
         value=strided(value), value_pages=strided(pages.value), mask=address(mask),
         heads=heads, head_size=head_size, value_size=pages.value.shape[3],

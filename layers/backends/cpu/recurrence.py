@@ -7,7 +7,7 @@ from torch import Tensor
 
 from layers.backends.calls import Convolution, Keys, Paging, Recurrence
 from layers.backends.cpu import native
-from layers.backends.cpu.attention import _paging as paging_fields
+from layers.backends.cpu.attention import paging_fields
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 from layers.backends.recurrence_op import opaque_in_graphs
 

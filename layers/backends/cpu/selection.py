@@ -7,7 +7,7 @@ from torch import Tensor
 
 from layers.backends.calls import Attention, Distant, SelectedAttention, Selection
 from layers.backends.cpu import native
-from layers.backends.cpu.attention import _launch as launch
+from layers.backends.cpu.attention import launch
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 
 _IN_A_GRAPH = "a graph traces the reference"

@@ -13,8 +13,7 @@ from tests.oracles import assert_matches, operator_slack
 @settings(max_examples=120)
 @given(data=st.data())
 def test_any_combination_of_options(backend, device, data):
-    # FlexAttention compiles a kernel for each combination from head size 16 up; it has its own tests.
-    sizes = (1, 5, 8) if backend == "cuda" else (1, 5, 16, 33, 64, 80)
+    sizes = (1, 5, 16, 33, 64, 80)
     data.draw(cases(backend, sizes=sizes, longest=300 if backend in ("cpu", "reference") else 23)).check()
 
 
