@@ -87,7 +87,7 @@ def capped(limit: int, size: int) -> int:
     """The smaller of the two. An export with a dynamic size gets the limit: it cannot reshape by a `min`."""
     if isinstance(size, Tensor):  # as the JIT tracer has it
         return size.clamp(max=limit)
-    return limit if _in_torch_export() and not is_fixed(size) else torch.sym_min(limit, size)
+    return limit if _in_torch_export() and not is_fixed(size) else min(limit, size)
 
 
 def readable(tensor: Tensor) -> bool:

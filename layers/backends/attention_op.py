@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layers.backends.allocation import new_result
 from layers.backends.calls import Attention, Kept, Keys, Paging
 from layers.tracing import is_batched, needs_gradient
 
@@ -105,7 +106,7 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
     @torch.library.custom_op(f"ropewalk::{name}_backward", mutates_args=(), schema=schema)
     def backward_op(gradient: Tensor, notes: list[Tensor], *arguments: Any) -> list[Tensor]:
         call, wide = _call_of(arguments), torch.promote_types(gradient.dtype, torch.float32)
-        sums = [x if x is None else x.new_zeros(x.shape, dtype=wide) for x in call.operands()]
+        sums = [x if x is None else new_result(x, x.shape, wide).zero_() for x in call.operands()]
         passes.backward(call, _generator_of(arguments), gradient, notes, call.with_operands(sums))
         pairs = zip(sums, call.operands(), strict=True)
         return [total.to(x.dtype) for total, x in pairs if total is not None and x is not None]

@@ -4,13 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
+from layers.tracing import constant_in_graphs
+
+
+@constant_in_graphs
+def _fields_of(kind: Any) -> tuple[tuple[str, bool, Any], ...]:
+    """Each field's name, whether it has a default, and that default. torch 2.10 cannot trace these."""
+    return tuple(
+        (name, name in kind._field_defaults, kind._field_defaults.get(name)) for name in kind._fields
+    )
+
 
 def unknown_field_refusal(call: Any, *known: str) -> str | None:
     """Refuses a call in which any field but the `known` ones is not at its default."""
-    defaults = type(call)._field_defaults
-    for name, value in zip(type(call)._fields, call, strict=True):
-        if name not in known and (
-            name not in defaults or isinstance(value, Tensor) or value != defaults[name]
-        ):
+    for (name, optional, default), value in zip(_fields_of(type(call)), call, strict=True):
+        if name not in known and (not optional or isinstance(value, Tensor) or value != default):
             return f"it does not take the option {name}"
     return None

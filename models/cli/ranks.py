@@ -39,9 +39,22 @@ def joined(device: str) -> Iterator[DeviceMesh | None]:
         raise ValueError(f"each rank takes its own device, so give --device {kind}, not {device}")
     if kind != "cpu":
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
-    dist.init_process_group(dist.get_default_backend_for_device(kind))
+    with _stdout_on_stderr():  # where gloo in torch 2.10 announces each connection
+        dist.init_process_group(dist.get_default_backend_for_device(kind))
+        mesh = init_device_mesh(kind, (ranks,))
     try:
         with contextlib.nullcontext() if is_first() else contextlib.redirect_stdout(io.StringIO()):
-            yield init_device_mesh(kind, (ranks,))
+            yield mesh
     finally:
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

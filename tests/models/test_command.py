@@ -1,6 +1,7 @@
 """The real command, in subprocesses."""
 
 import contextlib
+import fcntl
 import json
 import os
 import pty
@@ -9,6 +10,7 @@ import select
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import termios
@@ -55,7 +57,7 @@ class Terminal(NamedTuple):
 @contextlib.contextmanager
 def on_a_terminal(*arguments):
     keyboard, screen = pty.openpty()
-    termios.tcsetwinsize(screen, (24, 100))
+    fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     process = subprocess.Popen(
         [sys.executable, SCRIPT, *map(str, arguments)],
         stdin=screen,

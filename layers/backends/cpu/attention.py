@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers.backends.allocation import new_result
 from layers.backends.attention_op import Passes, opaque_in_graphs, with_autograd
 from layers.backends.calls import Attention, Keys, Store
 from layers.backends.cpu import native
@@ -81,7 +82,7 @@ def launch(
 
 def _attend(call: Attention) -> Tensor:
     batch, queries, heads, _ = call.query.shape
-    output = call.query.new_empty((batch, queries, heads, call.keys.value.shape[3]))
+    output = new_result(call.query, (batch, queries, heads, call.keys.value.shape[3]))
     launch(native.kernels.attend, call, output, None)
     return output
 
@@ -90,13 +91,14 @@ def _empty_notes(call: Attention) -> list[Tensor]:
     """The output before it is rounded, and each row's log-sum-exp."""
     rows = call.query.shape[:3]
     shapes = (*rows, call.keys.value.shape[3]), rows
-    return [call.query.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    return [new_result(call.query, shape, torch.float32) for shape in shapes]
 
 
 def _forward(call: Attention, generator: object) -> list[Tensor]:
     output, log_sums = _empty_notes(call)
     launch(native.kernels.attend, call, output, log_sums)
-    return [output.to(call.query.dtype, copy=True), output, log_sums]  # the caller may write to its copy
+    own = new_result(call.query, output.shape).copy_(output)  # the caller may write to it
+    return [own, output, log_sums]
 
 
 def _backward(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers.backends.allocation import new_result
 from layers.backends.calls import Rotation
 from layers.backends.cpu import native
 from layers.backends.rotation_op import operand_refusal, with_autograd
@@ -36,7 +37,7 @@ def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
         operand = native.adjacent_channels(operand)
         strides = operand.stride()
         by_head = strides[0], strides[axes - 1], strides[axes] if len(strides) > axes + 1 else head_size
-        output = operand if inplace else torch.empty_like(operand, memory_format=torch.contiguous_format)
+        output = operand if inplace else new_result(operand, operand.shape)
         return operand, (operand.data_ptr(), by_head), output, operand.numel() // (batch * tokens * head_size)
 
     query, query_input, query_output, query_heads = prepare(query)

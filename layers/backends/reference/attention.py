@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
+from layers.backends.allocation import new_result
 from layers.backends.attention_op import Passes, opaque_in_graphs, with_autograd
 from layers.backends.calls import Attention, Kept, Keys, Paging
 from layers.backends.reference import exported
@@ -92,19 +93,28 @@ def _attend_block(cut: Attention, block: _Block, generator: Generator | None) ->
     )
 
 
-def attend_blocks(call: Attention, generator: Generator | None = None) -> Tensor:
-    """In PyTorch's own operators, which anything can trace or differentiate."""
-    blocks, shape = list(_blocks(call)), call.query.shape[:3]
+def _block_outputs(call: Attention, generator: Generator | None) -> Iterator[Tensor]:
+    """In order along the tokens. Paged rows come as one batch row."""
+    blocks = list(_blocks(call))
     call = call._replace(keys=call.keys._replace(kept=call.keys.kept and call.keys.kept.in_order()))
     if call.keys.paging is not None:
         kept_query = None if call.kept_query is None else call.kept_query.flatten(0, 1)[None]
         call = call._replace(query=call.query.flatten(0, 1)[None], kept_query=kept_query)
-    outputs = [_attend_block(_cut(call, block), block, generator) for block in blocks]
-    return torch.cat(outputs, dim=1).view(*shape, -1)
+    for block in blocks:
+        yield _attend_block(_cut(call, block), block, generator)
+
+
+def attend_blocks(call: Attention, generator: Generator | None = None) -> Tensor:
+    """In PyTorch's own operators, which anything can trace or differentiate."""
+    return torch.cat(list(_block_outputs(call, generator)), dim=1).view(*call.query.shape[:3], -1)
 
 
 def _forward(call: Attention, generator: Generator | None) -> list[Tensor]:
-    return [attend_blocks(call, generator).clone(memory_format=torch.contiguous_format)]  # not a view
+    output, done = new_result(call.query, (*call.query.shape[:3], call.keys.value.shape[3])), 0
+    for part in _block_outputs(call, generator):
+        output.view(len(part), -1, *part.shape[2:]).narrow(1, done, part.shape[1]).copy_(part)
+        done += part.shape[1]
+    return [output]
 
 
 def _backward(

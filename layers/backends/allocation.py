@@ -1,0 +1,22 @@
+"""New tensors for large results, which on a CPU take longer to fault in than to compute."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# From here on glibc maps fresh memory for every allocation, whatever was freed before.
+_LARGE_BYTES = 32 * 2**20
+_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+
+
+def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`, with the advice to Linux that NumPy gives for its large arrays: use huge pages."""
+    result = like.new_empty(shape, dtype=dtype)
+    if type(result) is Tensor and result.is_cpu and result.nbytes >= _LARGE_BYTES and _HUGE_PAGES is not None:
+        skipped = -result.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(result.data_ptr() + skipped), ctypes.c_size_t(result.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, _HUGE_PAGES)  # only advice, so a refusal does not matter
+    return result
