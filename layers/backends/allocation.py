@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# From here on glibc maps fresh memory for every allocation, whatever was freed before.
+# From here on glibc gives memory back to the system when it is freed, so each result is faulted in anew.
 _LARGE_BYTES = 32 * 2**20
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 

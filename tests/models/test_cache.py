@@ -132,8 +132,8 @@ def test_a_real_signal_during_generation(saved):
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v2"])
 def test_a_16_bit_cache_under_float32_activations(saved, family):
-    model, ids = models.load(saved(family)[1]), padded_batch(30)[0]
-    exact, narrow = model.new_cache(), model.new_cache(dtype=torch.float16)
+    model, ids = models.load(saved(family)[1], cache_dtype=torch.float16), padded_batch(30)[0]
+    exact, narrow = model.new_cache(dtype=torch.float32), model.new_cache()
     logits = [
         torch.cat((model(ids[:, :20], cache=c), decode(model, ids[:, 20:], c)), dim=1)
         for c in (exact, narrow)
