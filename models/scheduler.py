@@ -91,10 +91,15 @@ class Scheduler:
                 if request.number in self._running:
                     yield self._advance(request, token)
 
+    def _lengths(self) -> Sequence[int]:
+        """Of each row, also before the cache's first step."""
+        return self._cache.ledger.lengths() or [0] * len(self._expected)
+
     def _admit(self, number: int, request: Request) -> None:
-        taken = {other.row for other in self._running.values()}
-        row = min(set(range(len(self._expected))) - taken) if self._recycled else number
-        held = (self._cache.ledger.lengths() or [0] * (row + 1))[row]
+        row = number
+        if self._recycled:
+            row = min(set(range(len(self._expected))) - {other.row for other in self._running.values()})
+        held = self._lengths()[row]
         self._expected[row] = held + len(request.prompt) + min(request.max_new_tokens, _RESERVED_TOKENS)
         history = self._sampler.start(chain(request.earlier, request.prompt))
         self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, history)
@@ -111,7 +116,7 @@ class Scheduler:
         """The logits after each one's pending tokens, `[len(running), vocab]`."""
         if not any(request.is_prompt for request in running):
             return self._step({request.row: request.pending for request in running}, self._decode)
-        lengths = self._cache.ledger.lengths() or [0] * len(self._expected)
+        lengths = self._lengths()
         highest = max(lengths[request.row] + len(request.pending) for request in running) - 1
         # A rule that follows the length has to see the whole prompt at once.
         steady = self._model.model.rotary_emb.scaling.is_steady(highest)
@@ -128,9 +133,8 @@ class Scheduler:
         tokens = tokens.view(len(parts) if len(set(share.counts)) == 1 else 1, -1)
         rows = cache.ledger.expected = self._expected
         if forward is last_logits and len(tokens) == len(rows):
-            return last_logits(
-                self._model, tokens, cache
-            )  # an ordinary call, which hooks may change as they like
+            # An ordinary call, which hooks may change as they like.
+            return last_logits(self._model, tokens, cache)
         step = cache.ledger.plan(tokens, rows=len(rows), share=share, positions=True)
         logits = forward(self._model, tokens, Planned(step, cache))
         cache.ledger.commit(step)
