@@ -13,6 +13,7 @@ from benchmarks import (
     attention,
     batching,
     deepseek,
+    drafting,
     families,
     generation,
     patched,
@@ -32,6 +33,7 @@ GROUPS = {
     "patch": patched.rows,
     "generation": generation.rows,
     "batching": batching.rows,
+    "drafting": drafting.rows,
     "training": training.rows,
     "perplexity": perplexity.rows,
 }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from models.decoder import CausalLM, Planned
-from models.scheduler import Forward, last_logits
+from models.feeding import Forward, last_logits
 
 # Every model, batch size and cache size in the process adds graphs to the one compiled function.
 _MOST_GRAPHS = 256

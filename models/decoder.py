@@ -117,7 +117,14 @@ class Decoder(nn.Module):
         return self.finish(cache.cache.replayer.run(roots, cache.step, hidden, contexts, run_layers))
 
     def context(self, kind: int | None, token_ids: Tensor, positions: Tensor, step: Step | None) -> Shared:
-        return Angles.gather(self.rotary_emb, positions, kind, self.keep_first)
+        rotary = self.rotary_emb
+        if step is None or not step.is_trial or rotary.scaling.is_steady(None):
+            return Angles.gather(rotary, positions, kind, self.keep_first)
+        # The rule follows the length, so each guess gets the angles of the step that it stands in for.
+        columns = [Angles.gather(rotary, own, kind, self.keep_first) for own in positions.split(1, dim=1)]
+        rows = zip(*map(Angles.tensors, columns), strict=True)
+        cos, sin, *kept = (torch.cat(own, dim=1) for own in rows)
+        return Angles(rotary, (cos, sin), (kept[0], kept[1]) if kept else None)
 
     def finish(self, hidden: Tensor) -> Tensor:
         return hidden if self.norm is None else self.norm(hidden)

@@ -1,13 +1,19 @@
 """`stream` and `generate`: checks their arguments, and hands the prompts to a `Scheduler`."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
 
 from layers import checks
 from models.cache import DecoderCache
 from models.compilation import compiled_decode
 from models.decoder import CausalLM, check_cache
+from models.drafting import MOST_GUESSES, Drafter, check_draft
+from models.feeding import Feeder, last_logits
+from models.guessers import DraftModel, Lookup
 from models.sampling import Sampler
-from models.scheduler import Request, Scheduler, Step, last_logits
+from models.scheduler import Request, Scheduler, Step
+
+Draft = CausalLM | Literal["lookup"] | None
 
 
 def stream(
@@ -24,6 +30,7 @@ def stream(
     cache: DecoderCache | None = None,
     compile: bool = False,
     batch_size: int | None = None,
+    draft: Draft = None,
 ) -> Iterator[Step]:
     """Yields new tokens as they are chosen; greedily unless `temperature` is above 0.
 
@@ -34,6 +41,8 @@ def stream(
         cache: Continued by the prompts. It ends up holding all but each row's last new token.
         compile: Decodes as one graph. A cache that is passed in must then have a `max_length`.
         batch_size: The most prompts that run at once; the next takes a finished one's place. None is all.
+        draft: A smaller model with the same vocabulary, or "lookup" for the text so far. It guesses tokens,
+            which `model` checks several to a step. The tokens are the same, and come sooner.
     """
     rows = _checked_prompts(prompts, model.config.vocab_size)
     checks.integer("max_new_tokens", max_new_tokens, 0)
@@ -43,34 +52,47 @@ def stream(
     stop_ids = model.stop_token_ids if stop_token_ids is None else stop_token_ids
     stops = {checks.integer("a stop token id", token, 0) for token in stop_ids}
     batch_size = len(rows) if batch_size is None else min(checks.integer("batch_size", batch_size), len(rows))
+    if draft is not None:
+        check_draft(draft, model)
     if not rows or max_new_tokens == 0:
         return iter(())
     if cache is not None:
         check_cache(cache, model)
         cache.ledger.check_step(list(map(len, rows)))
-    longest = max(map(len, rows)) + max_new_tokens
-    scheduler = scheduler_for(
-        model, sampler, stops, cache, len(rows), batch_size, longest if compile else None
+    length = max(map(len, rows)) + max_new_tokens if compile else None
+    count = batch_size if cache is None else len(rows)
+    drafter = drafter_for(model, draft, sampler, count, length)
+    feeder = feeder_for(model, cache or new_cache(model, length, drafter is not None), count, compile)
+    scheduler = Scheduler(
+        feeder, sampler, stops, batch_size=batch_size, recycled=cache is None, drafter=drafter
     )
     return scheduler.steps(Request(prompt, max_new_tokens) for prompt in rows)
 
 
-def scheduler_for(
-    model: CausalLM, sampler: Sampler, stops: Collection[int], cache: DecoderCache | None, prompts: int,
-    batch_size: int, compiled_length: int | None,
-) -> Scheduler:  # fmt: skip
-    """With a `compiled_length`, which no prompt with its answer exceeds, it decodes as one graph."""
-    recycled = cache is None
-    if cache is None:
-        # A power of two, so that prompts of similar lengths share a graph.
-        cache = model.new_cache(max_length=compiled_length and 1 << compiled_length.bit_length())
-    if compiled_length and cache.ledger.max_length is None:
+def new_cache(model: CausalLM, compiled_length: int | None, drafted: bool, rollback: int = 0) -> DecoderCache:
+    """Of fixed size if there is a `compiled_length`, which no prompt with its answer exceeds."""
+    # A power of two, so that prompts of similar lengths share a graph.
+    size = compiled_length and 1 << compiled_length.bit_length()
+    cache = model.new_cache(rollback=rollback, max_length=size)
+    cache.ledger.spare = MOST_GUESSES if drafted else 0
+    return cache
+
+
+def feeder_for(model: CausalLM, cache: DecoderCache, rows: int, compile: bool) -> Feeder:
+    if compile and cache.ledger.max_length is None:
         raise ValueError("compile=True needs a cache of fixed size: make it with new_cache(max_length=...)")
-    decode = compiled_decode(model.device) if compiled_length else last_logits
-    rows = batch_size if recycled else prompts
-    return Scheduler(
-        model, cache, sampler, stops, rows=rows, batch_size=batch_size, recycled=recycled, decode=decode
-    )
+    return Feeder(model, cache, rows, compiled_decode(model.device) if compile else last_logits)
+
+
+def drafter_for(
+    model: CausalLM, draft: Draft, sampler: Sampler, rows: int, compiled_length: int | None
+) -> Drafter | None:
+    if not isinstance(draft, CausalLM):
+        return None if draft is None else Drafter(model, Lookup())
+    cache = new_cache(draft, compiled_length, True, MOST_GUESSES)
+    feeder = feeder_for(draft, cache, rows, compiled_length is not None)
+    own, whole = (sum(x.nbytes for x in each.state_dict().values()) for each in (draft, model))
+    return Drafter(model, DraftModel(feeder, sampler, model.config.vocab_size, own / whole))
 
 
 def generate(
@@ -87,6 +109,7 @@ def generate(
     cache: DecoderCache | None = None,
     compile: bool = False,
     batch_size: int | None = None,
+    draft: Draft = None,
 ) -> list[list[int]]:
     """Each row's new tokens. See `stream`."""
     steps = stream(
@@ -102,6 +125,7 @@ def generate(
         cache=cache,
         compile=compile,
         batch_size=batch_size,
+        draft=draft,
     )
     tokens: list[list[int]] = [[] for _ in prompts]
     for step in steps:

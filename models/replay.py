@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from layers.backends.calls import needs_gradient
 from layers.backends.cpu.recording import Recording
-from layers.cache.batch import Batch
+from layers.cache.batch import Batch, Note
 from layers.cache.ledger import Step
 from layers.fusion import is_as_written
 from layers.tracing import raw_memory_refusal, readable
@@ -23,6 +23,7 @@ from models.snapshot import Snapshot
 # Recording costs more than a step, which a very short answer would not win back. A step that cannot be
 # replayed is tried ever more rarely.
 _ATTEMPTS = {3 * 4**i for i in range(16)}
+MOST_TOKENS = 16  # of a row in a replayed step; more take long enough to hide the Python
 
 
 class Shared(Protocol):
@@ -40,6 +41,7 @@ class _Recorded(NamedTuple):
     recording: Recording
     inputs: list[Tensor]
     output: Tensor
+    notes: list[list[Note] | None]  # of a trial's batches; they too point into the recording
 
 
 def _inputs(step: Step, hidden: Tensor, shared: list[Shared]) -> list[Tensor]:
@@ -57,7 +59,7 @@ class Replayer:
         return Replayer, ()
 
     def _forget(self, owners: object) -> None:
-        self._recorded: dict[Hashable, _Recorded] = {}  # one for each number of rows
+        self._recorded: dict[Hashable, _Recorded] = {}  # one for each shape of a step
         self._snapshot: Snapshot | None = None
         self._steps_run: Counter[Hashable] = Counter()
         self._owners = owners
@@ -66,13 +68,13 @@ class Replayer:
         self, roots: list[nn.Module], step: Step, hidden: Tensor, shared: list[Shared], run: RunLayers
     ) -> Tensor:
         """`run(hidden, shared)`, which takes `step` through the modules under `roots`."""
-        if hidden.shape[1] > 1 or not readable(hidden) or raw_memory_refusal() is not None:
+        if hidden.shape[1] > MOST_TOKENS or not readable(hidden) or raw_memory_refusal() is not None:
             return run(hidden, shared)
         inputs = _inputs(step, hidden, shared)
         # The first is true under a function mode too, which could change any of the step's operators.
         if torch.overrides.has_torch_function(inputs) or needs_gradient(*inputs):
             return run(hidden, shared)
-        if any(batch.adds_kept for batch in step.batches):
+        if any(batch.adds_kept or batch.staged or batch.paging.totals is not None for batch in step.batches):
             return run(hidden, shared)
 
         pages = step.after.layers + step.after.masks
@@ -82,12 +84,14 @@ class Replayer:
         form = (
             torch.is_inference_mode_enabled(),  # its tensors could not be filled outside it
             *((x.shape, x.dtype) for x in inputs),
-            *((batch.rows is None, batch.mask is None) for batch in step.batches),
+            *((batch.rows is None, batch.mask is None, batch.notes is None) for batch in step.batches),
         )
         if (recorded := self._recorded.get(form)) is not None:
             for own, new in zip(recorded.inputs, inputs, strict=True):
                 own.copy_(new)
             recorded.recording.replay()
+            for batch, notes in zip(step.batches, recorded.notes, strict=True):
+                batch.notes = notes
             self.replays += 1
             return recorded.output.clone()
 
@@ -105,5 +109,6 @@ class Replayer:
         output = recording.record(lambda: run(hidden, shared))
         if recording.complete:
             self._snapshot = self._snapshot or Snapshot(modules, pages)
-            self._recorded[form] = _Recorded(recording, _inputs(step, hidden, shared), output)
+            noted = [batch.notes for batch in step.batches]
+            self._recorded[form] = _Recorded(recording, _inputs(step, hidden, shared), output, noted)
         return output.clone()

@@ -1,24 +1,20 @@
-"""Runs many prompts through the rows of one cache, with no padding."""
+"""Runs many prompts through the rows of one cache: which prompt has which row, and what each round does."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, count, islice
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from layers.cache import ledger
 from layers.tracing import without_gradients
-from models.cache import DecoderCache
-from models.decoder import CausalLM, Planned
+from models.drafting import Drafter
+from models.feeding import Feeder
 from models.parallel import agree_on
 from models.sampling import NO_TOKEN, History, Sampler
 
-PREFILL_CHUNK = 512  # tokens in one step; bounds the activations of long prompts
 _RESERVED_TOKENS = 1024  # of an answer, which may well end long before max_new_tokens
-
-Forward = Callable[[CausalLM, Tensor, Planned], Tensor]
 
 
 class Step(NamedTuple):
@@ -32,7 +28,7 @@ class Step(NamedTuple):
 class Request(NamedTuple):
     prompt: Sequence[int]
     max_new_tokens: int
-    earlier: Sequence[int] = ()  # tokens that are cached already, and that a repetition penalty counts too
+    earlier: Sequence[int] = ()  # tokens that are cached already, for a repetition penalty and a draft
 
 
 @dataclass
@@ -45,30 +41,32 @@ class _Running:
     is_prompt: bool = True
 
 
-def last_logits(model: CausalLM, tokens: Tensor, cache: DecoderCache | Planned) -> Tensor:
-    return model(tokens, attention_mask=None, cache=cache, logits_to_keep=1)[:, 0]
+# Some requests, and the logits for the next token of each.
+_Turn = tuple[list[_Running], Tensor]
 
 
 class Scheduler:
     """Each round feeds every running request all its pending tokens, and then chooses one more for each.
 
-    The cache has `rows` rows. If it is `recycled`, a finished request's row is emptied for the next.
-    Otherwise request i goes on from row i. At most `batch_size` run at once.
+    With a `drafter`, a round also feeds guesses, and a request whose guess was right takes another turn.
+    If the cache is `recycled`, a finished request's row is emptied for the next. Otherwise request i goes on
+    from row i. At most `batch_size` run at once.
     """
 
     def __init__(
-        self, model: CausalLM, cache: DecoderCache, sampler: Sampler, stops: Collection[int], *,
-        rows: int, batch_size: int, recycled: bool, decode: Forward = last_logits,
+        self, feeder: Feeder, sampler: Sampler, stops: Collection[int], *, batch_size: int, recycled: bool,
+        drafter: Drafter | None,
     ) -> None:  # fmt: skip
-        self._model, self._cache, self._sampler, self._stops = model, cache, sampler, stops
-        self._batch_size, self._recycled, self._decode = batch_size, recycled, decode
+        self._feeder, self._sampler, self._stops, self._drafter = feeder, sampler, stops, drafter
+        self._ledger, self._batch_size, self._recycled = feeder.cache.ledger, batch_size, recycled
         self._running: dict[int, _Running] = {}  # by request number
-        self._expected = [0] * rows
+        # No row may get ahead where that would show: in a caller's cache, or in the others' rotary angles.
+        self._abreast = not recycled or not feeder.model.model.rotary_emb.scaling.is_steady(None)
 
     def finish(self, number: int) -> None:
         """Ends a request, also from outside and between two of its steps."""
         if (request := self._running.pop(number, None)) is not None and self._recycled:
-            self._cache.ledger.release(request.row)
+            self._ledger.cut(request.row, 0)
 
     def steps(self, requests: Iterable[Request]) -> Iterator[Step]:
         """Takes each request only when there is a row for it. `Step.row` counts the requests."""
@@ -79,30 +77,70 @@ class Scheduler:
             if not self._running:
                 return
             if not self._recycled and previous != (previous := list(self._running)):
-                self._cache.ledger.mark()
-            running = sorted(self._running.values(), key=lambda request: request.row)
-            logits = without_gradients(self._feed, running)
-            tokens = agree_on(
-                self._sampler.choose(logits, [r.history for r in running]), self._model
-            ).tolist()
-            if NO_TOKEN in tokens:
-                raise _overflow(logits.dtype)
-            for request, token in sorted(zip(running, tokens, strict=True), key=lambda pair: pair[0].number):
-                if request.number in self._running:
-                    yield self._advance(request, token)
-
-    def _lengths(self) -> Sequence[int]:
-        """Of each row, also before the cache's first step."""
-        return self._cache.ledger.lengths() or [0] * len(self._expected)
+                self._ledger.mark()
+            for running, logits in self._round(sorted(self._running.values(), key=lambda own: own.row)):
+                tokens = self._choose(running, logits)
+                for request, token in sorted(zip(running, tokens, strict=True), key=lambda x: x[0].number):
+                    if request.number in self._running:
+                        yield self._advance(request, token)
 
     def _admit(self, number: int, request: Request) -> None:
-        row = number
+        row, expected = number, self._feeder.expected
         if self._recycled:
-            row = min(set(range(len(self._expected))) - {other.row for other in self._running.values()})
-        held = self._lengths()[row]
-        self._expected[row] = held + len(request.prompt) + min(request.max_new_tokens, _RESERVED_TOKENS)
-        history = self._sampler.start(chain(request.earlier, request.prompt))
+            row = min(set(range(len(expected))) - {other.row for other in self._running.values()})
+        held = self._feeder.lengths()[row]
+        expected[row] = held + len(request.prompt) + min(request.max_new_tokens, _RESERVED_TOKENS)
+        text = request.earlier, request.prompt
+        history = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
         self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, history)
+        if self._drafter is not None:
+            self._drafter.start(row, chain(*text), history, expected[row])
+
+    def _round(self, running: list[_Running]) -> Iterable[_Turn]:
+        feeder, parts = self._feeder, {request.row: request.pending for request in running}
+        reads = any(request.is_prompt for request in running)
+        if self._drafter is not None:
+            most = {request.row: 0 if reads else self._most_guesses(request) for request in running}
+            guesses = self._drafter.guess(most, self._stops, self._abreast)
+            parts = {row: [*own, *guesses[row]] if guesses[row] else own for row, own in parts.items()}
+            self._drafter.feeding(sum(map(len, parts.values())))
+            if any(guesses.values()):
+                return self._turns(running, parts)
+        return [(running, without_gradients(feeder.read if reads else feeder.decode, parts))]
+
+    def _most_guesses(self, request: _Running) -> int:
+        limit = self._ledger.limit
+        room = request.left if limit is None else limit - self._feeder.lengths()[request.row]
+        return min(request.left, room) - 1
+
+    def _turns(self, running: list[_Running], parts: dict[int, Sequence[int]]) -> Iterator[_Turn]:
+        """The cache takes each token just before its turn, so it is always as it would be without guesses."""
+        trial, logits = without_gradients(self._feeder.try_out, parts)
+        firsts = dict(zip(parts, accumulate(map(len, parts.values()), initial=0), strict=False))
+        for turn in count():
+            places = {request.row: firsts[request.row] + turn for request in running}
+            self._ledger.accept(trial, places)
+            state = self._ledger.state()
+            yield running, logits[list(places.values())]
+            right = [
+                request
+                for request in running
+                if request.number in self._running
+                and request.pending == parts[request.row][turn + 1 : turn + 2]
+            ]
+            changed = self._ledger.state() is not state  # by its owner, between two steps
+            if not right or (self._abreast and (len(right) < len(running) or changed)):
+                return
+            running = right
+
+    def _choose(self, running: list[_Running], logits: Tensor) -> list[int]:
+        chosen = self._sampler.choose(logits, [request.history for request in running])
+        tokens = agree_on(chosen, self._feeder.model).tolist()
+        if NO_TOKEN in tokens:
+            raise _overflow(logits.dtype)
+        if self._drafter is not None:
+            self._drafter.take({request.row: token for request, token in zip(running, tokens, strict=True)})
+        return tokens
 
     def _advance(self, request: _Running, token: int) -> Step:
         request.pending, request.left, request.is_prompt = [token], request.left - 1, False
@@ -112,52 +150,9 @@ class Scheduler:
         self.finish(request.number)
         return Step(request.number, token, "stop" if token in self._stops else "length")
 
-    def _feed(self, running: list[_Running]) -> Tensor:
-        """The logits after each one's pending tokens, `[len(running), vocab]`."""
-        if not any(request.is_prompt for request in running):
-            return self._step({request.row: request.pending for request in running}, self._decode)
-        lengths = self._lengths()
-        highest = max(lengths[request.row] + len(request.pending) for request in running) - 1
-        # A rule that follows the length has to see the whole prompt at once.
-        steady = self._model.model.rotary_emb.scaling.is_steady(highest)
-        size = PREFILL_CHUNK if steady else sum(len(request.pending) for request in running)
-        logits: dict[int, Tensor] = {}
-        for chunk in _chunks(running, size):
-            logits.update(zip(chunk, self._step(chunk, last_logits), strict=True))
-        return torch.stack(list(logits.values()))
-
-    def _step(self, parts: dict[int, Sequence[int]], forward: Forward) -> Tensor:
-        """Feeds some tokens to each of some rows."""
-        share, cache = ledger.Share(list(parts), list(map(len, parts.values()))), self._cache
-        tokens = torch.tensor(list(chain.from_iterable(parts.values())), device=self._model.device)
-        tokens = tokens.view(len(parts) if len(set(share.counts)) == 1 else 1, -1)
-        rows = cache.ledger.expected = self._expected
-        if forward is last_logits and len(tokens) == len(rows):
-            # An ordinary call, which hooks may change as they like.
-            return last_logits(self._model, tokens, cache)
-        step = cache.ledger.plan(tokens, rows=len(rows), share=share, positions=True)
-        logits = forward(self._model, tokens, Planned(step, cache))
-        cache.ledger.commit(step)
-        return logits
-
 
 def _overflow(dtype: torch.dtype) -> FloatingPointError:
     advice = "a weight may be damaged, or a float16 cache have overflowed"
     if dtype == torch.float16:
         advice = "try a dtype of bfloat16 or float32"
     return FloatingPointError(f"the logits are not finite in {dtype}; {advice}")
-
-
-def _chunks(running: list[_Running], size: int) -> Iterator[dict[int, Sequence[int]]]:
-    """All pending tokens by row, `size` at a time."""
-    chunk, room = {}, size
-    for request in running:
-        done = 0
-        while done < len(request.pending):
-            chunk[request.row] = part = request.pending[done : done + room]
-            done, room = done + len(part), room - len(part)
-            if room == 0:
-                yield chunk
-                chunk, room = {}, size
-    if chunk:
-        yield chunk

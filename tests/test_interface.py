@@ -25,7 +25,7 @@ GRAPH = EAGER.replace("*", "max_seq_len=None, is_prefill=True, is_qwen_torchair=
 ATTEND = "query, key, value, *, cache=None, key_mask=None, cu_seqlens=None, kept_query=None"
 GENERATE = (
     "model, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, repetition_penalty=None, "
-    "seed=None, stop_token_ids=None, cache=None, compile=False, batch_size=None"
+    "seed=None, stop_token_ids=None, cache=None, compile=False, batch_size=None, draft=None"
 )
 SIGNATURES = [
     (layers.AscendRotaryEmbedding, ROTARY),
@@ -106,7 +106,7 @@ def test_flags():
     flags = (
         "help prompt prompt-file chat system raw batch-size max-new-tokens stop json check explain "
         "temperature top-k top-p repetition-penalty seed model revision device dtype threads backend "
-        "rotary compile rope-scaling window keep-first file chat-template-kwargs sample cache-dtype"
+        "rotary compile rope-scaling window keep-first file chat-template-kwargs sample cache-dtype draft"
     )
     assert set(_parser()._option_string_actions) == {"-h", *(f"--{flag}" for flag in flags.split())}
 

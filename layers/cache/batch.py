@@ -5,19 +5,29 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from operator import sub
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from layers import backends
 from layers.attention.arguments import check_no_gradient
-from layers.backends.calls import History, Kept, Keys, Paging, Places, Store
+from layers.backends.calls import History, Kept, Keys, Paging, Places, Recurrence, Store
 from layers.backends.calls.attention import span_of
 from layers.backends.tables import OwnPaging
 from layers.cache.pages import Kind, Pages
 from layers.cache.recurrent import States
 from layers.cache.table import PageTable
+from layers.tracing import abandon_recording
+
+# What a trial could not store in its place: a function of a later batch and of tensors `[B, S, ...]`.
+Note = tuple[Callable[..., object], tuple[Tensor, ...]]
+
+
+class _RecordedPaging(OwnPaging):
+    def read(self, tokens: int) -> tuple[list[int], list[int]]:
+        abandon_recording()  # a replay would not act on other lengths
+        return super().read(tokens)
 
 
 @dataclass
@@ -40,10 +50,12 @@ class Batch:
     mask: Tensor | None = None  # of the keys that `extend` gives: the same, unless the step is staged
     spans: Tensor | None = None  # of a `Recurrence`, for a kind that has states
     at_commit: list[Callable[[], object]] = field(default_factory=list)
+    notes: list[Note] | None = None  # of a trial, in the order of the layers
+    remembered: tuple[History, ...] = ()  # the latest two
     _places: Places | None = None
 
     def tensors(self) -> list[Tensor]:
-        """All that differs between two decode steps over the same number of rows."""
+        """All that differs between two steps of one shape."""
         return [
             x
             for x in (self.paging.table, self.paging.lengths, self.rows, self.kept_positions, self.spans)
@@ -52,7 +64,8 @@ class Batch:
 
     def own_tensors(self) -> None:
         """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
-        self.paging = OwnPaging(self.paging.table.clone(), self.paging.page_size, self.paging.lengths.clone())
+        paging = self.paging
+        self.paging = _RecordedPaging(paging.table.clone(), paging.page_size, paging.lengths.clone())
         self.rows, self.kept_positions, self.spans = (
             x if x is None else x.clone() for x in (self.rows, self.kept_positions, self.spans)
         )
@@ -79,6 +92,8 @@ class Batch:
         """Stores the step's keys and values, and gives all that its queries can see."""
         self._check_planned(key)
         pages.admit(key, value, self.table)
+        if self.staged:
+            self.note(lambda batch, *own: batch.extend(pages, *own, backend), key, value)
         kept = None
         if self.kept_positions is not None:
             if self.adds_kept:
@@ -94,10 +109,19 @@ class Batch:
         pages.admit(new, new, self.table)
         keys = Keys(*pages.pair(pages.stored), None, self.paging)
         if self.staged:
+            self.note(lambda batch, own: batch.remember(pages, own), recent)
             self.at_commit.append(partial(backends.run, self._tail(keys, new, None), pages.backend))
         else:
             backends.run(Store(new, None, keys, self.fits), pages.backend)
-        return History(recent, keys.key, self.paging)
+        history = History(recent, keys.key, self.paging)
+        if self.notes is not None:
+            self.remembered = *self.remembered[-1:], history
+        return history
+
+    def note(self, store: Callable[..., object], *tensors: Tensor) -> None:
+        """In a trial: each token that is accepted needs `store(its batch, *its part of the tensors)`."""
+        if self.notes is not None:
+            self.notes.append((store, tuple([x.clone() for x in tensors])))
 
     def _check_planned(self, x: Tensor) -> None:
         """A hook may have changed the tokens, and the kernels trust the paging to describe them."""
@@ -179,10 +203,23 @@ class LayerCache(NamedTuple):
         return self.batch.remember(self.pages, recent)
 
     def states(self, like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
-        """The `states` and the `spans` of a `Recurrence`."""
+        """The `states` and the `spans` of a `Recurrence`, whose inputs and gates were just remembered."""
         assert isinstance(self.pages, States)
-        table = self.batch.table
-        return self.pages.hold(like, shape, len(table.rows), table.rollback), self.batch.spans
+        batch, backend = self.batch, self.pages.backend
+        states = self.pages.hold(like, shape, len(batch.table.rows), batch.table.rollback)
+        if batch.notes is not None:
+            (heads, key_size, value_size), (inputs, gates) = shape, batch.remembered
+            key_heads = (inputs.recent.shape[2] - heads * value_size) // (2 * key_size)
+
+            def advance(later: Batch, own: Tensor, own_gates: Tensor) -> None:
+                rings: Any = inputs.ring, gates.ring
+                call = Recurrence(
+                    own, own_gates, key_heads, key_size, rings, later.paging, states, later.spans
+                )
+                backends.run(call, backend)
+
+            batch.note(advance, inputs.recent, gates.recent)
+        return states, batch.spans
 
 
 def history_of(recent: Tensor, cache: LayerCache | None) -> History:

@@ -4,7 +4,7 @@ Each change prepares a new `State` beside the old one, and then takes it in a si
 wherever an error or a Ctrl-C strikes, the cache is as it was before the change or as it is after.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,10 +45,20 @@ class Step:
     forms: list[Form]  # each layer's
     positions: Tensor | None = None  # of its tokens, [R or 1, S] or packed [1, T]
 
+    def as_trial(self) -> "Step":
+        """Makes it one that is never committed whole: see `Ledger.accept`."""
+        for batch in self.batches:
+            batch.notes = []
+        return self
+
+    @property
+    def is_trial(self) -> bool:
+        return self.batches[0].notes is not None
+
     def last_tokens(self, hidden: Tensor, count: int) -> Tensor:
         """`[R, count, ...]`, or all if `count` is 0. Of packed rows it takes the last one."""
         totals = self.batches[0].paging.totals
-        return hidden[:, -count:] if totals is None else hidden[0, totals[1:] - 1, None]
+        return hidden[:, -count:] if totals is None or count == 0 else hidden[0, totals[1:] - 1, None]
 
     def layer(self, index: int) -> Any:
         """A `LayerCache`, or tuples of them, in the form of that layer's needs."""
@@ -83,10 +93,11 @@ class Ledger:
         self._recurrent = {pages.kind for pages in layers if isinstance(pages, States)}
         # States and groups are planned from lengths on the host.
         self._reads_lengths = bool(self._recurrent) or any(isinstance(kind, Grouped) for kind in self._kinds)
-        self._has_window = any(kind.window is not None for kind in self._kinds)
+        self.has_window = any(kind.window is not None for kind in self._kinds)
         # Only layers without a window fill up.
-        self._limit = self.max_length if any(kind.window is None for kind in self._kinds) else None
+        self.limit = self.max_length if any(kind.window is None for kind in self._kinds) else None
         self.expected: Sequence[int] = ()  # for each row, a length worth making room for at once
+        self.spare = 0  # see `PageTable`; it counts only before the first step
         self._held: tuple[State | None, Writes] = None, ()
 
     def state(self) -> State | None:
@@ -158,8 +169,8 @@ class Ledger:
             kinds = zip(self._kinds, tables, strict=True)
             expected = self.expected if len(self.expected) == rows else None
             tables = tuple([_with_room(kind, table, after.known, expected) for kind, table in kinds])
-        elif self._limit is not None:
-            fits = after.lengths.max() <= self._limit
+        elif self.limit is not None:
+            fits = after.lengths.max() <= self.limit
             torch._assert_async(fits, "the cache is full: it has reached its max_length")
 
         own = StepRows(before, after, share, tokens)
@@ -202,26 +213,48 @@ class Ledger:
         self._held = step.after, [write for batch in step.batches for write in batch.at_commit]
         self.state()
 
+    def reserve(self, trial: Step) -> None:
+        """Keeps the pages that the layers have just written a trial to, but none of its tokens."""
+        state = self.state()
+        assert state is not None
+        self._held = state._replace(tables=trial.after.tables), ()
+
+    def accept(self, trial: Step, places: Mapping[int, int]) -> None:
+        """Commits the next token of some rows, given its number among all tokens of the reserved trial.
+
+        This is a decode step without the layers. Most of what they would store is in its place already.
+        """
+        index = trial.after.sequences.lengths.new_tensor(list(places.values()))[:, None]
+        step = self.plan(index, rows=len(self.lengths()), share=Share(list(places), [1] * len(places)))
+        for tried, batch in zip(trial.batches, step.batches, strict=True):
+            for store, tensors in tried.notes or ():
+                store(batch, *(x.flatten(0, 1)[index] for x in tensors))
+        self.commit(step)
+
     def mark(self) -> None:
         """Lines the rows up for `length` and `rewind`, before steps that not all of them take alike."""
         if (state := self.state()) is not None:
             self._held = state._replace(columns=state.columns.marked(state.sequences.read())), ()
 
-    def release(self, row: int) -> None:
-        """Empties a row of a cache that never had a mask. `length` and `rewind` then mean nothing."""
-        if (state := self.state()) is not None:
-            lengths = tuple(0 if other == row else n for other, n in enumerate(state.sequences.read()))
-            tables = tuple(table.released(row) for table in state.tables)
+    def cut(self, row: int, length: int) -> None:
+        """Shortens one row of a cache that never had a mask. `length` and `rewind` then mean nothing.
+
+        With a window, the caller stays within `rollback` of the row's greatest length, or empties the row.
+        """
+        if (state := self.state()) is None:
+            return
+        lengths = tuple(length if other == row else n for other, n in enumerate(state.sequences.read()))
+        if length == 0:
             progress = (*state.progress[:row], Progress(), *state.progress[row + 1 :])
-            sequences = state.sequences.cut_to(lengths, None)
-            self._held = state._replace(sequences=sequences, tables=tables, progress=progress), ()
+            state = state._replace(tables=tuple(own.released(row) for own in state.tables), progress=progress)
+        self._held = state._replace(sequences=state.sequences.cut_to(lengths, None)), ()
 
     def rewind(self, n: int) -> None:
         state, length = self.state(), self.length()
-        earliest = max(state.columns.peak, length) - self.rollback if state and self._has_window else 0
+        earliest = max(state.columns.peak, length) - self.rollback if state and self.has_window else 0
         most = max(0, min(length, length - earliest))
         if checks.integer("n", n, 0) > most:
-            limit = f" and rollback={self.rollback}" if self._has_window else ""
+            limit = f" and rollback={self.rollback}" if self.has_window else ""
             raise ValueError(f"cannot rewind {n} tokens: at most {most} with length {length}{limit}")
         if state is None or n == 0:
             return
@@ -272,7 +305,7 @@ class Ledger:
             Columns(((0, (0,) * rows),)),
             tuple(
                 [
-                    PageTable.empty(kind.window, self.rollback, slots, size, rows, device)
+                    PageTable.empty(kind.window, self.rollback, self.spare, slots, size, rows, device)
                     for kind, slots in zip(kinds, most, strict=True)
                 ]
             ),
@@ -286,9 +319,9 @@ class Ledger:
             raise ValueError(f"the cache holds batch size {held}, got {shape[0]} in {list(shape)}")
 
     def _check_room(self, length: int, count: int) -> None:
-        if self._limit is not None and length > self._limit:
+        if self.limit is not None and length > self.limit:
             raise ValueError(
-                f"{count} more tokens would make {length}, past the cache's max_length {self._limit}"
+                f"{count} more tokens would make {length}, past the cache's max_length {self.limit}"
             )
 
 

@@ -17,6 +17,7 @@ class PageTable:
 
     window: int | None
     rollback: int
+    spare: int  # slots of a ring beyond those that must be kept, so that short chunks need no staging
     max_length: int | None
     page_size: int
     tensor: Tensor  # int32 [B, width]; entries past a row's pages name some other page
@@ -28,19 +29,20 @@ class PageTable:
     def empty(
         window: int | None,
         rollback: int,
+        spare: int,
         max_length: int | None,
         page_size: int,
         rows: int,
         device: torch.device,
     ) -> "PageTable":
         tensor = torch.zeros(rows, 1, dtype=torch.int32, device=device)
-        table = PageTable(window, rollback, max_length, page_size, tensor, ((),) * rows)
+        table = PageTable(window, rollback, spare, max_length, page_size, tensor, ((),) * rows)
         return table if max_length is None else table._grown([table.most_pages or 0] * rows)
 
     @property
     def most_pages(self) -> int | None:
         """Of one row."""
-        slots = self.max_length if self.window is None else self.window + self.rollback
+        slots = self.max_length if self.window is None else self.window + self.rollback + self.spare
         return None if slots is None else -(-slots // self.page_size)
 
     def overwrites(self, length: int | None, count: int) -> bool:
@@ -96,5 +98,6 @@ class PageTable:
         width = max(self.tensor.shape[1], *[len(own) for own in rows])
         tensor = self.tensor.new_tensor([own + (0,) * (width - len(own)) for own in rows])
         return PageTable(
-            self.window, self.rollback, self.max_length, self.page_size, tensor, tuple(rows), free, pages
-        )
+            self.window, self.rollback, self.spare, self.max_length, self.page_size, tensor, tuple(rows),
+            free, pages,
+        )  # fmt: skip

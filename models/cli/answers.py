@@ -11,8 +11,10 @@ from models.cache import DecoderCache
 from models.cli.engine import Engine
 from models.cli.output import progress
 from models.cli.text import TextStream
-from models.generation import scheduler_for
-from models.scheduler import PREFILL_CHUNK, Request, Step
+from models.drafting import Drafter
+from models.feeding import PREFILL_CHUNK
+from models.generation import drafter_for, feeder_for, new_cache
+from models.scheduler import Request, Scheduler, Step
 
 
 @dataclass
@@ -39,11 +41,14 @@ class Rates:
     decoded: int = 0  # in the other rounds
     reading_seconds: float = 0.0
     decoding_seconds: float = 0.0
+    guessed: int = 0
+    accepted: int = 0
 
     def __str__(self) -> str:
         reading = f"{self.read} prompt tokens at {self.read / self.reading_seconds:.1f} tokens/s"
         decoding = f" at {self.decoded / self.decoding_seconds:.1f} tokens/s" if self.decoded else ""
-        return f"{reading}, {self.written} new tokens{decoding}"
+        guesses = f", {self.accepted} of {self.guessed} guesses accepted" if self.guessed else ""
+        return f"{reading}, {self.written} new tokens{decoding}{guesses}"
 
 
 class Answering:
@@ -69,24 +74,33 @@ class Answering:
         batch_size: int,
         longest: int,
         cache: DecoderCache | None = None,
+        drafter: Drafter | None = None,
     ) -> Iterator[Answer]:
         """Takes a prompt only when there is a place for it. `longest` sizes the cache for `--compile`.
 
-        With a `cache` there is one prompt, which starts with the tokens that the cache holds.
+        With a `cache` there is one prompt, which starts with the tokens that the cache holds. A `drafter` may
+        then know them too, from earlier runs.
         """
         engine, waiting = self._engine, self._until_one_fails(prompts)
         if first := list(islice(waiting, batch_size)):
             cached, rows = 0 if cache is None else cache.length, len(first)
-            length = longest + engine.budget(longest) if engine.arguments.compile else None
-            scheduler = scheduler_for(
-                engine.model, engine.sampler, engine.stop_tokens, cache, rows, rows, length
-            )
+            model, compile, recycled = engine.model, engine.arguments.compile, cache is None
+            if cache is None:
+                length = longest + engine.budget(longest) if compile else None
+                drafter = drafter_for(model, engine.draft, engine.sampler, rows, length)
+                cache = new_cache(model, length, drafter is not None)
+            scheduler = Scheduler(
+                feeder_for(model, cache, rows, compile), engine.sampler, engine.stop_tokens,
+                batch_size=rows, recycled=recycled, drafter=drafter,
+            )  # fmt: skip
             steps = scheduler.steps(self._requests(chain(first, waiting), cached))
             for step in self._timed(steps, sum(map(len, first)) - cached):
                 if self._take(step):
                     scheduler.finish(step.row)
                 while self._open and self._open[oldest := next(iter(self._open))][0].finish_reason:
                     yield self._open.pop(oldest)[0]
+            if drafter is not None:
+                self.rates.guessed, self.rates.accepted = drafter.pop_counts()
         if self._failure is not None:
             raise self._failure
 

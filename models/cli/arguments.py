@@ -112,6 +112,12 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument(
         "--model", default=DEFAULT_MODEL, metavar="NAME", help="Hub name or folder (default: %(default)s)"
     )
+    group.add_argument(
+        "--draft",
+        type=_TEXT,
+        metavar="NAME",
+        help="a small model, or lookup for the text so far, that guesses tokens: the same answer, sooner",
+    )
     group.add_argument("--revision", metavar="NAME", help="branch, tag or commit on the Hub")
     group.add_argument(
         "--device", default="cpu", metavar="NAME", help="cpu (default), cuda, cuda:1, npu, ..."

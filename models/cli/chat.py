@@ -1,12 +1,10 @@
 """An interactive conversation that keeps its cache between turns."""
 
 import contextlib
-import operator
 import signal
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
 
 from models.cache import DecoderCache
 from models.cli import ranks
@@ -17,6 +15,9 @@ from models.cli.output import Stdout, report
 from models.cli.prompts import Prompt, is_blank, limit_for
 from models.cli.template import Message
 from models.cli.terminal import turns
+from models.drafting import Drafter
+from models.generation import drafter_for, new_cache
+from models.guessers import shared_length
 
 _ROLLBACK = 512  # under a window; a template that rewrites more than this costs a new prefill
 
@@ -28,22 +29,21 @@ class Conversation:
         engine.encoder.check_length(Prompt(documents, "the text of --file"))
         self._messages: list[Message] = []
         self._cache: DecoderCache | None = None
+        self._drafter: Drafter | None = None
         self._cached: Sequence[int] = ()
-        self._room = 0  # of the fixed cache that --compile needs
 
     def _cache_for(self, tokens: Sequence[int]) -> DecoderCache:
         """Rewound to what it shares with `tokens`, since a template may respell or drop earlier text."""
-        arguments, needed = self._engine.arguments, len(tokens) + self._engine.budget(len(tokens))
-        fills_up = arguments.compile and not arguments.window
-        if self._cache is not None and not (fills_up and needed > self._room):
-            shared = sum(takewhile(bool, map(operator.eq, self._cached, tokens[:-1])))
+        engine, needed = self._engine, len(tokens) + self._engine.budget(len(tokens))
+        fills_up = engine.arguments.compile and not engine.arguments.window
+        if self._cache is not None and not (fills_up and needed > (self._cache.ledger.max_length or 0)):
+            shared = shared_length(self._cached, tokens[:-1])
             with contextlib.suppress(ValueError):  # too far back for a window
                 self._cache.rewind(self._cache.length - shared)
                 return self._cache
-        self._room = 2 << needed.bit_length()
-        return self._engine.model.new_cache(
-            rollback=_ROLLBACK, max_length=self._room if arguments.compile else None
-        )
+        length = 2 * needed if engine.arguments.compile else None
+        self._drafter = drafter_for(engine.model, engine.draft, engine.sampler, 1, length)
+        return new_cache(engine.model, length, self._drafter is not None, _ROLLBACK)
 
     def reply(
         self, text: str, show: Callable[[str], None], interrupted: Callable[[], bool]
@@ -54,7 +54,7 @@ class Conversation:
         self._cache = self._cache_for(tokens)
         reused, answering = self._cache.length, Answering(self._engine, show, interrupted)
         try:
-            (answer,) = answering.run([tokens], 1, len(tokens), self._cache)
+            (answer,) = answering.run([tokens], 1, len(tokens), self._cache, self._drafter)
         except KeyboardInterrupt:
             self._cached = tokens[: self._cache.length]
             return None, "stopped while reading; this turn is dropped"

@@ -1,6 +1,7 @@
 """The loaded model and tokenizer, with the settings that the flags give them."""
 
 import argparse
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,6 +12,8 @@ from models.cli.encoder import Encoder, load_tokenizer
 from models.cli.output import notes
 from models.cli.sampling import sampling_settings
 from models.config import read_generation_config
+from models.decoder import CausalLM
+from models.drafting import LOOKUP
 from models.sampling import Sampler
 from models.source import Source
 
@@ -18,23 +21,22 @@ from models.source import Source
 class Engine:
     def __init__(self, arguments: argparse.Namespace, mesh: DeviceMesh | None) -> None:
         self.arguments = arguments
-        self.model = models.load(
-            arguments.model,
-            dtype=arguments.dtype and getattr(torch, arguments.dtype),
-            device=arguments.device,
-            backend=arguments.backend,
-            rotary=arguments.rotary,
-            rope_scaling=arguments.rope_scaling,
-            window=arguments.window,
-            keep_first=arguments.keep_first,
-            revision=arguments.revision,
-            device_mesh=mesh,
-            cache_dtype=arguments.cache_dtype and getattr(torch, arguments.cache_dtype),
-        )
+        options: dict[str, Any] = {
+            "dtype": arguments.dtype and getattr(torch, arguments.dtype),
+            "device": arguments.device,
+            "backend": arguments.backend,
+            "rotary": arguments.rotary,
+            "rope_scaling": arguments.rope_scaling,
+            "window": arguments.window,
+            "keep_first": arguments.keep_first,
+            "cache_dtype": arguments.cache_dtype and getattr(torch, arguments.cache_dtype),
+        }
+        self.model = models.load(arguments.model, revision=arguments.revision, device_mesh=mesh, **options)
         self.source = Source(arguments.model, arguments.revision)
         self.adapter = find_adapter(self.source)
         base = self.source if self.adapter is None else self.adapter.base
         self.tokenizer = load_tokenizer(self.source, base, self.model.config)
+        self.draft = arguments.draft if arguments.draft in (None, LOOKUP) else self._load_draft(options)
         self.stop_tokens = {*self.model.stop_token_ids, self.tokenizer.eos_token_id} - {None}
         context = self.model.model.rotary_emb.scaling.context_length
         endless = arguments.window and arguments.window + arguments.keep_first <= context
@@ -43,6 +45,28 @@ class Engine:
         self.encoder = Encoder(arguments, self.tokenizer, self.context, self.stop_tokens, self.note)
         stored = read_generation_config(self.source, base) if arguments.sample else {}
         self.sampler = Sampler(**sampling_settings(arguments, stored, self.note))
+
+    def _load_draft(self, options: dict[str, Any]) -> CausalLM:
+        """Each rank holds all of it: a small model gains little from shards, and its heads may not divide."""
+        name, keep_first = self.arguments.draft, options["keep_first"] if options["window"] else 0
+        try:
+            draft = models.load(name, **{**options, "device": self.model.device, "keep_first": keep_first})
+            source = Source(name, None)
+            adapter = find_adapter(source)
+            tokenizer = load_tokenizer(source, source if adapter is None else adapter.base, draft.config)
+        except (ValueError, OSError) as error:
+            raise ValueError(f"--draft {name}: {error}") from error
+        # Sister models differ in their added tokens, which at worst costs a few guesses.
+        own, needed = (
+            each.backend_tokenizer.get_vocab(with_added_tokens=False) for each in (tokenizer, self.tokenizer)
+        )
+        if own != needed:
+            other = len(needed.items() - own.items())
+            raise ValueError(
+                f"--draft {name} has another vocabulary: {len(own):,} tokens, among which {other:,} of the "
+                f"model's {len(needed):,} are missing or have other numbers"
+            )
+        return draft
 
     def budget(self, prompt_tokens: int) -> int:
         """How many tokens an answer may have before it would outrun the context."""

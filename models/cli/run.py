@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import sys
+import textwrap
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -18,6 +19,7 @@ from models.cli.engine import Engine
 from models.cli.explain import explain
 from models.cli.output import Stdout, progress, report
 from models.cli.prompts import Prompt, Prompts
+from models.decoder import CausalLM
 
 _FILE_BATCH_SIZE = 8
 
@@ -38,6 +40,11 @@ def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
             engine.note("standard input is not read; --file - puts it before each prompt")
         if arguments.explain:
             report(explain(engine.model, longest + engine.budget(longest)))
+            if isinstance(engine.draft, CausalLM):
+                report(
+                    "draft:\n"
+                    + textwrap.indent(explain(engine.draft, longest + engine.budget(longest)), "  ")
+                )
         if arguments.chat:
             chat(engine, Stdout(), prompts.documents)
             return 0

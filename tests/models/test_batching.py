@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import models
-from models import scheduler
+from models import feeding
 from tests.checkpoints import VOCAB, assert_same_logits
 
 PROMPTS = st.lists(st.integers(2, VOCAB - 1), min_size=1, max_size=40)
@@ -28,7 +28,7 @@ def solo(model, text, count, stops):
     batch_size=st.sampled_from([None, 1, 2]), chunk=st.sampled_from([9, 512]),
 )  # fmt: skip
 def test_each_row_equals_its_solo_run(saved, monkeypatch, family, options, turns, batch_size, chunk):
-    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", chunk)
+    monkeypatch.setattr(feeding, "PREFILL_CHUNK", chunk)
     model, stops = models.load(saved(family)[1], **options), set(range(0, VOCAB, 5))
     call = {"max_new_tokens": 6, "stop_token_ids": stops, "batch_size": batch_size}
     firsts, seconds = map(list, zip(*turns, strict=True))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import models
-from models import scheduler
+from models import feeding
 from tests.checkpoints import DECODERS, padded_batch, small_model
 
 PROMPTS = [[5, 9], [7, 3, 8, 21, 4, 60, 2, 33, 90]]
@@ -18,7 +18,7 @@ def greedy(peer, prompt, count, **options):
 
 @pytest.mark.parametrize("family", DECODERS)
 def test_each_row_equals_a_solo_run_of_transformers(saved, monkeypatch, family):
-    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 4)
+    monkeypatch.setattr(feeding, "PREFILL_CHUNK", 4)
     peer, folder = saved(family)
     assert models.generate(models.load(folder), PROMPTS, max_new_tokens=16) == [
         greedy(peer, p, 16) for p in PROMPTS
@@ -26,7 +26,7 @@ def test_each_row_equals_a_solo_run_of_transformers(saved, monkeypatch, family):
 
 
 def test_a_rule_that_follows_the_length_sees_the_whole_prompt(tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 4)
+    monkeypatch.setattr(feeding, "PREFILL_CHUNK", 4)
     peer = small_model(
         "llama", max_position_embeddings=8, rope_parameters={"rope_type": "dynamic", "factor": 8.0}
     )

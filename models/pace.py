@@ -1,0 +1,166 @@
+"""How many guesses pay, judging by what steps have cost and by how often guesses were right.
+
+The answers depend on the clock, but never change a token: only how many steps the tokens take.
+"""
+
+import math
+from bisect import bisect
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+_OVERHEAD = 8  # until it is measured, a step costs as much as this many more tokens in it would
+_STALE = 64  # rounds after which a step of few tokens is worth measuring again
+_ALLOWANCE = 0.07  # the share of a plain run's time that guessing may lose
+_HORIZON = 64  # tokens of an answer whose allowance may be spent ahead
+_PROBING = 0.02  # the share of the time that goes into watching a guesser which does not pay
+_GRADES = 8  # of a guesser's confidence
+
+
+class _Measured(NamedTuple):
+    """The steps of one size."""
+
+    tokens: int
+    seconds: float  # the estimate
+    latest: tuple[float, ...]
+    round: int
+
+
+class Costs:
+    """What a step takes, by its tokens: the least of the latest few times, since noise only adds."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, _Measured] = {}
+        self._rising: list[_Measured] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._sizes)
+
+    def of(self, tokens: int) -> float:
+        """On the line between two measured sizes, or scaled from the last."""
+        place = bisect(self._rising, (tokens,))
+        low, high = self._rising[max(0, place - 1)], self._rising[min(place, len(self._rising) - 1)]
+        if low is high:
+            return low.seconds * (tokens + _OVERHEAD) / (low.tokens + _OVERHEAD)
+        return low.seconds + (high.seconds - low.seconds) * (tokens - low.tokens) / (high.tokens - low.tokens)
+
+    def add(self, tokens: int, seconds: float, expected: float, now: int) -> None:
+        """A size's first step may compile or wait for a disk, so it never counts for more than `expected`."""
+        earlier = self._sizes[size].latest[-2:] if (size := _size(tokens)) in self._sizes else ()
+        self._sizes[size] = _Measured(tokens, min(seconds, *earlier or [expected]), (*earlier, seconds), now)
+        # An unlucky time would otherwise keep its size out of use for good. Those of prompts are rare.
+        self._sizes = {
+            size: own for size, own in self._sizes.items() if own.round >= now - _STALE or own.tokens > 128
+        }
+        self._rising = sorted(self._sizes.values())
+
+    def last_measured(self, tokens: int) -> float:
+        own = self._sizes.get(_size(tokens))
+        return -math.inf if own is None else own.round
+
+
+def _size(tokens: int) -> int:
+    """Sizes up to 16 are kept apart, and larger ones to a few percent."""
+    return round(16 * math.log2(tokens + _OVERHEAD))
+
+
+class Average:
+    """A sum over a count, in which older entries fade."""
+
+    def __init__(self, fading: float) -> None:
+        self._fading, self._sum, self._count = fading, 0.0, 0.0
+
+    def add(self, amount: float, count: float = 1) -> None:
+        self._sum, self._count = self._fading * self._sum + amount, self._fading * self._count + count
+
+    def extend(self, count: float) -> None:
+        """Raises the latest entry's count."""
+        self._count += count
+
+    def mean(self, prior: float, weight: float) -> float:
+        """As if `weight` more entries had been `prior`."""
+        return (self._sum + weight * prior) / (self._count + weight)
+
+
+class Pace:
+    """`relative_cost` stands in for the guesser's times until it has some."""
+
+    def __init__(self, relative_cost: float) -> None:
+        self._relative_cost, self._steps, self._guessing = relative_cost, Costs(), Costs()
+        self._right, self._right_by_grade = Average(0.95), [Average(0.97) for _ in range(_GRADES)]
+        self._seconds_a_token = Average(0.9)
+        self._round, self._rows = 0, 1
+        self._spent = 0.0  # on this round's guesses
+        self._idle = 0.0  # seconds since the last guess
+        self._credit = 0.0  # the allowance so far, plus what guessing has won
+
+    def chance(self, percent: int | None = None) -> float:
+        """That a guess is right, if the guesser is this sure of it."""
+        if percent is None:
+            return self._right.mean(0.65, 2)
+        return self._right_by_grade[percent * _GRADES // 101].mean((percent / 100 + self.chance()) / 2, 4)
+
+    def judged(self, percent: int, right: bool) -> None:
+        self._right.add(right)
+        self._right_by_grade[percent * _GRADES // 101].add(right)
+
+    def opens(self, rows: int, unread: int, left: int, chance: float) -> bool:
+        """Whether a round makes a first guess, which takes `unread` tokens. Answers have `left` to go."""
+        self._rows, plain = rows, self._steps.of(rows)
+        # The less guessing wins, the better one has to know the plain step that it competes with.
+        if self._round - self._steps.last_measured(rows) > (
+            4 if self._price() > 0.8 * plain / rows else _STALE
+        ):
+            return False
+        if self._guess_cost(unread) > self._credit + _ALLOWANCE * plain * min(left, _HORIZON):
+            return False
+        return self._guess_cost(rows) <= _PROBING * self._idle or self.goes_on(rows, rows, rows, chance)
+
+    def goes_on(self, tokens: int, rows: int, alive: float, chance: float) -> bool:
+        """Whether more guesses for `rows` rows pay, in a step that has `tokens` already.
+
+        `alive` is how many of these rows are expected to get that far, and each further guess has `chance`.
+        """
+        price, cost, before, won = self._price(), self._guess_cost(rows), self._steps.of(tokens), 0.0
+        for more in (1, 2, 3):  # a kernel may take its tokens several at a time
+            won += price * alive * chance**more
+            if won > more * cost + self._steps.of(tokens + more * rows) - before:
+                return True
+        return False
+
+    def worth_feeding(self, chances: Sequence[float]) -> int:
+        """How many of the guesses that were made, given the falling chances that each yields a token."""
+        price = self._price()
+        gains = [
+            price * won - self._steps.of(self._rows + count)
+            for count, won in enumerate(accumulate(chances, initial=0))
+        ]
+        return gains.index(max(gains))
+
+    def guessed(self, tokens: int, seconds: float) -> None:
+        self._guessing.add(tokens, seconds, self._guess_cost(tokens), self._round)
+        self._spent, self._idle = self._spent + min(seconds, 3 * self._guess_cost(tokens)), 0.0
+
+    def stepped(self, rows: int, tokens: int, guesses: int, seconds: float) -> None:
+        """Ends a round's work, which gave each of `rows` a token. The `guesses` are among its `tokens`."""
+        self._round, self._rows = self._round + 1, rows
+        self._steps.add(tokens, seconds, self._steps.of(tokens) if self._steps else seconds, self._round)
+        seconds = min(seconds, 3 * self._steps.of(tokens))
+        plain = self._steps.of(rows) if guesses else seconds
+        self._credit += (1 + _ALLOWANCE) * plain - seconds - self._spent
+        if tokens == rows + guesses:  # no prompt
+            self._seconds_a_token.add(seconds + self._spent, rows)
+        self._spent, self._idle = 0.0, self._idle + seconds
+
+    def won(self, tokens: int) -> None:
+        """Tokens that right guesses gave."""
+        self._credit += (1 + _ALLOWANCE) * tokens * self._steps.of(self._rows) / self._rows
+        self._seconds_a_token.extend(tokens)
+
+    def _price(self) -> float:
+        """The seconds that one more token from this round saves a later one."""
+        plain = self._steps.of(self._rows) / self._rows
+        return min(plain, self._seconds_a_token.mean(plain, 1))
+
+    def _guess_cost(self, tokens: int) -> float:
+        return self._guessing.of(tokens) if self._guessing else self._relative_cost * self._steps.of(tokens)
