@@ -1,4 +1,4 @@
-"""Linear layers whose weights may be stored in 16 bits under float32 activations."""
+"""Linear layers whose weights may be quantized, or stored in 16 bits under float32 activations."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import backends
-from layers.backends.calls import HeadProduct, Projection
+from layers.backends.calls import HeadMatrices, HeadProduct, Projection
 from layers.backends.mixture import gate_within
 from layers.fusion import is_plain, transparent
 from layers.tracing import without_autocast
@@ -99,4 +99,4 @@ class GroupedLinear(nn.Module):
         (rows, depth), groups = self.weight.shape, x.shape[-2]
         if x.dim() != 4 or depth != x.shape[3] or rows % groups:
             raise ValueError(f"a weight of {[rows, depth]} does not fit an input of shape {list(x.shape)}")
-        return backends.run(HeadProduct(x, self.weight.unflatten(0, (groups, -1)).mT), self.backend)
+        return backends.run(HeadProduct(x, HeadMatrices(self.weight, 0, rows // groups, True)), self.backend)

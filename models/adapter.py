@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
+from layers.backends.quantized import expanded
 from models import checkpoint, reconcile
 from models.config import CONFIG, read_json
 from models.source import Source
@@ -33,7 +34,7 @@ class Update(NamedTuple):
 
     def added_to(self, weight: Tensor) -> Tensor:
         wide = torch.promote_types(weight.dtype, torch.float32)
-        return torch.addmm(weight.to(wide), self.left.to(wide), self.right.to(wide), alpha=self.scale)
+        return torch.addmm(expanded(weight, wide), self.left.to(wide), self.right.to(wide), alpha=self.scale)
 
 
 @dataclass

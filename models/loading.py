@@ -8,6 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding, backends, checks
+from layers.quantize import GROUPS
 from layers.rotary.table import RotaryBase
 from models import (
     checkpoint,
@@ -54,6 +55,7 @@ def load(
     revision: str | None = None,
     device_mesh: DeviceMesh | None = None,
     cache_dtype: torch.dtype | None = None,
+    quantize: str | None = None,
 ) -> CausalLM:
     """A decoder in eval mode with frozen weights, from a Hub name or a folder of safetensors.
 
@@ -71,9 +73,11 @@ def load(
         revision: A branch, tag or commit on the Hub.
         device_mesh: A one-dimensional mesh to shard heads, MLPs and experts over.
         cache_dtype: Of the keys and values in the model's caches. With None, that of the activations.
+        quantize: "int8" or "int4", to round the matrices to that many bits as they are read.
     """
     checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
     checks.one_of("cache_dtype", cache_dtype, (None, *checks.FLOAT_DTYPES))
+    checks.one_of("quantize", quantize, (None, *GROUPS))
     checks.one_of("rotary", rotary, ROTARIES)
     window = None if window is None else checks.integer("window", window)
     options = Options(
@@ -105,11 +109,11 @@ def load(
         stored = checkpoint.read_tensors(base, getattr(config, "transformers_weights", None))
         tensors = reconcile.renamed(layouts.with_separate_experts(stored, config), shapes, config)
         layouts.reshard_tables(tensors, shapes)
-        scales = quantized.take_scales(tensors, block)
+        quantized.gather(tensors, block)
         reconcile.share_tied(tensors, config)
         updates = {} if adapter is None else adapter.read(tensors, shapes, config)
-        reconcile.check({name: quantized.shape_of(x, name in scales) for name, x in tensors.items()}, shapes)
-        Weights(tensors, scales, block, updates).assign_to(model, cuts, dtype, target)
+        reconcile.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)
+        Weights(tensors, updates, dtype, target, quantize).assign_to(model, cuts)
         stack_experts(model, target, backend)
         for module in model.model.rotaries():
             module.to_empty(device=target)

@@ -2,7 +2,7 @@
 
 Attention and the delta rule are split by heads, MLPs by their inner channels, and routed experts and the
 shards of n-gram tables whole. Indexers are not split, so all ranks choose the same keys. Each block then
-gives a partial sum, which one all-reduce completes. Shards are plain tensors, so every backend works.
+gives a partial sum, which one all-reduce completes. Shards are no DTensors, so every backend works.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +20,7 @@ from layers.fusion import replayable
 from layers.linear import GatedMLP, Linear
 from layers.moe import MixtureOfExperts
 from layers.ngrams import ShardedEmbedding
+from layers.quantize import selected
 from models.decoder import CausalLM
 from models.deepseek_v4 import CompressedAttention
 from models.deepseek_v32 import SparseLatentAttention
@@ -71,6 +72,10 @@ def agree_on(tokens: Tensor, model: CausalLM) -> Tensor:
     return tokens
 
 
+def _indices(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
+
+
 class _Plan:
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
@@ -89,27 +94,25 @@ class _Plan:
         if isinstance(module, Linear):
             module.out_features, module.in_features = module.weight.shape
 
+    def _keep(self, module: nn.Module, name: str, axis: int, indices: Tensor) -> None:
+        self._replace(module, name, lambda x: selected(x, axis, indices))
+
     def split_rows(self, module: nn.Module, name: str, sections: list[int] | None = None) -> None:
         """Takes this rank's share of each of the `sections` that the tensor consists of."""
-
-        def cut(x: Tensor) -> Tensor:
-            return torch.cat([part.chunk(self.ranks)[self.rank] for part in x.split(sections or len(x))])
-
-        self._replace(module, name, cut)
+        rows = _indices(len(getattr(module, name)))
+        shares = [section.chunk(self.ranks)[self.rank] for section in rows.split(sections or len(rows))]
+        self._keep(module, name, 0, torch.cat(shares))
 
     def split_outputs(self, *linears: Linear, parts: int | None = None) -> None:
         """With fewer `parts` than ranks, neighbouring ranks hold the same one."""
         count = parts or self.ranks
         for linear in linears:
+            rows = _indices(linear.out_features).chunk(count)[self.rank * count // self.ranks]
             for name in ("weight", "bias"):
-                self._replace(linear, name, lambda x: x.chunk(count)[self.rank * count // self.ranks].clone())
+                self._keep(linear, name, 0, rows)
 
     def split_inputs(self, linear: Linear) -> None:
-        self._replace(
-            linear,
-            "weight",
-            lambda x: x.chunk(self.ranks, dim=1)[self.rank].clone(memory_format=torch.contiguous_format),
-        )
+        self._keep(linear, "weight", 1, _indices(linear.in_features).chunk(self.ranks)[self.rank])
         self._replace(linear, "bias", lambda x: x if self.rank == 0 else torch.zeros_like(x))
 
     def split_heads(self, attention: Any) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 
 from layers.backends.cpu import native
+from layers.backends.quantized import QuantizedTensor
 from layers.cache.pages import Pages
 from layers.rotary.angles import Angles
 from models.context import Context
@@ -38,12 +39,24 @@ class Snapshot:
             _hooks._global_forward_hooks,
             _hooks._global_forward_pre_hooks,
         ]
+        self._quantized = [
+            x for m in modules for x in m._parameters.values() if isinstance(x, QuantizedTensor)
+        ]
         # Held, so that none of their ids can be used again.
-        self._members = [x for own in (*self._classes, *self._dicts) for x in (*own, *own.values())]
+        self._members = [
+            x
+            for own in (*self._classes, *self._dicts, *map(vars, self._quantized))
+            for x in (*own, *own.values())
+        ]
         self._ids = self._member_ids()
 
         self._tensors = [
-            x for x in self._members if isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided
+            x
+            for x in self._members
+            if isinstance(x, Tensor)
+            and x.is_cpu
+            and x.layout is torch.strided
+            and not isinstance(x, QuantizedTensor)
         ]
         self._tensors += [x for own in pages for x in own.tensors()]
         self._aliases = [x.detach() for x in self._tensors]  # they also keep each address from other use
@@ -52,7 +65,9 @@ class Snapshot:
         self._settings = _settings()
 
     def _member_ids(self) -> bytes:
-        return native.kernels.member_ids([*map(MappingProxyType.copy, self._classes), *self._dicts])
+        # `.to()` swaps a quantized weight's very dict, so that is asked for anew.
+        classes, quantized = map(MappingProxyType.copy, self._classes), map(vars, self._quantized)
+        return native.kernels.member_ids([*classes, *self._dicts, *quantized])
 
     def holds(self) -> bool:
         tensors = self._tensors
@@ -63,5 +78,5 @@ class Snapshot:
             and list(map(Tensor.data_ptr, tensors)) == self._addresses
             and list(map(_DTYPE, tensors)) == self._dtypes
             and all(map(Tensor.is_set_to, tensors, self._aliases))  # the same shape and strides
-            and not (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)))
+            and not (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, chain(tensors, self._quantized))))
         )

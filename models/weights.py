@@ -1,12 +1,17 @@
-"""Turns checked tensors into a model's weights: dequantized, merged with an adapter, cut and converted."""
+"""Turns checked tensors into a model's weights: merged with an adapter, quantized, cut and converted."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import logging
 
 from layers import checks
-from models import quantized
+from layers.backends.codes import BITS
+from layers.backends.quantized import QuantizedTensor, expanded
+from layers.linear import GroupedLinear, Linear
+from layers.quantize import rounded
 from models.adapter import Update
 from models.decoder import CausalLM
 from models.devices import placed
@@ -18,55 +23,101 @@ _KEPT_AS_STORED = (
     ".gate.weight", ".gate.e_score_correction_bias", ".A_log", ".dt_bias", ".sinks", ".position_bias",
     "_hc.fn", "_hc.base", "_hc.scale", ".hc_fn", ".hc_base", ".hc_scale",
 )  # fmt: skip
+# Likewise the narrow layers that steer a gate or an indexer, which hold next to no bytes.
+_NEVER_QUANTIZED = (
+    ".shared_expert_gate", ".in_proj_a", ".in_proj_b", ".in_proj_ba", ".weights_proj", ".block_inject_weight",
+)  # fmt: skip
+_SMALL_BYTES = 2**24
 
 
 @dataclass
 class Weights:
-    """All that a checkpoint says about each weight, by the model's names."""
+    """All that a checkpoint says about each weight, by the model's names, and what `load` was asked for."""
 
     tensors: dict[str, Tensor]
-    scales: dict[str, Tensor]
-    block: tuple[int, int] | None
     updates: dict[str, Update]
+    dtype: torch.dtype | None
+    device: torch.device
+    quantize: str | None
 
-    def assign_to(
-        self, model: CausalLM, cuts: dict[str, Cut], dtype: torch.dtype | None, device: torch.device
-    ) -> None:
+    def assign_to(self, model: CausalLM, cuts: dict[str, Cut]) -> None:
         """One tensor at a time, so that a conversion never holds a second copy of the weights."""
         if model.config.tie_word_embeddings and self._head_differs():  # it stays apart, as in transformers
             model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
+        placeholders = model.state_dict(keep_vars=True)
         loaded: dict[Tensor, Tensor] = {}  # by placeholder, so that tied weights stay one
-        for name, placeholder in model.state_dict(keep_vars=True).items():
-            if not placeholder.is_floating_point():
-                checks.integer_tensor(name, self.tensors[name])
-                loaded[placeholder] = self.tensors[name].to(device, placeholder.dtype)
-            elif placeholder not in loaded:
-                tensor = cuts[name](self._value(name)) if name in cuts else self._value(name)
-                tensor = placed(
-                    tensor.contiguous(), self._dtype(name, dtype, device), device, model.lm_head.backend
-                )
-                is_parameter = isinstance(placeholder, nn.Parameter)
-                loaded[placeholder] = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, loaded[placeholder])
+        with _progress(sum(x.numel() for x in set(placeholders.values())), self.quantize) as progress:
+            for name, placeholder in placeholders.items():
+                path, _, attribute = name.rpartition(".")
+                owner = model.get_submodule(path)
+                if placeholder not in loaded:
+                    code = self._code(path, owner) if attribute == "weight" else None
+                    loaded[placeholder] = self._load(
+                        name, placeholder, code, cuts.get(name), model.lm_head.backend
+                    )
+                    progress.update(placeholder.numel())
+                setattr(owner, attribute, loaded[placeholder])
+                if isinstance(loaded[placeholder], QuantizedTensor):
+                    owner.register_state_dict_post_hook(_save_as_floats)
+
+    def _load(
+        self, name: str, placeholder: Tensor, code: str | None, cut: Cut | None, backend: str | None
+    ) -> Tensor:
+        if not placeholder.is_floating_point():
+            checks.integer_tensor(name, self.tensors[name])
+            return self.tensors[name].to(self.device, placeholder.dtype)
+        tensor = self._value(name, code)
+        # Cut only now, so that ranks hold the very values that one process would.
+        tensor = tensor if cut is None else cut(tensor)
+        dtype = self._dtype(name, isinstance(tensor, QuantizedTensor))
+        tensor = placed(tensor.contiguous(), dtype, self.device, backend)
+        return nn.Parameter(tensor, requires_grad=False) if isinstance(placeholder, nn.Parameter) else tensor
 
     def _head_differs(self) -> bool:
         embedding, head = self.tensors[EMBEDDING], self.tensors[HEAD]
         adapted = EMBEDDING in self.updates or HEAD in self.updates
         return adapted or not (embedding is head or torch.equal(embedding, head))
 
-    def _value(self, name: str) -> Tensor:
+    def _code(self, path: str, module: nn.Module) -> str | None:
+        """What `quantize` makes of a module's weight. Tokens are told apart too finely for 4 bits."""
+        if self.quantize is None or path.endswith(_NEVER_QUANTIZED):
+            return None
+        if f"{path}.weight" in (EMBEDDING, HEAD):
+            return "int8"
+        return self.quantize if isinstance(module, Linear | GroupedLinear) else None
+
+    def _value(self, name: str, code: str | None) -> Tensor:
         tensor = self.tensors[name]
         if tensor.dtype not in checks.FLOAT_DTYPES:
-            tensor = quantized.dequantize(name, tensor, self.scales.get(name), self.block)
-        return self.updates[name].added_to(tensor) if name in self.updates else tensor
+            raise ValueError(f"{name} is stored as {tensor.dtype}, but has no scales; expected floats")
+        if name in self.updates:
+            tensor = self.updates[name].added_to(tensor)
+        if isinstance(tensor, QuantizedTensor) and (code is None or BITS[tensor.code] <= BITS[code]):
+            return tensor
+        if code is not None:
+            return rounded(tensor, code, name)
+        # A view would keep the whole file mapped, and with it every page that quantizing has read.
+        return tensor.clone() if self.quantize and tensor.nbytes < _SMALL_BYTES else tensor
 
-    def _dtype(self, name: str, asked: torch.dtype | None, device: torch.device) -> torch.dtype:
-        dtype = self.tensors[name].dtype
-        if dtype not in checks.FLOAT_DTYPES:
-            dtype = asked or self.tensors[EMBEDDING].dtype
-        elif asked is not None and not name.endswith(_KEPT_AS_STORED):
-            dtype = asked
-        # The arithmetic is float32 then, and 16 bits would round much of a small update away.
-        exact = name in self.updates and asked is None and device.type == "cpu"
+    def _dtype(self, name: str, quantized: bool) -> torch.dtype:
+        stored = self.tensors[EMBEDDING if isinstance(self.tensors[name], QuantizedTensor) else name]
+        dtype = stored.dtype if self.dtype is None or name.endswith(_KEPT_AS_STORED) else self.dtype
+        # The arithmetic is float32 then. 16 bits would round scaled codes, and much of a small update away.
+        exact = (quantized or name in self.updates) and self.dtype is None and self.device.type == "cpu"
         return torch.promote_types(dtype, torch.float32) if exact else dtype
+
+
+def _progress(weights: int, code: str | None) -> Any:
+    """transformers' bar, so that its switch serves for ours. Only a terminal shows it."""
+    return logging.tqdm(
+        total=weights, desc=f"quantizing to {code}", unit=" weights", unit_scale=True, leave=False,
+        disable=None if code else True,
+    )  # fmt: skip
+
+
+def _save_as_floats(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+    """A state dict holds plain tensors, which any model of the same config loads."""
+    for name in dict(module.named_parameters(recurse=False)):
+        weight = state.get(prefix + name)
+        if isinstance(weight, QuantizedTensor) and not isinstance(weight, nn.Parameter):  # unless `keep_vars`
+            state[prefix + name] = expanded(weight, weight.dtype)

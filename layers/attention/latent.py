@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from layers import backends
 from layers.attention.arguments import check_no_gradient
 from layers.attention.window import Found, SlidingWindowAttention, kind_of
-from layers.backends.calls import HeadProduct, Kept, Keys
+from layers.backends.calls import HeadMatrices, HeadProduct, Kept, Keys
 from layers.backends.calls.attention import span_of
+from layers.backends.quantized import WEIGHT_TYPES
 from layers.cache.batch import LayerCache
 from layers.cache.face import KVCache
 from layers.fusion import is_plain, transparent
 from layers.linear import Linear, project
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
-from layers.tracing import PLAIN_TYPES
 
 _LATENT_EPS = 1e-6  # fixed in the published models, whatever their rms_norm_eps
 
@@ -151,7 +151,7 @@ class LatentAttention(nn.Module):
     def can_absorb(self) -> bool:
         """Absorbing reads the weight instead of calling its module, which a hook or an adapter would miss."""
         linear = self.kv_b_proj
-        return is_plain(linear, Linear) and linear.bias is None and type(linear.weight) in PLAIN_TYPES
+        return is_plain(linear, Linear) and linear.bias is None and type(linear.weight) in WEIGHT_TYPES
 
     def _should_absorb(self, latent: Tensor, cache: LayerCache) -> bool:
         if not self.can_absorb():
@@ -162,13 +162,13 @@ class LatentAttention(nn.Module):
         cheaper = queries * (2 * self.rank - expanded_size) < rows * self.rank * expanded_size
         return queries == rows or (cheaper and bool(cache.pages.stored))
 
-    def expansions(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Views of `kv_b_proj`: `[N, plain, rank]` for the queries, and `[N, rank, value]` for the output."""
+    def expansions(self, heads: int) -> tuple[HeadMatrices, HeadMatrices]:
+        """The parts of `kv_b_proj` that take a query from `plain` to `rank`, and an output on to `value`."""
         weight, shape = self.kv_b_proj.weight, (heads * (self.plain_size + self.value_size), self.rank)
         if weight.shape != shape:
             raise ValueError(f"the weight of kv_b_proj must be {list(shape)}, got {list(weight.shape)}")
-        to_keys, to_values = weight.unflatten(0, (heads, -1)).split([self.plain_size, self.value_size], dim=1)
-        return to_keys, to_values.mT
+        plain, value = self.plain_size, self.value_size
+        return HeadMatrices(weight, 0, plain, False), HeadMatrices(weight, plain, value, True)
 
     def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """`[B, S, 1, rank + rotary]` to the keys and the values of every head."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layers.backends.calls import Mixture
+from layers.backends.quantized import put_together, taken_apart
 
 Kernel = Callable[[Mixture], Tensor]
 
@@ -34,9 +35,10 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
 
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
     def op(
-        tokens: Tensor, weights: Tensor, chosen: Tensor, numbers: list[int], matrices: list[Tensor],
-        limit: float | None,
+        tokens: Tensor, weights: Tensor, chosen: Tensor, numbers: list[int], limit: float | None,
+        firsts: list[Tensor], others: list[Tensor | None], formats: list[int],
     ) -> Tensor:  # fmt: skip
+        matrices = put_together(firsts, others, formats)
         return kernel(Mixture(tokens, weights, chosen, numbers, matrices, limit)).contiguous()
 
     @op.register_fake
@@ -44,6 +46,10 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
         return tokens.new_empty(tokens.shape)
 
     def mix(call: Mixture) -> Tensor:
-        return op(*call) if torch.compiler.is_compiling() else kernel(call)
+        if not torch.compiler.is_compiling():
+            return kernel(call)
+        return op(
+            call.tokens, call.weights, call.chosen, call.numbers, call.limit, *taken_apart(call.matrices)
+        )
 
     return mix

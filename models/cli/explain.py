@@ -35,7 +35,8 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
         found[f"rotary ({type(rotary).__name__}, {rotary.extra_repr()})"] = angles.explain(query, key)
         linear = block.o_proj if hasattr(block, "o_proj") else block.o_b_proj
         projection = checked_projection(hidden.new_empty(*hidden.shape[:2], linear.in_features), [linear])
-        found[f"linear ({linear.weight.dtype} weights, {hidden.dtype} activations)"] = backends.explain(
+        stored = getattr(linear.weight, "code", linear.weight.dtype)
+        found[f"linear ({stored} weights, {hidden.dtype} activations)"] = backends.explain(
             projection, linear.backend
         )
 

@@ -8,16 +8,24 @@ from typing import Any, NamedTuple
 
 from layers.backends.calls.attention import NOWHERE, Attention, Kept, Keys, Paging, Store
 from layers.backends.calls.history import History, Places
-from layers.backends.calls.linear import Balancing, HeadProduct, Mixture, Normalization, Projection, Routing
+from layers.backends.calls.linear import (
+    Balancing,
+    HeadMatrices,
+    HeadProduct,
+    Mixture,
+    Normalization,
+    Projection,
+    Routing,
+)
 from layers.backends.calls.recurrence import Convolution, Recurrence
 from layers.backends.calls.rotation import FAR_POSITION, Rotation
 from layers.backends.calls.selection import Distant, SelectedAttention, Selection
 from layers.tracing import needs_gradient
 
 __all__ = [
-    "FAR_POSITION", "NOWHERE", "Attention", "Balancing", "Call", "Convolution", "Distant", "HeadProduct",
-    "History", "Kept", "Keys", "Mixture", "Normalization", "Operator", "Operators", "Paging", "Places",
-    "Projection", "Recurrence", "Rotation", "Routing", "SelectedAttention", "Selection", "Store",
+    "FAR_POSITION", "NOWHERE", "Attention", "Balancing", "Call", "Convolution", "Distant", "HeadMatrices",
+    "HeadProduct", "History", "Kept", "Keys", "Mixture", "Normalization", "Operator", "Operators", "Paging",
+    "Places", "Projection", "Recurrence", "Rotation", "Routing", "SelectedAttention", "Selection", "Store",
     "needs_gradient",
 ]  # fmt: skip
 

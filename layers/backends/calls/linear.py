@@ -1,6 +1,6 @@
 """The calls of the norm, the linear layers and the mixing of experts and streams.
 
-Outputs have the input's dtype.
+Outputs have the input's dtype. Any matrix of weights may be a `QuantizedTensor`.
 """
 
 from typing import NamedTuple
@@ -28,11 +28,20 @@ class Projection(NamedTuple):
     gated: bool = False
 
 
+class HeadMatrices(NamedTuple):
+    """Each head has an equal share of the rows of `weight`. Its matrix is `rows` of them, from `first`."""
+
+    weight: Tensor
+    first: int
+    rows: int
+    transposed: bool  # as a linear layer uses its weight
+
+
 class HeadProduct(NamedTuple):
-    """Multiplies each head of `input`, `[B, S, N, K]`, by its own matrix of `weight`, `[N, K, M]`."""
+    """Multiplies each head of `input`, `[B, S, N, K]`, by its own matrix."""
 
     input: Tensor
-    weight: Tensor
+    matrices: HeadMatrices
 
 
 class Routing(NamedTuple):

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from layers.backends.calls import Mixture, Routing
 from layers.backends.cpu import native
-from layers.backends.cpu.linear import product_refusal
+from layers.backends.cpu.linear import described, product_refusal
 from layers.backends.cpu.native import DTYPES, address
 from layers.backends.mixture import opaque_in_graphs
+from layers.backends.quantized import is_reordered
 
 
 def route_refusal(call: Routing) -> str | None:
@@ -31,6 +32,8 @@ def route(call: Routing) -> tuple[Tensor, Tensor]:
 
 
 def refusal(call: Mixture) -> str | None:
+    if any(map(is_reordered, call.matrices)):
+        return "it takes columns in their own order"
     rows_each = call.chosen.numel() // len(call.numbers)
     return product_refusal(call.tokens, call.matrices, rows_each) or native.refusal((call.weights,))
 
@@ -40,10 +43,10 @@ def _mix(call: Mixture) -> Tensor:
     chosen, output = call.chosen.long().contiguous(), tokens.new_empty(tokens.shape)
     inner_size, hidden_size = call.matrices[0].shape
     native.run(native.kernels.mix(
-        dtype=DTYPES[tokens.dtype], weight_dtype=DTYPES[call.matrices[0].dtype], input=tokens.data_ptr(),
+        dtype=DTYPES[tokens.dtype], input=tokens.data_ptr(),
         output=output.data_ptr(), weights=weights.data_ptr(), chosen=chosen.data_ptr(),
         tokens=chosen.shape[0], top_k=chosen.shape[1], hidden_size=hidden_size, inner_size=inner_size,
-        numbers=call.numbers, matrices=list(map(Tensor.data_ptr, call.matrices)),
+        numbers=call.numbers, matrices=list(map(described, call.matrices)),
         limit=call.limit or 0.0, threads=torch.get_num_threads(),
     ))  # fmt: skip
     return output

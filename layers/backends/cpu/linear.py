@@ -1,100 +1,157 @@
 """The native linear layers and RMS norm. Weights are read as stored and widened in registers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layers.backends.calls import Balancing, HeadProduct, Normalization, Projection
+from layers.backends.codes import BITS
 from layers.backends.cpu import native
-from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
+from layers.backends.cpu.native import DTYPES, adjacent_channels, strided
+from layers.backends.quantized import QuantizedTensor, is_reordered, put_together, taken_apart
 
 _FEW_ROWS = 16  # up to here a product is bound by reading the weights
 _HAS_BFLOAT16_UNITS = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+_CODES = {code: number for number, code in enumerate(BITS, start=1)}
+_SCALE_DTYPES = DTYPES | {torch.uint8: 3}
 
 
-def product_refusal(x: Tensor, weights: Sequence[Tensor], rows: int) -> str | None:
+def product_refusal(x: Tensor, weights: Sequence[Tensor | None], rows: int) -> str | None:
     """The conditions of every kernel that multiplies about this many `rows` of `x` by each weight."""
-    if reason := native.refusal((x, *weights)):
+    plain: list[Tensor] = []
+    for weight in weights:
+        if isinstance(weight, QuantizedTensor):
+            if not weight.is_cpu or weight.scales.dtype not in _SCALE_DTYPES:
+                return f"it does not take {weight.scales.dtype} scales on {weight.device}"
+            if weight.requires_grad and torch.is_grad_enabled():
+                return "it has no backward"
+        elif weight is not None:
+            plain.append(weight)
+    if reason := native.refusal((x, *plain)):
         return reason
     if torch.is_autocast_enabled("cpu"):
         return "autocast chooses the dtype"
     if x.numel() == 0:
         return "the input is empty"
-    dtype = weights[0].dtype
-    if _HAS_BFLOAT16_UNITS and x.dtype == dtype == torch.bfloat16 and rows > _FEW_ROWS:
-        return "PyTorch's product is faster on this processor's bfloat16 units"
-    for weight in weights:
-        if weight.dtype != dtype or not weight.is_contiguous():
-            return "the weights must be contiguous and of one dtype"
+    if _HAS_BFLOAT16_UNITS and rows > _FEW_ROWS and x.dtype == torch.bfloat16:  # noqa: SIM102
+        if all(weight is None or weight.dtype == x.dtype for weight in weights):
+            return "PyTorch's product is faster on this processor's bfloat16 units"
+    for weight in plain:
+        if not weight.is_contiguous():
+            return "the weights must be contiguous"
     return None
 
 
+def described(weight: Tensor | None) -> tuple[Any, ...] | None:
+    """As the kernels' `Weight`."""
+    if not isinstance(weight, QuantizedTensor):
+        return None if weight is None else (weight.data_ptr(), DTYPES[weight.dtype])
+    weight.check()
+    return (
+        weight.codes.data_ptr(), _SCALE_DTYPES[weight.scales.dtype], _CODES[weight.code],
+        weight.scales.data_ptr(), native.address(weight.zeros), weight.block_rows, weight.group,
+    )  # fmt: skip
+
+
 def refusal(call: Projection) -> str | None:
-    x, weights, biases, _ = call
-    for bias in biases:
-        if bias is not None and (bias.dtype != weights[0].dtype or not bias.is_contiguous()):
-            return "each bias must be contiguous and of its weight's dtype"
-    return product_refusal(x, weights, x.numel() // max(1, x.shape[-1])) or native.refusal(biases)
+    x = call.input
+    return product_refusal(x, call.weights + call.biases, x.numel() // max(1, x.shape[-1]))
 
 
 def project(call: Projection) -> list[Tensor]:
-    return (_project_op if torch.compiler.is_compiling() else _project)(*call)
+    x, weights, biases, gated = call
+    if torch.compiler.is_compiling():
+        return _project_op(x, *taken_apart(weights), biases, gated)
+    return _project(x, weights, biases, gated)
 
 
 def _project(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gated: bool) -> list[Tensor]:
+    if not any(map(is_reordered, weights)):
+        return _launch(x, weights, biases, gated)
+    outputs = [
+        _launch(_in_order(x, w), [w], [bias], False)[0] for w, bias in zip(weights, biases, strict=True)
+    ]
+    return [F.silu(outputs[0]) * outputs[1]] if gated else outputs
+
+
+def _in_order(x: Tensor, weight: Any) -> Tensor:
+    """The input's channels in the order of the weight's codes."""
+    return F.pad(x, (0, 1)).index_select(-1, weight.order) if is_reordered(weight) else x
+
+
+def _launch(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gated: bool) -> list[Tensor]:
     x = x.contiguous()
     *tokens, depth = x.shape
     widths = [weight.shape[0] for weight in weights]
     outputs = [x.new_empty((*tokens, width)) for width in (widths[:1] if gated else widths)]
     native.run(native.kernels.project(
         dtype=DTYPES[x.dtype], input=x.data_ptr(), rows=x.numel() // depth, depth=depth,
-        weight_dtype=DTYPES[weights[0].dtype], weights=list(map(Tensor.data_ptr, weights)),
-        biases=list(map(address, biases)), outputs=list(map(Tensor.data_ptr, outputs)) * (2 if gated else 1),
-        widths=widths, gated=gated, threads=torch.get_num_threads(),
+        weights=list(map(described, weights)), biases=list(map(described, biases)),
+        outputs=list(map(Tensor.data_ptr, outputs)) * (2 if gated else 1), widths=widths, gated=gated,
+        threads=torch.get_num_threads(),
     ))  # fmt: skip
     return outputs
 
 
-_project_op = torch.library.custom_op("ropewalk::project_cpu", _project, mutates_args=())
+@torch.library.custom_op("ropewalk::project_cpu", mutates_args=())
+def _project_op(
+    x: Tensor, firsts: list[Tensor], others: list[Tensor | None], formats: list[int],
+    biases: list[Tensor | None], gated: bool,
+) -> list[Tensor]:  # fmt: skip
+    return _project(x, put_together(firsts, others, formats), biases, gated)
 
 
 @_project_op.register_fake
-def _(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gated: bool) -> list[Tensor]:
-    return [x.new_empty((*x.shape[:-1], weight.shape[0])) for weight in (weights[:1] if gated else weights)]
+def _(x: Tensor, firsts: list[Tensor], others: Any, formats: Any, biases: Any, gated: bool) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:-1], first.shape[0])) for first in (firsts[:1] if gated else firsts)]
 
 
 def heads_refusal(call: HeadProduct) -> str | None:
-    if 1 not in call.weight.stride()[1:]:
-        return "the rows or the columns of each matrix must be contiguous"
-    return native.refusal(call) or (
-        "autocast chooses the dtype" if torch.is_autocast_enabled("cpu") else None
+    weight = call.matrices.weight
+    return (
+        "it takes columns in their own order"
+        if is_reordered(weight)
+        else product_refusal(call.input, [weight], 1)
     )
 
 
 def multiply_heads(call: HeadProduct) -> Tensor:
-    return (_multiply_heads_op if torch.compiler.is_compiling() else _multiply_heads)(*call)
+    x, (weight, first, rows, transposed) = call
+    width = rows if transposed else weight.shape[1]
+    if torch.compiler.is_compiling():
+        return _multiply_heads_op(x, width, first, transposed, *taken_apart([weight]))
+    return _multiply_heads(x, width, first, transposed, weight)
 
 
-def _multiply_heads(x: Tensor, weight: Tensor) -> Tensor:
-    (heads, depth, width), transposed = weight.shape, weight.stride(2) != 1
+def _multiply_heads(x: Tensor, width: int, first: int, transposed: bool, weight: Tensor) -> Tensor:
+    heads, depth = x.shape[2:]
+    share, (rows, columns) = weight.shape[0] // heads, (width, depth) if transposed else (depth, width)
+    if weight.shape != (heads * share, columns) or not 0 <= first <= share - rows:
+        raise ValueError(f"a weight of {list(weight.shape)} does not fit an input of shape {list(x.shape)}")
     output = x.new_empty((*x.shape[:3], width))
     tokens = adjacent_channels(x.flatten(0, 1)[None])
     native.run(native.kernels.multiply_heads(
-        dtype=DTYPES[x.dtype], weight_dtype=DTYPES[weight.dtype], input=strided(tokens),
-        weight=(weight.data_ptr(), (0, weight.stride(2 if transposed else 1), weight.stride(0))),
-        output=output.data_ptr(), tokens=tokens.shape[1], heads=heads, depth=depth, width=width,
+        dtype=DTYPES[x.dtype], input=strided(tokens), weight=[described(weight)], output=output.data_ptr(),
+        tokens=tokens.shape[1], heads=heads, depth=depth, width=width, share=share, first=first,
         transposed=transposed, threads=torch.get_num_threads(),
     ))  # fmt: skip
     return output
 
 
-_multiply_heads_op = torch.library.custom_op("ropewalk::multiply_heads_cpu", _multiply_heads, mutates_args=())
+@torch.library.custom_op("ropewalk::multiply_heads_cpu", mutates_args=())
+def _multiply_heads_op(
+    x: Tensor, width: int, first: int, transposed: bool, firsts: list[Tensor], others: list[Tensor | None],
+    formats: list[int],
+) -> Tensor:  # fmt: skip
+    return _multiply_heads(x, width, first, transposed, *put_together(firsts, others, formats))
 
 
 @_multiply_heads_op.register_fake
-def _(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_empty((*x.shape[:3], weight.shape[2]))
+def _(x: Tensor, width: int, *others: object) -> Tensor:
+    return x.new_empty((*x.shape[:3], width))
 
 
 def norm_refusal(call: Normalization) -> str | None:

@@ -1,11 +1,11 @@
-"""Linear layers and the RMS norm, over weights that may be stored in another dtype than the input."""
+"""Linear layers and the RMS norm, over weights that may be quantized, or of another dtype than the input."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from layers.backends.calls import Balancing, HeadProduct, Normalization, Projection
-from layers.tracing import PLAIN_TYPES
+from layers.backends.quantized import WEIGHT_TYPES, expanded
 
 
 def normalize(call: Normalization) -> Tensor:
@@ -13,10 +13,9 @@ def normalize(call: Normalization) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # A tensor subclass, such as a quantized weight, may not know how to change its dtype.
-    dtype = x.dtype if type(weight) in PLAIN_TYPES else weight.dtype
-    weight = weight if weight.dtype == dtype else weight.to(dtype)
-    output = F.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+    # Another library's tensor subclass may not know how to change its dtype.
+    dtype = x.dtype if type(weight) in WEIGHT_TYPES else weight.dtype
+    output = F.linear(x.to(dtype), expanded(weight, dtype), None if bias is None else bias.to(dtype))
     return output if dtype == x.dtype else output.to(x.dtype)
 
 
@@ -26,7 +25,9 @@ def project(call: Projection) -> list[Tensor]:
 
 
 def multiply_heads(call: HeadProduct) -> Tensor:
-    return torch.einsum("bsnk,nkm->bsnm", call.input, call.weight.to(call.input.dtype))
+    x, (weight, first, rows, transposed) = call
+    matrices = expanded(weight, x.dtype).unflatten(0, (x.shape[2], -1)).narrow(1, first, rows)
+    return torch.einsum("bsnk,nkm->bsnm", x, matrices.mT if transposed else matrices)
 
 
 def balance(call: Balancing) -> Tensor:

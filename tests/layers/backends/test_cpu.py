@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
 from layers.attention.window import attend_with_sinks
-from layers.backends.calls import HeadProduct, Mixture, Routing
+from layers.backends.calls import HeadMatrices, HeadProduct, Mixture, Routing
 from layers.backends.cpu import linear as cpu_linear
 from layers.backends.cpu import native
 from layers.linear import Linear, checked_projection, project
@@ -230,7 +230,11 @@ def test_the_negative_bit_in_the_other_kernels(tokens):
 
     assert_same_when_negated(*with_weights(Linear(16, 8, bias=True)))
     assert_same_when_negated(*with_weights(RMSNorm(16, 1e-3)))
-    assert_same_when_negated(lambda *x: backends.run(HeadProduct(*x), None), query, torch.randn(4, 16, 8))
+
+    def multiply_heads(x, weight):
+        return backends.run(HeadProduct(x, HeadMatrices(weight, 0, 16, False)), None)
+
+    assert_same_when_negated(multiply_heads, query, torch.randn(64, 8))
 
     def route(logits, bias):
         return backends.run(Routing(logits, bias, 2, 1, 1, True, 1.0), None)

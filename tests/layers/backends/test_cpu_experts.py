@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import backends
-from layers.backends.calls import HeadProduct, Mixture, Routing
+from layers.backends.calls import HeadMatrices, HeadProduct, Mixture, Routing
 from layers.backends.cpu.recording import Recording
 from tests.layers.attention.cases import DTYPES
 from tests.layers.backends.test_cpu import THREADS, instruction_set, unaligned  # noqa: F401
@@ -70,9 +70,10 @@ def test_head_products(tokens, depth, width, dtype, stored, transposed, threads)
     torch.set_num_threads(threads)
     x = torch.randn(2, tokens, 3, depth + 2).to(dtype)[..., :depth]
     shape = (3, width + 1, depth) if transposed else (3, depth + 1, width)
-    weight = unaligned((torch.randn(shape) / depth**0.5).to(stored))[:, 1:]
-    weight = weight.mT if transposed else weight
-    assert_matches(natively(HeadProduct(x, weight)), torch.einsum("bsnk,nkm->bsnm", exact(x), exact(weight)))
+    weight = unaligned((torch.randn(shape) / depth**0.5).to(stored))
+    call = HeadProduct(x, HeadMatrices(weight.flatten(0, 1), 1, shape[1] - 1, transposed))
+    matrices = exact(weight[:, 1:].mT if transposed else weight[:, 1:])
+    assert_matches(natively(call), torch.einsum("bsnk,nkm->bsnm", exact(x), matrices))
 
 
 @settings(max_examples=15)

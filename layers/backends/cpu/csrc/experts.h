@@ -65,7 +65,7 @@ void route(const Routing& call) {
 }
 
 struct Mixture : Call {
-  Dtype dtype = in.dtype("dtype"), weight_dtype = in.dtype("weight_dtype");
+  Dtype dtype = in.dtype("dtype");
   const char* input = in.address("input");  // [tokens, hidden_size], and likewise:
   char* output = in.address("output");
   const float* weights = in.array<float>("weights");  // [tokens, top_k], and likewise:
@@ -73,7 +73,7 @@ struct Mixture : Call {
   Index tokens = in.integer("tokens"), top_k = in.integer("top_k");
   Index hidden_size = in.integer("hidden_size"), inner_size = in.integer("inner_size");
   std::vector<Index> numbers = in.integers("numbers");     // of the experts at hand; others add nothing
-  std::vector<char*> matrices = in.addresses("matrices");  // gate, up and down of each in turn
+  std::vector<Weight> matrices = in.weights("matrices");  // gate, up and down of each in turn
   float limit = in.real("limit");                          // on what gate and up give; 0 is none
   int threads = in.threads();
 };
@@ -89,17 +89,17 @@ void gate_within(float limit, char* gates, const char* ups, Index count) {
 }
 
 // `inner` has room for the outputs of both gate and up.
-inline void run_expert(const Mixture& call, char* const* matrices, Index count, char* rows, char* inner) {
+inline void run_expert(const Mixture& call, const Weight* matrices, Index count, char* rows, char* inner) {
   const Index hidden = call.hidden_size, width = call.inner_size;
   const bool limited = call.limit > 0;
   char* ups = inner + (limited ? count * width * size_of(call.dtype) : 0);
-  const Projection::Part gate{matrices[0], nullptr, inner, width}, up{matrices[1], nullptr, ups, width};
-  project({{call.dtype, rows, count, hidden}, call.weight_dtype, {gate, up}, !limited, call.threads});
+  const Projection::Part gate{matrices[0], {}, inner, width}, up{matrices[1], {}, ups, width};
+  project({{call.dtype, rows, count, hidden}, {gate, up}, !limited, call.threads});
   if (limited)
     with_type(call.dtype,
               [&](auto type) { gate_within<decltype(type)>(call.limit, inner, ups, count * width); });
-  const Projection::Part down{matrices[2], nullptr, rows, hidden};
-  project({{call.dtype, inner, count, width}, call.weight_dtype, {down}, false, call.threads});
+  const Projection::Part down{matrices[2], {}, rows, hidden};
+  project({{call.dtype, inner, count, width}, {down}, false, call.threads});
 }
 
 void mix(const Mixture& call) {

@@ -8,6 +8,8 @@ namespace {
 #include "elementwise.h"
 #include "rotary.h"
 #include "norm.h"
+#include "codes.h"
+#include "weights.h"
 #include "linear.h"
 #include "head_product.h"
 #include "experts.h"

@@ -19,9 +19,20 @@
 
 using Index = int64_t;
 
-enum class Dtype { float32, bfloat16, float16 };
+enum class Dtype { float32, bfloat16, float16, e8m0 };  // the last is for scales only
 
-constexpr Index size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+constexpr Index size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : dtype == Dtype::e8m0 ? 1 : 2; }
+
+enum class Code { none, int4, int8, fp4, fp8 };
+
+// A contiguous matrix of floats, or the parts of a `QuantizedTensor`.
+struct Weight {
+  const char* data;
+  Dtype dtype;  // of the floats, or else of the scales
+  Code code;
+  const char *scales, *zeros;
+  Index block_rows, group;
+};
 
 // A [batch, token, head, channel] tensor with adjacent channels. Strides are in bytes.
 struct Heads {
@@ -40,6 +51,7 @@ class Arguments {
   // Where these take None, they give null.
   virtual char* address(const char* name) = 0;
   virtual std::vector<char*> addresses(const char* name) = 0;
+  virtual std::vector<Weight> weights(const char* name) = 0;  // tuples of the fields, or of the first two
   virtual Heads heads(const char* name, Dtype dtype) = 0;  // (address, strides in elements)
 
   bool flag(const char* name) { return integer(name) != 0; }

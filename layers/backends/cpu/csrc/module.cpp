@@ -49,6 +49,7 @@ class Keywords final : public Arguments {
   std::vector<Index> integers(const char* name) override {
     return each<Index>(take(name), PyLong_AsLongLong);
   }
+  std::vector<Weight> weights(const char* name) override { return each<Weight>(take(name), as_weight); }
 
   Heads heads(const char* name, Dtype dtype) override {
     PyObject* pair = take(name);
@@ -76,6 +77,15 @@ class Keywords final : public Arguments {
     if (number == Py_None) return nullptr;
     if (void* address = PyLong_AsVoidPtr(number)) return static_cast<char*>(address);
     throw std::invalid_argument("a tensor has no memory; its storage was freed");
+  }
+
+  static Weight as_weight(PyObject* fields) {
+    if (fields == Py_None) return {};
+    const auto address = [&](int i) { return as_address(item(fields, i)); };
+    const auto number = [&](int i) -> Index { return PyLong_AsLongLong(item(fields, i)); };
+    const auto dtype = static_cast<Dtype>(number(1));
+    if (PyTuple_Size(fields) == 2) return {address(0), dtype};
+    return {address(0), dtype, static_cast<Code>(number(2)), address(3), address(4), number(5), number(6)};
   }
 
   template <class T, class Convert>

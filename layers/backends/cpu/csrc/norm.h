@@ -6,7 +6,7 @@ struct Rows {
   const char* data;
   Index count, width;
 
-  void load(Index r, float* row) const { widen(dtype, row, data + r * width * size_of(dtype), width); }
+  const char* at(Index r) const { return data + r * width * size_of(dtype); }
 };
 
 inline Rows read_rows(Arguments& in) {
@@ -22,7 +22,7 @@ struct Normalization : Call {
   int threads = in.threads();
 };
 
-template <class T, class Weight>
+template <class T, class W>
 void normalize_row(const Normalization& call, Index r) {
   const Index width = call.input.width;
   const char *input = call.input.data + r * width * T::size, *weight = call.weight;
@@ -31,7 +31,7 @@ void normalize_row(const Normalization& call, Index r) {
   for (Index i = 0; i < width; i += LANES) squares += load<T>(input, i, width) * load<T>(input, i, width);
   const float scale = 1.0f / std::sqrt(sum_of(squares) / width + call.epsilon);
   for (Index i = 0; i < width; i += LANES)
-    store<T>(output, i, width, load<T>(input, i, width) * scale * load<Weight>(weight, i, width));
+    store<T>(output, i, width, load<T>(input, i, width) * scale * load<W>(weight, i, width));
 }
 
 void normalize(const Normalization& call) {

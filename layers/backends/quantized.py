@@ -1,0 +1,188 @@
+"""The one record of a quantized weight. It is a tensor, which modules, hooks and `.to()` know."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from layers.backends.codes import BITS, RUN, decode, decode_scales
+from layers.tracing import PLAIN_TYPES
+
+_aten = torch.ops.aten
+_PARTS = ("codes", "scales", "zeros", "order")
+_CODES = tuple(BITS)
+
+
+class QuantizedTensor(Tensor):
+    """A matrix `[rows, columns]` whose elements are `(code - zero) * scale`.
+
+    Our operators read the codes. Any other sees the values in `dtype`, expanded for that one call.
+
+    Attributes:
+        code: One of `codes.BITS`.
+        codes: uint8 `[rows, bytes]`, padded to whole runs.
+        scales: One for each block of `block_rows` rows and `group` codes: floats, or E8M0 as uint8.
+        zeros: int8, shaped like the scales. None means 0.
+        order: For each code of a row, its column, or `columns` for padding. None is the natural order.
+    """
+
+    code: str
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    order: Tensor | None
+    block_rows: int
+    group: int
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(
+        cls: Any, codes: Tensor, scales: Tensor, zeros: Tensor | None, order: Tensor | None,
+        code: str, block_rows: int, group: int, columns: int, dtype: torch.dtype = torch.float32,
+    ) -> "QuantizedTensor":  # fmt: skip
+        self = Tensor._make_wrapper_subclass(cls, (codes.shape[0], columns), dtype=dtype, device=codes.device)
+        self.codes, self.scales, self.zeros, self.order = codes, scales, zeros, order
+        self.code, self.block_rows, self.group = code, block_rows, group
+        return self
+
+    def replaced(self, **changes: Any) -> "QuantizedTensor":
+        """A record like this one, with some arguments of the constructor changed."""
+        names = (*_PARTS, "code", "block_rows", "group", "dtype")
+        return QuantizedTensor(
+            **{name: getattr(self, name) for name in names} | changes, columns=self.shape[1]
+        )
+
+    def parts(self) -> dict[str, Tensor]:
+        return {name: part for name in _PARTS if (part := getattr(self, name)) is not None}
+
+    def rows(self, indices: Tensor) -> "QuantizedTensor":
+        blocks = indices // self.block_rows
+        return self.replaced(
+            codes=self.codes.index_select(0, indices), scales=self.scales.index_select(0, blocks),
+            zeros=None if self.zeros is None else self.zeros.index_select(0, blocks), block_rows=1,
+        )  # fmt: skip
+
+    def check(self) -> None:
+        """All that a kernel takes for granted about the parts."""
+        (rows, columns), codes, scales, zeros = self.shape, self.codes, self.scales, self.zeros
+        count = -(-(columns if self.order is None else len(self.order)) // RUN) * RUN
+        if not (
+            self.group > 0 and self.group % RUN == 0 and self.block_rows > 0
+            and codes.dtype == torch.uint8 and codes.shape == (rows, count * BITS[self.code] // 8)
+            and scales.shape == (-(-rows // self.block_rows), -(-count // self.group))
+            and (zeros is None or (zeros.dtype == torch.int8 and zeros.shape == scales.shape))
+            and all(
+                type(x) is Tensor and x.is_contiguous() and x.device == self.device
+                for x in self.parts().values()
+            )
+        ):  # fmt: skip
+            found = ", ".join(f"{name} {x.dtype} {list(x.shape)}" for name, x in self.parts().items())
+            raise ValueError(f"the parts of {self!r} do not fit together: {found}")
+
+    def dequantize(self) -> Tensor:
+        return expanded(self, torch.float32)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(part.nbytes for part in self.parts().values())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedTensor({self.code}, {list(self.shape)}, group={self.group}, dtype={self.dtype})"
+
+    # A weight that is unfrozen or overwritten cannot stay small, so these two make it a plain one in place.
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        return self._become_plain().requires_grad_() if mode else self
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        return self if other is self else self._become_plain().copy_(other, non_blocking)
+
+    def _become_plain(self) -> Tensor:
+        values = expanded(self, self.dtype)
+        torch.utils.swap_tensors(
+            self, nn.Parameter(values, False) if isinstance(self, nn.Parameter) else values
+        )
+        return self
+
+    # PyTorch's protocol for tensors that consist of other tensors.
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return list(self.parts()), (self.code, self.block_rows, self.group, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], rest: Any, size: Any, _: Any) -> "QuantizedTensor":
+        code, block_rows, group, dtype = rest
+        codes, scales, zeros, order = parts["codes"], parts["scales"], parts.get("zeros"), parts.get("order")
+        return QuantizedTensor(codes, scales, zeros, order, code, block_rows, group, size[1], dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, self = kwargs or {}, args[0] if args else None
+        if isinstance(self, cls):
+            if func in (_aten.detach.default, _aten.alias.default):
+                return self.replaced()
+            dtype = kwargs.get("dtype") or self.dtype
+            if func in (_aten.clone.default, _aten._to_copy.default) and dtype.is_floating_point:
+                device, copy = kwargs.get("device"), func is _aten.clone.default
+                return self.replaced(
+                    **{n: x.to(device, copy=copy) for n, x in self.parts().items()}, dtype=dtype
+                )
+            if func is _aten.embedding.default:
+                return expanded(self.rows(args[1].flatten()), self.dtype).view(*args[1].shape, self.shape[1])
+        written = self if isinstance(self, list | tuple) else [self]
+        if func._schema.is_mutable and any(isinstance(x, cls) for x in (*written, kwargs.get("out"))):
+            raise ValueError(
+                f"{func.overloadpacket.__name__} cannot change a quantized weight; "
+                "call its requires_grad_() or copy_() first, either of which expands it for good"
+            )
+        args, kwargs = tree_map_only(cls, lambda x: expanded(x, x.dtype), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+WEIGHT_TYPES = (*PLAIN_TYPES, QuantizedTensor)  # what our operators can read
+
+
+def expanded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A plain tensor of the weight's values, which are rounded only to `dtype`."""
+    if not isinstance(weight, QuantizedTensor):
+        return weight if weight.dtype == dtype else weight.to(dtype)
+    (rows, columns), values = weight.shape, decode(weight.code, weight.codes).unflatten(1, (-1, RUN))
+
+    def for_each_run(per_block: Tensor) -> Tensor:
+        per_row = per_block[:, None].expand(-1, weight.block_rows, -1).flatten(0, 1)[:rows]
+        per_run = per_row[:, :, None].expand(-1, -1, weight.group // RUN).flatten(1)
+        return per_run[:, : values.shape[1], None]
+
+    if weight.zeros is not None:
+        values = values - for_each_run(weight.zeros)
+    values = (values * for_each_run(decode_scales(weight.scales))).flatten(1).to(dtype)
+    if weight.order is not None:
+        values = values.new_empty(rows, columns + 1).index_copy(1, weight.order, values)
+    return values[:, :columns].contiguous()
+
+
+def is_reordered(weight: Tensor) -> bool:
+    return isinstance(weight, QuantizedTensor) and weight.order is not None
+
+
+def taken_apart(weights: list[Tensor]) -> tuple[list[Tensor], list[Tensor | None], list[int]]:
+    """As arguments of a custom operator: each weight or its codes, the other parts, and the numbers."""
+    firsts: list[Tensor] = []
+    others: list[Tensor | None] = []
+    numbers: list[int] = []
+    for place, x in enumerate(weights):
+        firsts.append(x.codes if isinstance(x, QuantizedTensor) else x)
+        if isinstance(x, QuantizedTensor):
+            others += [x.scales, x.zeros, x.order]
+            numbers += [place, _CODES.index(x.code), x.block_rows, x.group, x.shape[1]]
+    return firsts, others, numbers
+
+
+def put_together(firsts: list[Tensor], others: list[Any], numbers: list[int]) -> list[Tensor]:
+    weights = list(firsts)
+    for i in range(len(others) // 3):
+        (scales, zeros, order), (place, code, *sizes) = others[3 * i : 3 * i + 3], numbers[5 * i : 5 * i + 5]
+        weights[place] = QuantizedTensor(firsts[place], scales, zeros, order, _CODES[code], *sizes)  # type: ignore[arg-type]
+    return weights

@@ -1,0 +1,207 @@
+"""Quantized weights: their values, every operator over them, and their manners as tensors."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from layers import backends
+from layers.backends.calls import HeadMatrices, HeadProduct, Mixture, Projection
+from layers.backends.quantized import QuantizedTensor
+from layers.linear import Linear
+from layers.quantize import from_blocks, from_groups, rounded, selected
+from tests.layers.attention.cases import DTYPES
+from tests.layers.backends.test_cpu import THREADS, instruction_set, unaligned  # noqa: F401
+from tests.oracles import assert_matches, exact
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+BYTES = torch.arange(256).byte()
+VALUES = {
+    "int4": torch.arange(16).double(),
+    "int8": BYTES.view(torch.int8).double(),
+    "fp4": torch.tensor(E2M1 + [-x for x in E2M1]).double(),
+    "fp8": BYTES.view(torch.float8_e4m3fn).double(),
+}
+SCALE_DTYPES = [*DTYPES, torch.float8_e8m0fnu]
+WIDTHS = st.sampled_from([1, 3, 16, 67])
+FORMATS = st.tuples(
+    st.sampled_from(list(VALUES)), st.sampled_from(SCALE_DTYPES), st.sampled_from([1, 5, 128]),
+    st.sampled_from([32, 64, 96, 4096]), st.booleans(),
+)  # fmt: skip
+
+
+def random_weight(
+    rows, columns, code, scale_dtype=torch.float32, block_rows=1, group=32, zeros=False, shuffled=False
+):
+    """A quantized weight, and its values in float64 by a table."""
+    table, blocks = VALUES[code], (-(-rows // block_rows), -(-columns // group))
+    codes = torch.randint(len(table), (rows, columns))
+    codes[table[codes].isnan()] = 0
+    spread = table.nan_to_num().std() * columns**0.5
+    scales = ((0.5 + torch.rand(blocks)) / spread).to(scale_dtype)
+    zeros = torch.randint(3, 12, blocks).to(torch.int8) if zeros and "int" in code else None
+    groups = (torch.randperm(columns) if shuffled else torch.arange(columns)) // group
+    own = torch.arange(rows)[:, None] // block_rows, groups
+    truth = (table[codes] - (0 if zeros is None else zeros[own])) * scales.float().double()[own]
+    scales = unaligned(scales.view(torch.uint8) if scale_dtype == torch.float8_e8m0fnu else scales)
+    if shuffled:
+        return from_groups(code, codes.byte(), scales, zeros, groups, block_rows), truth
+    if len(table) == 16:
+        codes = F.pad(codes, (0, columns % 2))
+        codes = codes[:, ::2] + 16 * codes[:, 1::2]
+    return from_blocks(code, unaligned(codes.byte()), scales, zeros, (block_rows, group), columns), truth
+
+
+def on_both(call):
+    assert backends.explain(call, "cpu").startswith("uses native")
+    return backends.run(call, "cpu"), backends.run(call, "reference")
+
+
+def assert_products(results, truth):
+    """In 16 bits the reference rounds each weight too, so there only the native kernel is compared."""
+    for result in results if results[0].dtype == torch.float32 else results[:1]:
+        assert_matches(result, truth)
+
+
+@pytest.mark.parametrize("code", VALUES)
+@pytest.mark.parametrize("rows", [1, 3, 32])
+def test_every_code_has_its_value(instruction_set, code, rows):  # noqa: F811
+    table = VALUES[code].float()
+    codes = torch.arange(len(table))[:, None].expand(-1, 32).byte()
+    weight = from_groups(code, codes, torch.ones(len(table), 1), None, torch.zeros(32).long())
+    for (result,) in on_both(Projection(torch.eye(32)[:rows], [weight], [None])):
+        torch.testing.assert_close(result, table.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.sampled_from([1, 1, 2, 3, 4, 5, 7, 16, 17, 23]),
+    depth=st.sampled_from([1, 32, 50, 192, 1120, 1043]),
+    parts=st.lists(st.tuples(WIDTHS, FORMATS, st.booleans()), min_size=1, max_size=3),
+    dtype=st.sampled_from(DTYPES), gated=st.booleans(), threads=THREADS,
+)  # fmt: skip
+def test_projections(instruction_set, rows, depth, parts, dtype, gated, threads):  # noqa: F811
+    torch.set_num_threads(threads)
+    parts = [(parts[0][0], *part[1:]) for part in (parts[0], parts[-1])] if gated else parts
+    shuffles = dtype == torch.float32 or not gated  # outputs are rounded before such a gate
+    pairs = [random_weight(width, depth, *form, shuffled and shuffles) for width, form, shuffled in parts]
+    pairs += [] if gated else [(plain := torch.randn(5, depth).half() / depth**0.5, exact(plain))]
+    x, biases = torch.randn(rows, depth).to(dtype), [torch.randn(len(truth)).half() for _, truth in pairs]
+    truths = [exact(x) @ truth.T + bias for (_, truth), bias in zip(pairs, biases, strict=True)]
+    truth = F.silu(truths[0]) * truths[1] if gated else torch.cat(truths, dim=1)
+    results = on_both(Projection(x, [weight for weight, _ in pairs], biases, gated))
+    assert_products([torch.cat(outputs, dim=1) for outputs in results], truth)
+
+
+@settings(max_examples=25)
+@given(
+    tokens=st.sampled_from([1, 2, 19]), rows=WIDTHS, columns=st.sampled_from([7, 64, 130]),
+    form=FORMATS, transposed=st.booleans(), threads=THREADS,
+)  # fmt: skip
+def test_head_products(instruction_set, tokens, rows, columns, form, transposed, threads):  # noqa: F811
+    torch.set_num_threads(threads)
+    weight, truth = random_weight(3 * (rows + 3), columns, *form)
+    x, matrices = (
+        torch.randn(1, tokens, 3, columns if transposed else rows),
+        truth.view(3, -1, columns)[:, 2:-1],
+    )
+    truth = torch.einsum("bsnk,nkm->bsnm", exact(x), matrices.mT if transposed else matrices)
+    assert_products(on_both(HeadProduct(x, HeadMatrices(weight, 2, rows, transposed))), truth)
+
+
+@settings(max_examples=10)
+@given(tokens=st.sampled_from([1, 3, 40]), form=FORMATS)
+def test_experts(instruction_set, tokens, form):  # noqa: F811
+    pairs = [random_weight(*shape, *form) for _ in range(3) for shape in ((40, 64), (40, 64), (64, 40))]
+    x, shares, chosen = torch.randn(tokens, 64), torch.rand(tokens, 2), torch.randint(3, (tokens, 2))
+    truth = 0
+    for number in range(3):
+        gate, up, down = (values for _, values in pairs[3 * number : 3 * number + 3])
+        share = (shares * (chosen == number)).sum(dim=1, keepdim=True)
+        truth = truth + share * ((F.silu(exact(x) @ gate.T) * (exact(x) @ up.T)) @ down.T)
+    assert_products(on_both(Mixture(x, shares, chosen, [0, 1, 2], [weight for weight, _ in pairs])), truth)
+
+
+@settings(max_examples=60)
+@given(
+    form=FORMATS, group=st.sampled_from([8, 32, 64, 128]), shuffled=st.booleans(), axis=st.integers(0, 1),
+    start=st.sampled_from([0, 5, 32, 64]), count=st.sampled_from([1, 33, 96]),
+)  # fmt: skip
+def test_a_part_keeps_its_values(form, group, shuffled, axis, start, count):
+    weight, truth = random_weight(160, 192, *form[:3], group, form[4], shuffled)
+    part = selected(weight, axis, torch.arange(start, start + count))
+    part.check()
+    assert torch.equal(part.dequantize(), truth.narrow(axis, start, count).float())
+    if not shuffled and group % 32 == start % 32 == 0:
+        assert part.order is None
+
+
+@pytest.mark.parametrize(
+    ("code", "group", "bits", "error"), [("int8", 64, 8.25, 0.0062), ("int4", 32, 4.75, 0.08)]
+)
+def test_rounding(code, group, bits, error):
+    """The bounds are those of even steps over a normal group's expected range: step / sqrt(12)."""
+    sizes = 10.0 ** torch.randint(-12, 12, (300, 1024 // group, 1))
+    values = torch.randn(300, 1024 // group, group)
+    weight = rounded((values * sizes).flatten(1), code)
+    assert weight.nbytes * 8 == bits * values.numel()
+    assert (weight.dequantize().view_as(values) / sizes - values).square().mean().sqrt() < error
+    odd = torch.stack([torch.zeros(45), torch.full((45,), -3.0), torch.linspace(1, 2, 45)])
+    half_step = 3 / (127 if code == "int8" else 15) / 2
+    torch.testing.assert_close(rounded(odd, code).dequantize(), odd, rtol=0, atol=half_step)
+    for bad in (torch.nan, torch.inf):
+        with pytest.raises(ValueError, match="not finite"):
+            rounded(torch.tensor([[1, bad]]), code)
+
+
+def quantized_linear():
+    linear, (weight, truth) = Linear(70, 9), random_weight(9, 70, "int4", zeros=True)
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    return linear, truth.float()
+
+
+def test_other_operators_see_the_values():
+    linear, truth = quantized_linear()
+    x, tokens = torch.randn(2, 70), torch.tensor([[8, 0, 8]])
+    assert_matches(F.linear(x, linear.weight), exact(x) @ exact(truth).T)
+    assert torch.equal(F.embedding(tokens, linear.weight), truth[tokens])
+    assert torch.equal(linear.weight.T[3], truth[:, 3])
+    with pytest.raises(ValueError, match="mul_ cannot change a quantized weight"):
+        linear.weight.data.mul_(2)
+    linear(x.requires_grad_()).sum().backward()
+    assert_matches(x.grad, exact(truth).sum(dim=0).expand(2, -1))
+
+
+def test_it_stays_small_when_moved_or_copied():
+    linear, truth = quantized_linear()
+    torch.save(linear, file := io.BytesIO())
+    unpickled = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for other in (copy.deepcopy(linear), unpickled, linear.bfloat16()):
+        assert isinstance(other.weight, QuantizedTensor) and isinstance(other.weight, nn.Parameter)
+        assert torch.equal(other.weight.dequantize(), truth)
+    assert linear.weight.dtype == torch.bfloat16
+    assert linear.to("meta")(torch.empty(3, 70, device="meta")).shape == (3, 9)
+
+
+def test_it_becomes_plain_when_unfrozen_or_overwritten():
+    linear, truth = quantized_linear()
+    optimizer = torch.optim.SGD(linear.requires_grad_().parameters(), lr=1)
+    linear(torch.ones(1, 70)).sum().backward()
+    optimizer.step()
+    assert torch.equal(linear.weight, truth - 1)
+    linear, _ = quantized_linear()
+    linear.load_state_dict({"weight": truth})
+    assert type(linear.weight) is nn.Parameter and torch.equal(linear.weight, truth)
+
+
+@pytest.mark.parametrize("part", ["codes", "scales", "zeros"])
+def test_swapped_parts_are_checked_before_the_kernel_reads_them(part):
+    linear, _ = quantized_linear()
+    setattr(linear.weight, part, getattr(linear.weight, part)[:4])
+    with pytest.raises(ValueError, match="do not fit together"):
+        linear(torch.ones(1, 70))
