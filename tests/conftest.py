@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -20,10 +21,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(20_000)  # at Python's 700, a tenth of the time goes to walking the imported modules
     if config.getoption("--device") == "npu":
         import torch_npu  # noqa: F401 - registers the device
     if config.getoption("--device") != "cuda":
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -1,5 +1,6 @@
 """Models sharded over gloo ranks on loopback, against one rank."""
 
+import gc
 import os
 import sys
 
@@ -16,10 +17,15 @@ from tests.npu_stand_in import StandIn
 
 
 def on_ranks(work, ranks, tmp_path, *arguments):
-    torch.multiprocessing.spawn(join_and_run, (ranks, tmp_path / "store", work, arguments), ranks)
+    """Each rank is a fork of one server process, which spares it the seconds that the imports take."""
+    torch.multiprocessing.set_forkserver_preload([__name__])
+    torch.multiprocessing.start_processes(
+        join_and_run, (ranks, tmp_path / "store", work, arguments), ranks, start_method="forkserver"
+    )
 
 
 def join_and_run(rank, ranks, store, work, arguments):
+    gc.freeze()  # a collection would touch, and so copy, all that the server imported
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
