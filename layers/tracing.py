@@ -107,6 +107,18 @@ def raw_memory_refusal() -> str | None:
     return None
 
 
+def storage_refusal(*tensors: Tensor | None) -> str | None:
+    """Why a kernel cannot take what lies at these tensors' addresses for their values."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TYPES:
+            return f"it takes plain tensors, not a {type(tensor).__name__}"
+        if not torch.compiler.is_compiling() and tensor.is_neg():  # a custom operator gets them resolved
+            return "it reads memory, which holds the opposite of a lazily negated tensor"
+    return None
+
+
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     if tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
         return contextlib.nullcontext()

@@ -27,6 +27,11 @@ def of_one_dtype(query: Tensor, **others: Tensor | None) -> list[Tensor]:
     return [x.to(torch.get_autocast_dtype(device.type)) for x in tensors] if mixed else tensors
 
 
+def check_groups(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise ValueError(f"num_heads must be a multiple of num_kv_heads {kv_heads}, got {heads}")
+
+
 def check_query(query: Tensor, kept_query: Tensor | None, heads: int, size: int, keep_first: int) -> None:
     shape = query.shape
     if len(shape) not in (3, 4) or shape[-2] != heads or shape[-1] != size:

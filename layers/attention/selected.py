@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
-from layers.attention.arguments import check_no_gradient, of_one_dtype
+from layers.attention.arguments import check_groups, check_no_gradient, of_one_dtype
 from layers.backends import calls
 from layers.backends.calls import Distant, History, Keys, Places
 from layers.cache.batch import LayerCache
@@ -122,8 +122,7 @@ class SelectedAttention(Operation):
         run: int = 1, dropout: float = 0.0, backend: str | None = None,
     ) -> None:  # fmt: skip
         super().__init__(f"selected attention (window={window}, rate={rate}, run={run})", backend)
-        if num_heads % num_kv_heads:
-            raise ValueError(f"num_heads must be a multiple of num_kv_heads {num_kv_heads}, got {num_heads}")
+        check_groups(num_heads, num_kv_heads)
         self.num_heads, self.num_kv_heads, self.scale = num_heads, num_kv_heads, scale
         self.window, self.rate, self.run, self.dropout = window, rate, run, dropout
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from layers import backends, checks
 from layers.attention.arguments import (
+    check_groups,
     check_keys,
     check_no_gradient,
     check_query,
@@ -78,8 +79,7 @@ class SlidingWindowAttention(nn.Module):
         self.num_kv_heads = (
             self.num_heads if num_kv_heads is None else checks.integer("num_kv_heads", num_kv_heads)
         )
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError(f"num_heads must be a multiple of num_kv_heads {num_kv_heads}, got {num_heads}")
+        check_groups(self.num_heads, self.num_kv_heads)
         self.scale = self.head_size**-0.5 if scale is None else checks.positive("scale", scale, or_zero=True)
         checks.one_of("causal", causal, (True, False))
         self.causal = bool(causal)
@@ -248,6 +248,10 @@ def _checked_tensors(
     kept_query: Tensor | None,
     cache: object,
 ) -> tuple[Tensor, Any, Any, Tensor | None]:
+    # Members may have been set since the constructor, as tensor parallelism does, and the kernels trust them.
+    check_groups(layer.num_heads, layer.num_kv_heads)
+    if layer.window is not None and layer.window < 1:
+        raise ValueError(f"window must be None or at least 1, got {layer.window}")
     if cache is not None and not isinstance(cache, (KVCache, PagedKV, LayerCache, Found)):
         raise ValueError(f"cache must be a KVCache from new_cache() or a PagedKV, got {type(cache).__name__}")
     if key is None and value is None and isinstance(cache, (PagedKV, Found)):

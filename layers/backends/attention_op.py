@@ -116,13 +116,15 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
         return [x.new_empty(x.shape) for x in arguments[:_OPERANDS] if x is not None]
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        ctx.options = inputs[_TENSORS:]
-        ctx.save_for_backward(*inputs[:_TENSORS], *output[1:])
+        tensors = *inputs[:_TENSORS], *output[1:]
+        ctx.options, ctx.forms = inputs[_TENSORS:], list(map(_form_of, tensors))
+        ctx.save_for_backward(*tensors)
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
 
     def backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         saved, gradient = ctx.saved_tensors, gradients[0]
+        _check_unchanged(saved, ctx.forms)
         arguments, notes = (*saved[:_TENSORS], *ctx.options), list(saved[_TENSORS:])
         if gradient is None:
             return (None,) * len(arguments)
@@ -139,6 +141,20 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
         return forward_op(*flattened(call))[0]
 
     return attend
+
+
+def _form_of(x: Tensor | None) -> tuple[torch.dtype, torch.Size, torch.device] | None:
+    return None if x is None else (x.dtype, x.shape, x.device)
+
+
+def _check_unchanged(saved: tuple[Tensor | None, ...], forms: list[Any]) -> None:
+    """Autograd passes on whatever a hook on saved tensors gives back, and a kernel would trust it."""
+    for found, form in zip(map(_form_of, saved), forms, strict=True):
+        if found != form:
+            raise ValueError(
+                "a tensor that attention saved for its backward must come back with its dtype, shape and "
+                f"device, {form}, got {found}; see to the unpack hook"
+            )
 
 
 def _traced_gradients(passes: Passes, arguments: tuple[Any, ...], gradient: Tensor) -> tuple[Any, ...]:

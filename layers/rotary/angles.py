@@ -8,7 +8,7 @@ from torch import Tensor
 from layers import backends
 from layers.backends.calls import Rotation
 from layers.fusion import transparent
-from layers.rotary.arguments import check_operands
+from layers.rotary.arguments import check_head_size, check_operands
 from layers.rotary.eager import AscendRotaryEmbedding
 from layers.rotary.graph import TorchairRotaryEmbedding
 from layers.rotary.table import RotaryBase
@@ -56,8 +56,7 @@ class Angles(NamedTuple):
     def turn(self, x: Tensor, *, neox: bool | None = None, back: bool = False) -> Tensor:
         """Rotates heads `[B, S, N, D]` of any size, such as an indexer's, or turns them `back`."""
         rotary, (cos, sin), size = self.rotary, self.rows, x.shape[-1]
-        if size < rotary.rotary_dim:
-            raise ValueError(f"a head must have at least the {rotary.rotary_dim} rotary channels, got {size}")
+        check_head_size(size, cos.shape[-1])
         check_operands(x, None, cos.shape[:-1], size, cos.device)
         interleaved = not (rotary.is_neox_style if neox is None else neox)
         call = Rotation(x, None, size, interleaved, False, cos, -sin if back else sin, table=rotary)

@@ -81,6 +81,11 @@ def check_rows(cos: Tensor, sin: Tensor, rotary_dim: int) -> Sequence[int]:
     return shape[:-1]
 
 
+def check_head_size(head_size: int, rotary_dim: int) -> None:
+    if head_size < rotary_dim:
+        raise ValueError(f"a head must have at least the {rotary_dim} rotary channels, got {head_size}")
+
+
 def check_writable(operands: Sequence[Tensor]) -> None:
     for x in () if torch.compiler.is_compiling() else operands:
         if overlaps_itself(x):

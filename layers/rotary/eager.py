@@ -8,7 +8,13 @@ from torch import Tensor
 from layers import checks
 from layers.backends.calls import Rotation
 from layers.backends.cpu.rotary import rotate_token
-from layers.rotary.arguments import check_operands, has_flat_axes, highest_position, shifted_positions
+from layers.rotary.arguments import (
+    check_head_size,
+    check_operands,
+    has_flat_axes,
+    highest_position,
+    shifted_positions,
+)
 from layers.rotary.table import RotaryBase
 from layers.tracing import readable
 
@@ -38,7 +44,7 @@ class AscendRotaryEmbedding(RotaryBase):
     """
 
     def _set_up(self, init_cache: bool) -> None:
-        self._token_shapes: set[tuple[tuple[int, ...], ...]] = set()
+        self._token_shapes: set[tuple[object, ...]] = set()
         super()._set_up(init_cache)
 
     def forward(
@@ -102,8 +108,9 @@ class AscendRotaryEmbedding(RotaryBase):
             return None
         # Checked once for each pair of shapes, since a decode loop repeats them. `rotate_token` sees to
         # dtypes and devices.
-        shapes = tokens, query.shape, key.shape
+        shapes = tokens, query.shape, key.shape, self.head_size
         if shapes not in self._token_shapes:
+            check_head_size(self.head_size, cos.shape[1])
             if check_operands(query, key, tokens, self.head_size, _CPU) != 1:
                 return None
             self._token_shapes.add(shapes)

@@ -12,6 +12,7 @@ from layers import backends, checks
 from layers.backends.calls import FAR_POSITION, Rotation
 from layers.rotary.arguments import (
     NOT_FOR_TRANSFORMERS,
+    check_head_size,
     check_operands,
     check_rows,
     check_writable,
@@ -239,6 +240,7 @@ class RotaryBase(nn.Module):
 
     def _run(self, call: Rotation, backend: str | None) -> tuple[Tensor, Any]:
         layout = self.layout
+        check_head_size(call.head_size, call.cos.shape[-1])
         if call.inplace:
             check_writable(call.operands())
         if layout.trailing or layout.backwards:

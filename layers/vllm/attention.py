@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from layers import SlidingWindowAttention, backends
-from layers.attention.arguments import check_keys, of_one_dtype
+from layers.attention.arguments import check_keys, check_query, of_one_dtype
 from layers.attention.window import Found
 from layers.backends.calls import Keys, Paging, Store
 from layers.cache.paged import PagedKV, checked_keys
@@ -129,6 +129,7 @@ class Impl(AttentionImpl):
         keys = step.keys(self.pages(kv_cache), query, attention.window)
         if self.owns_pages and key is not None and value is not None:
             query, key, value = of_one_dtype(query, key=key[real], value=value[real])
+            check_query(query, None, self.num_heads, self.head_size, 0)  # the store comes before the layer's
             for new in (key, value):  # each as a key, since our values have the keys' head size
                 check_keys(query, new, new, self.num_kv_heads, cached=True)
             backends.run(Store(key, value, keys), attention.backend)

@@ -12,17 +12,16 @@ from layers.backends.calls import Attention, Keys, Store
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 from layers.backends.reference.attention import attend_blocks
-from layers.tracing import PLAIN_TYPES
+from layers.tracing import storage_refusal
 
 _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
 
 
 def _index_refusal(keys: Keys, bounds: Tensor | None = None) -> str | None:
     paging = keys.paging
-    for tensor in (keys.mask, bounds) if paging is None else (keys.mask, paging.table, paging.lengths):
-        if tensor is not None and type(tensor) not in PLAIN_TYPES:
-            return f"it takes plain tensors as masks and tables, not a {type(tensor).__name__}"
-    return None
+    if paging is None:
+        return storage_refusal(keys.mask, bounds)
+    return storage_refusal(keys.mask, paging.table, paging.lengths, paging.totals)
 
 
 def refusal(call: Attention) -> str | None:

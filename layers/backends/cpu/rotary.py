@@ -9,16 +9,16 @@ from layers.backends.allocation import new_result
 from layers.backends.calls import Rotation
 from layers.backends.cpu import native
 from layers.backends.rotation_op import operand_refusal, with_autograd
+from layers.tracing import storage_refusal
 
 
 def refusal(call: Rotation) -> str | None:
-    if call.covered:  # the table is the module's own, plain float32, on the device of the operands
-        return native.refusal(call[:2], differentiable=True) or operand_refusal(call)
-    if call.positions is not None:
+    if call.positions is not None and not call.covered:
         return "the positions are not known to lie in the table"
-    return native.refusal((call.query, call.key, call.cos, call.sin), differentiable=True) or operand_refusal(
-        call
-    )
+    # A table that covers them is the module's own: plain float32, on the device of the operands.
+    tensors = call[:2] if call.covered else (call.query, call.key, call.cos, call.sin)
+    reason = native.refusal(tensors, differentiable=True)
+    return reason or storage_refusal(call.positions) or operand_refusal(call)
 
 
 def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layers.backends.calls import Rotation
 from layers.backends.rotation_op import operand_refusal, with_autograd
-from layers.tracing import PLAIN_TYPES, constant_in_graphs, raw_memory_refusal
+from layers.tracing import constant_in_graphs, raw_memory_refusal, storage_refusal
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PAIRS_PER_PROGRAM = 1024
@@ -35,9 +35,7 @@ def refusal(call: Rotation) -> str | None:
         return reason
     if call.query.dtype not in _DTYPES:
         return f"it takes float32, bfloat16 and float16, not {call.query.dtype}"
-    if any(type(tensor) not in PLAIN_TYPES for tensor in (*call.operands(), call.cos, call.sin)):
-        return "it takes plain tensors only"
-    return None
+    return storage_refusal(call.query, call.key, call.cos, call.sin, call.positions)
 
 
 def _power_of_two(count: int) -> int:

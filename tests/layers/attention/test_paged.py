@@ -198,3 +198,10 @@ def test_an_option_that_pages_cannot_have_is_refused(settings, changes, message)
     tensors, options = scene.arguments()
     with pytest.raises(ValueError, match=message):
         scene.layer(**{**dict(zip(("query", "key", "value"), tensors, strict=True)), **options, **changes})
+
+
+def test_a_lazily_negated_table():
+    layer, table = SlidingWindowAttention(4, 16, num_kv_heads=2), torch.tensor([[7, 3]]).int()
+    query, pages = heads(1, 1, 4, 16), torch.randn(2, 8, 4, 2, 16)
+    output = layer(query, None, None, cache=PagedKV(*pages, torch._neg_view(-table), torch.tensor([6])))
+    assert_matches(output, expected(layer, query, *pages[:, table[0]].flatten(1, 2)[:, None, :6]))

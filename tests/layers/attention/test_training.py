@@ -165,3 +165,23 @@ def test_sinks_and_scales_that_float32_cannot_hold(name):
     assert_matches(layer(*map(exact, tensors)), expected(layer, *tensors))
     with pytest.raises(ValueError, match="softcap must be a finite number"):
         SlidingWindowAttention(4, 8, softcap=10**400)
+
+
+@both
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_hook_that_casts_saved_tensors_must_restore_them(name, restores):
+    layer = SlidingWindowAttention(4, 8, 5, num_kv_heads=2, backend=name)
+    case = Case(layer, qkv(9, 8), {"cu_seqlens": torch.tensor([0, 4, 9])})
+    leaves = case.leaves()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (x.double() if restores else x.half(), x.dtype),
+        lambda packed: packed[0].to(packed[1]) if restores else packed[0],
+    ):
+        output = case.run()
+    if not restores:
+        with pytest.raises(ValueError, match=r"must come back with its dtype.*got \(torch.float16"):
+            output.sum().backward()
+        return
+    truths = case.true_gradients(torch.ones_like(output))[1]
+    for gradient, truth in zip(torch.autograd.grad(output.sum(), leaves), truths, strict=True):
+        assert_matches(gradient, truth)

@@ -164,6 +164,17 @@ def test_bad_settings(options, message):
         SlidingWindowAttention(4, 16, **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("num_kv_heads", 8, "multiple of num_kv_heads 8, got 4"), ("window", 0, "at least 1, got 0")],
+)
+def test_a_bad_setting_that_is_assigned_later(name, value, message):
+    layer = SlidingWindowAttention(4, 16, 2)
+    setattr(layer, name, value)
+    with pytest.raises(ValueError, match=message):
+        layer(torch.ones(1, 3, 4, 16), *torch.ones(2, 1, 3, layer.num_kv_heads, 16))
+
+
 PACKED = {"query": torch.ones(3, 4, 16), "key": torch.ones(3, 2, 16), "value": torch.ones(3, 2, 16)}
 
 

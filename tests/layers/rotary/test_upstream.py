@@ -117,3 +117,10 @@ def test_deepseek_in_place(backend, neox):
     expected = kept_order if neox else torch.cat((kept_order[..., 0::2], kept_order[..., 1::2]), dim=-1)
     assert_matches(fused, expected)
     assert torch.equal(torch.cat((query, key), dim=1), fused)
+
+
+def test_deepseek_explains_a_call_with_the_arguments_of_its_forward():
+    module = AscendDeepseekScalingRotaryEmbedding(16, 16, 64, 10_000, False, 2.0, None, backend="reference")
+    call = torch.arange(3), torch.ones(3, 2, 16), torch.ones(3, 16)
+    assert module.explain(*call, None, 500) == module.explain(*call, max_seq_len=500) == "uses reference"
+    assert module.max_seq_len == 128

@@ -290,3 +290,20 @@ def test_deepseek_module(backend, neox):
     assert_matches(
         torch.stack((module.cos_cached, module.sin_cached)), torch.stack(module.cos_sin(torch.arange(128)))
     )
+
+
+@pytest.mark.parametrize("negated", [0, 1])
+def test_lazily_negated_positions_and_operands(rotary, negated):
+    module, tensors = rotary(16), [torch.tensor([5, 900, 7]), torch.randn(3, 2, 16)]
+    truth = module(*tensors)[0]
+    tensors[negated] = torch._neg_view(-tensors[negated])
+    torch.testing.assert_close(module(*tensors)[0], truth)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_head_size_that_is_assigned_later_must_hold_the_angles(rotary, tokens):
+    module, positions, x = rotary(64), torch.arange(tokens), torch.ones(tokens, 64)
+    module(positions, x, x)
+    module.head_size = 16
+    with pytest.raises(ValueError, match="at least the 64 rotary channels, got 16"):
+        module(positions, x, x)
