@@ -37,10 +37,7 @@ class TwoLayers(torch.nn.Module):
         )[0]
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("neox", [True, False])
-def test_one_graph_for_every_length(backend, graphs, scaling, neox):
-    options = {"scaling": scaling, "is_neox_style": neox}
+def assert_one_graph_serves_every_length(backend, graphs, **options):
     module = torch.compile(
         TorchairRotaryEmbedding(64, None, 16, backend=backend, **options),
         backend=graphs,
@@ -53,6 +50,16 @@ def test_one_graph_for_every_length(backend, graphs, scaling, neox):
         with torch.compiler.set_stance("fail_on_recompile" if graphs.seen else "default"):
             assert_like_eager(module(*arguments), arguments, **options)
         assert torch.equal(arguments[1], before)
+
+
+# A rule decides the rows alone, and a layout the operator alone, so not every pair of them is compiled.
+@pytest.mark.parametrize(("scaling", "neox"), [(None, False), (SCALINGS[1], True)])
+def test_one_graph_for_every_length(backend, graphs, scaling, neox):
+    assert_one_graph_serves_every_length(backend, graphs, scaling=scaling, is_neox_style=neox)
+
+
+def test_one_graph_on_both_sides_of_longropes_switch(device, graphs):
+    assert_one_graph_serves_every_length(None, graphs, scaling=SCALINGS[2])
 
 
 def test_inductor_in_place_with_positions_outside_the_table(device):

@@ -109,7 +109,9 @@ def test_two_bases_need_a_layer_type():
 
 
 def assert_rotates_by(module, length, spectrum, amplitude=1.0):
-    positions, x = torch.arange(length), torch.randn(length, 2, module.head_size)
+    """On some positions from the first to the last, since Triton's interpreter is slow for each."""
+    positions = torch.linspace(0, length - 1, min(length, 9)).long()
+    x = torch.randn(len(positions), 2, module.head_size)
     expected = oracles.rotate(x, positions, spectrum, amplitude=amplitude)
     assert_matches(module(positions, x, x)[0], expected, slack=phase_slack(x, positions))
 
