@@ -21,13 +21,15 @@ def _band(queries: int, keys: int) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(keys - queries - WINDOW + 1)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    """In our layout, `[B, S, N, D]`."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True).transpose(1, 2)
+    output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, enable_gqa=True)
+    return output.transpose(1, 2)
 
 
 def dense_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return _sdpa(query, key, value, _band(query.shape[1], key.shape[1]))
+    return sdpa(query, key, value, _band(query.shape[1], key.shape[1]))
 
 
 def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     for start in range(0, query.shape[1], 64):
         keys = slice(max(0, start - WINDOW + 1), start + 64)
         outputs.append(
-            _sdpa(
+            sdpa(
                 query[:, start : start + 64], key[:, keys], value[:, keys], mask[:, keys.start - keys.stop :]
             )
         )
@@ -57,7 +59,7 @@ def _prefill(dtype: torch.dtype) -> Iterator[Row]:
     agree(LAYER(*inputs), blocked_sdpa(*inputs))
     ours, dense, blocked = best_times(
         lambda: LAYER(*inputs),
-        lambda: _sdpa(query, key, value, mask),
+        lambda: sdpa(query, key, value, mask),
         lambda: blocked_sdpa(*inputs),
         rounds=5,
     )

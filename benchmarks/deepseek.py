@@ -69,9 +69,7 @@ def _latent_attention() -> Iterator[Row]:
 
 
 def _experts() -> Row:
-    config: Any = AutoConfig.for_model(
-        "qwen3_moe", norm_topk_prob=True
-    )  # the defaults are this model's sizes
+    config: Any = AutoConfig.for_model("qwen3_moe", norm_topk_prob=True)  # its defaults are these sizes
     peer = Qwen3MoeSparseMoeBlock(config)
     tensors = {}
     for name, parameter in peer.state_dict(prefix="mlp.").items():

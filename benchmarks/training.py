@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoConfig, AutoModel
 
+from benchmarks.attention import sdpa
 from benchmarks.measure import Row, agree, best_times, race
 from layers import SlidingWindowAttention
 from layers.hf import patch
@@ -35,11 +35,6 @@ def _times(ours: Step, theirs: Step) -> list[float]:
     return best_times(ours, theirs, rounds=5)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **mask).transpose(1, 2)
-
-
 def _blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Each tensor is split once, since the gradient of a slice would be as large as the whole."""
     band = torch.ones(_BLOCK, _WINDOW + _BLOCK, dtype=torch.bool).tril(_WINDOW).triu(1)
@@ -48,7 +43,7 @@ def _blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     for number, block in enumerate(queries):
         reach = slice(max(0, number - _WINDOW // _BLOCK), number + 1)
         key, value = torch.cat(keys[reach], dim=1), torch.cat(values[reach], dim=1)
-        outputs.append(_sdpa(block, key, value, attn_mask=band[:, -key.shape[1] :]))
+        outputs.append(sdpa(block, key, value, band[:, -key.shape[1] :]))
     return torch.cat(outputs, dim=1)
 
 
@@ -60,7 +55,7 @@ def rows() -> Iterator[Row]:
 
 def _layer() -> Iterator[Row]:
     for tokens, window, name, peer, target in (
-        (2048, None, "causal SDPA", partial(_sdpa, is_causal=True), 1.25),
+        (2048, None, "causal SDPA", partial(sdpa, mask=None, causal=True), 1.25),
         (8192, _WINDOW, f"SDPA over blocks of {_BLOCK} queries", _blocked_sdpa, 1.4),
     ):
         layer, (tensors, gradient) = (

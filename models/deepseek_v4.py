@@ -141,10 +141,8 @@ class CompressedAttention(nn.Module):
         )
 
     def needs(self, dtype: torch.dtype | None) -> Needs:
-        window, compressor = (
-            Pages(Kind(self.attention.window, 0), dtype, True, self.attention.backend),
-            self.compressor,
-        )
+        window = Pages(Kind(self.attention.window, 0), dtype, True, self.attention.backend)
+        compressor = self.compressor
         if compressor is None:
             return window, ()
         index = () if compressor.indexer is None else compressor.indexer.pooling_needs(dtype)
@@ -229,11 +227,8 @@ class V4Router(nn.Module):
         experts = config.n_routed_experts
         checks.one_of("scoring_func", config.scoring_func, _SCORES)
         self.top_k = checks.integer("num_experts_per_tok", config.num_experts_per_tok, most=experts)
-        self.scoring, self.scale, self.backend = (
-            config.scoring_func,
-            config.routed_scaling_factor,
-            options.backend,
-        )
+        self.scoring, self.scale = config.scoring_func, config.routed_scaling_factor
+        self.backend = options.backend
         self.weight = nn.Parameter(torch.zeros(experts, config.hidden_size))
         self.register_buffer("tid2eid", torch.zeros(config.vocab_size, self.top_k).long() if hashed else None)
         self.register_buffer("e_score_correction_bias", None if hashed else torch.zeros(experts))

@@ -49,6 +49,18 @@ def _setting(config: Any, setting: bool | str) -> bool:
     return getattr(config, setting) if isinstance(setting, str) else setting
 
 
+def window_attention(config: Any, options: Options, window: int | None) -> SlidingWindowAttention:
+    return SlidingWindowAttention(
+        config.num_attention_heads,
+        head_size_of(config),
+        window,
+        num_kv_heads=config.num_key_value_heads,
+        keep_first=options.keep_first,
+        dropout=config.attention_dropout or 0.0,
+        backend=options.backend,
+    )
+
+
 @transparent
 class QwenAttention(nn.Module):
     def __init__(self, config: Any, options: Options, window: int | None) -> None:
@@ -62,15 +74,7 @@ class QwenAttention(nn.Module):
         self.o_proj = Linear(heads * size, config.hidden_size, _setting(config, family.output_bias), backend)
         self.q_norm = RMSNorm(size, config.rms_norm_eps, backend) if family.qk_norm else None
         self.k_norm = RMSNorm(size, config.rms_norm_eps, backend) if family.qk_norm else None
-        self.attention = SlidingWindowAttention(
-            heads,
-            size,
-            window,
-            num_kv_heads=kv_heads,
-            keep_first=options.keep_first,
-            dropout=config.attention_dropout or 0.0,
-            backend=backend,
-        )
+        self.attention = window_attention(config, options, window)
         self.head_size = size
 
     def forward(

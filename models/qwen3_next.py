@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from layers import SlidingWindowAttention, checks
+from layers import checks
 from layers.delta import GatedDeltaRule
 from layers.fusion import transparent
 from layers.linear import GatedMLP, Linear, project
@@ -87,15 +87,7 @@ class HybridLayer(nn.Module):
         self.window = options.window if self.attends else None
         self.input_layernorm = centered_norm(config.hidden_size, config, options)
         if self.attends:
-            attention = SlidingWindowAttention(
-                config.num_attention_heads,
-                config.head_dim,
-                self.window,
-                num_kv_heads=config.num_key_value_heads,
-                keep_first=options.keep_first,
-                dropout=config.attention_dropout or 0.0,
-                backend=options.backend,
-            )
+            attention = qwen.window_attention(config, options, self.window)
             self.self_attn = GatedAttention(config, options, attention)
         else:
             self.linear_attn = delta_rule(config, options)

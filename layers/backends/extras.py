@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from layers.backends.calls import NOWHERE, Attention
+from layers.backends.calls import Attention
 from layers.tracing import without_autocast
 
 
@@ -20,10 +20,7 @@ def kept_in_sight(call: Attention) -> tuple[Tensor, Tensor, Tensor]:
         own = torch.arange(keys.key.shape[1] - queries, keys.key.shape[1], device=key.device)[None]
     else:
         own = keys.paging.last_positions(queries)
-    (behind, ahead), distance = call.reach(), own[:, :, None] - positions[:, None]
-    visible = distance > behind
-    if not call.causal:
-        visible = visible | ((distance < -ahead) & (positions[:, None] != NOWHERE))
+    visible = call.sees_kept(own, positions)
     used = visible.any(dim=1)[:, :, None, None]
     return key.where(used, 0), value.where(used, 0), visible
 

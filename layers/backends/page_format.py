@@ -10,10 +10,11 @@ class PageFormat(NamedTuple):
     order: tuple[int, int, int]  # in memory, outermost first, of the axes page (0), slot (1) and head (2)
 
 
+CUDA_PAGE_SIZE = 256  # FlashAttention takes multiples of this
 # Each head's tokens are adjacent from page to page, so that a decode step reads in long runs.
 _LONG_RUNS = PageFormat(16, (2, 0, 1))
 _FORMATS = {
-    "cuda": PageFormat(256, (0, 1, 2)),  # FlashAttention's smallest
+    "cuda": PageFormat(CUDA_PAGE_SIZE, (0, 1, 2)),
     "npu": PageFormat(128, (0, 1, 2)),  # suits every form of the fused attention, and the scatter operators
 }
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Rotation, needs_gradient
+from layers.backends.calls import Rotation
 from layers.backends.overlap import overlap
+from layers.tracing import needs_gradient
 
 Kernel = Callable[[Rotation], tuple[Tensor, Tensor | None]]
 

@@ -1,7 +1,8 @@
 """Cache layers that append in place, where transformers' own copy the whole history at every step.
 
 Their `keys` and `values` stay ordinary tensors in token order, so all that transformers does to a cache
-(cropping, reordering, copying, offloading) works as before, and so does an unpatched model.
+(cropping, reordering, copying, offloading) works as before, and so does an unpatched model. In a graph, or
+with gradients, they copy as transformers' do.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from layers.tracing import needs_gradient
+from layers.tracing import needs_gradient, outside_inference_mode
 
 _LEAST_SPARE = 64  # tokens
 
@@ -39,7 +40,7 @@ class _Tape:
         count, added, buffer = old[2], shape[2], self.buffer
         if buffer is None or self.end + added > buffer.shape[2] or not self._ends_with(held, buffer):
             total = count + added
-            with torch.inference_mode(False):
+            with outside_inference_mode():
                 buffer = new.new_empty(*shape[:2], total + max(_LEAST_SPARE, total // 8), shape[3])
                 # Autograd may have saved the earlier tokens, and those do not change.
                 self.buffer, self.writable, self.end = buffer, buffer.data, count

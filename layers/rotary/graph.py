@@ -136,6 +136,5 @@ class TorchairRotaryEmbedding(RotaryBase):
         # The table wins where it can: a graph compiler may round the trigonometry in its own way.
         rows = positions.clamp(0, cos.shape[0] - 1)
         inside = (rows == positions)[..., None]
-        return torch.embedding(cos, rows).where(inside, computed[0]), torch.embedding(sin, rows).where(
-            inside, computed[1]
-        )
+        cos, sin = torch.embedding(cos, rows), torch.embedding(sin, rows)
+        return cos.where(inside, computed[0]), sin.where(inside, computed[1])

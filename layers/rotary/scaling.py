@@ -179,9 +179,8 @@ def yarn(rope: Scaling, length: Tensor) -> Spectrum:
 
     amplitude = yarn_magnitude(rope.factor)
     if given.get("mscale") and given.get("mscale_all_dim"):
-        amplitude = yarn_magnitude(rope.factor, given["mscale"]) / yarn_magnitude(
-            rope.factor, given["mscale_all_dim"]
-        )
+        above, below = (yarn_magnitude(rope.factor, given[name]) for name in ("mscale", "mscale_all_dim"))
+        amplitude = above / below
     return frequencies, given.get("attention_factor", amplitude)
 
 
@@ -213,9 +212,9 @@ def longrope(rope: Scaling, length: Tensor) -> Spectrum:
     amplitude = math.sqrt(1 + math.log(max(rope.factor, 1)) / math.log(max(rope.original_length, 2)))
     amplitude = given.get("attention_factor", amplitude)
     quiet, loud = given.get("short_mscale", amplitude), given.get("long_mscale", amplitude)
-    return frequencies, quiet if quiet == loud else torch.where(
-        is_long, loud, torch.full_like(short[0], quiet)
-    )
+    if quiet == loud:
+        return frequencies, quiet
+    return frequencies, torch.where(is_long, loud, torch.full_like(short[0], quiet))
 
 
 class Rule(NamedTuple):

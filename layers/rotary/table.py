@@ -201,10 +201,10 @@ class RotaryBase(nn.Module):
         cos, sin = self._table_for(highest, positions.numel(), positions.device)
         if highest is None:
             return self._rows_at_unread(positions.to(cos.device))
-        if highest < cos.shape[0] and self.scaling.is_steady(highest):
+        steady = self.scaling.is_steady(highest)
+        if steady and highest < cos.shape[0]:
             positions = positions.to(cos.device)
             return torch.embedding(cos, positions), torch.embedding(sin, positions)
-        steady = self.scaling.is_steady(highest)
         spectrum = (self._frequencies, self.amplitude) if steady else self._spectrum_of(highest + 1)
         rows = compute_rows(positions, *spectrum, near=highest < FAR_POSITION)
         return rows[0].to(cos.device), rows[1].to(cos.device)

@@ -19,12 +19,12 @@ from layers import SlidingWindowAttention, backends
 from layers.attention.arguments import check_keys, check_query, of_one_dtype
 from layers.attention.window import Found
 from layers.backends.calls import Keys, Paging, Store
+from layers.backends.page_format import CUDA_PAGE_SIZE
 from layers.cache.paged import PagedKV, checked_keys
 from layers.vllm.selection import NAME, refusal
 
 # A drafting model's rows hold tokens that must not be stored, and we store the last tokens of every row.
 DRAFTERS_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
-CUDA_PAGE_SIZE = 256  # `varlen_attn` takes multiples of this
 
 
 @dataclass

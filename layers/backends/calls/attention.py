@@ -153,6 +153,13 @@ class Attention(NamedTuple):
         span = slots if self.window is None else self.window - 1
         return span, 0 if self.causal else span
 
+    def sees_kept(self, queries: Tensor, kept: Tensor) -> Tensor:
+        """`[B, Sq, K]`, from positions `[B or 1, Sq]` and `[B, K]`: which lie outside a query's window."""
+        (behind, ahead), distance = self.reach(), queries[:, :, None] - kept[:, None]
+        if self.causal:
+            return distance > behind
+        return (distance > behind) | ((distance < -ahead) & (kept[:, None] != NOWHERE))
+
     def needs_gradient(self) -> bool:
         return needs_gradient(self.query, self.keys.key, self.keys.value, self.sinks, self.kept_query)
 

@@ -12,6 +12,7 @@ from layers.backends.calls import Attention, Keys, Store
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 from layers.backends.reference.attention import attend_blocks
+from layers.backends.tables import OwnPaging
 from layers.tracing import storage_refusal
 
 _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
@@ -19,7 +20,7 @@ _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
 
 def _index_refusal(keys: Keys, bounds: Tensor | None = None) -> str | None:
     paging = keys.paging
-    if paging is None:
+    if paging is None or isinstance(paging, OwnPaging):
         return storage_refusal(keys.mask, bounds)
     return storage_refusal(keys.mask, paging.table, paging.lengths, paging.totals)
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from layers.tracing import constant_in_graphs
+from layers.tracing import constant_in_graphs, outside_inference_mode
 
 
 @constant_in_graphs
@@ -22,5 +22,5 @@ def has_flash(device: torch.device) -> bool:
 @functools.lru_cache(maxsize=8)
 def uploaded(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     """In int32, and not to be written to. All layers ask for the same, so only the first waits for a copy."""
-    with torch.inference_mode(False):  # a backward pass may have to save it
+    with outside_inference_mode():  # a backward pass may have to save it
         return torch.tensor(numbers, dtype=torch.int32, device=device)

@@ -24,7 +24,7 @@ _MOST_KERNELS = 1024
 
 
 def refusal(call: Attention) -> str | None:
-    query, sizes = call.query, (call.query.shape[3], call.keys.value.shape[3])
+    query, sizes = call.query, packing.head_sizes(call)
     if torch.compiler.is_compiling() and call.needs_gradient():
         return "in a graph it runs as one operator, which has no backward"
     reason = raw_memory_refusal() or packing.option_refusal(call, softcap=True, kept=True, sinks=True)
@@ -70,9 +70,8 @@ def _key_ranges(call: Attention, keys: int) -> tuple[Tensor, Tensor]:
     positions = torch.arange(keys - call.query.shape[1], keys, device=device)
     if call.bounds is None:
         return (positions - behind).clamp(min=0), (positions + ahead).clamp(max=keys - 1)
-    edges = cards.uploaded(
-        tuple((call.bounds - (call.bounds[-1] - keys)).clamp(min=0).tolist()), device
-    ).long()
+    bounds = (call.bounds - (call.bounds[-1] - keys)).clamp(min=0)
+    edges = cards.uploaded(tuple(bounds.tolist()), device).long()
     sequence = torch.searchsorted(edges, positions, right=True)
     return (positions - behind).maximum(edges[sequence - 1]), (positions + ahead).minimum(edges[sequence] - 1)
 

@@ -45,15 +45,16 @@ def _power_of_two(count: int) -> int:
 def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
     """The grid, the kernel's arguments in order, and the outputs among them."""
     arguments: list[Any] = []
-    outputs = []
+    outputs, most_heads = [], 0
     for operand in call.operands():
         heads = call.by_head(operand if operand.stride(-1) == 1 else operand.contiguous())
         outputs.append(operand if call.inplace else operand.new_empty(operand.shape))
         arguments += heads, *heads.stride()[:3], outputs[-1], heads.shape[2]
+        most_heads = max(most_heads, heads.shape[2])
     if call.key is None:
-        arguments += *arguments[:5], 0
+        arguments += *arguments[:-1], 0  # the query again, with no heads
 
-    batch, tokens = arguments[0].shape[:2]
+    batch, tokens = heads.shape[:2]
     cos, sin = call.cos.float().contiguous(), call.sin.float().contiguous()
     pairs, rows = cos.shape[-1] // 2, cos.numel() // cos.shape[-1]
     angle_count = rows if call.positions is None else call.positions.numel()
@@ -67,7 +68,7 @@ def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[T
             call.table.amplitude,
         )
 
-    most_heads, pair_block = max(arguments[5], arguments[11]), _power_of_two(pairs)
+    pair_block = _power_of_two(pairs)
     head_block = min(_power_of_two(most_heads), max(1, _PAIRS_PER_PROGRAM // pair_block))
     tail_block = 0 if call.inplace else _power_of_two(call.head_size - 2 * pairs)
     arguments += call.head_size, pairs, head_block, pair_block, tail_block

@@ -13,9 +13,8 @@ from layers.backends import packing, tables
 from layers.backends.calls import Attention
 from layers.backends.cuda import cards
 from layers.backends.extras import has_extras, with_extras
+from layers.backends.page_format import CUDA_PAGE_SIZE
 from layers.tracing import constant_in_graphs
-
-_PAGE_MULTIPLE = 256
 
 
 @functools.cache
@@ -99,8 +98,8 @@ def paged_refusal(call: Attention) -> str | None:
         return "the keys are not in pages"
     if reason := _shared_refusal(call, "block_table"):
         return reason
-    if paging.page_size % _PAGE_MULTIPLE:
-        return f"its page size is a multiple of {_PAGE_MULTIPLE}, not {paging.page_size}"
+    if paging.page_size % CUDA_PAGE_SIZE:
+        return f"its page size is a multiple of {CUDA_PAGE_SIZE}, not {paging.page_size}"
     if key.dtype != call.query.dtype:
         return f"the pages are {key.dtype}, but the query is {call.query.dtype}"
     if mask is not None:

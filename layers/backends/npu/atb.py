@@ -78,9 +78,8 @@ def _finding(call: Rotation) -> _Finding:
 
 def refusal(call: Rotation) -> str | None:
     dtype, size, families = call.query.dtype, call.cos.shape[-1], ("310P", "A2", "A3", "950")
-    if reason := chips.refusal("_npu_rotary_embedding", families, chips.HALF_DTYPES, dtype) or pair_refusal(
-        call
-    ):
+    reason = chips.refusal("_npu_rotary_embedding", families, chips.HALF_DTYPES, dtype)
+    if reason := reason or pair_refusal(call):
         return reason
     if torch.compiler.is_compiling():
         return "it is never used in a graph"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from layers.backends.calls import Attention, Keys
+from layers.tracing import outside_inference_mode
 
 _NO_LIMIT = 2**31 - 1
 _FULL, _CAUSAL, _BAND = 0, 3, 4  # sparse_mode; the last two align the queries with the last keys
@@ -26,7 +27,7 @@ def _new_triangle(device: torch.device) -> Tensor:
 
 @functools.cache
 def _stored_triangle(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # a backward pass may have to save it
+    with outside_inference_mode():  # a backward pass may have to save it
         return _new_triangle(device)
 
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Rotation, needs_gradient
+from layers.backends.calls import Rotation
 from layers.backends.npu import chips
 from layers.backends.overlap import overlap
 from layers.backends.rotation_op import operand_refusal
+from layers.tracing import needs_gradient
 
 UNIFIED_BUFFER_BYTES = {"A2": 192 * 1024, "A3": 192 * 1024, "310P": 248 * 1024, "950": 248 * 1024}
 _MOST_FUSED_HEADS = 255
@@ -75,9 +76,8 @@ def unified_buffer_need(heads: int, size: int, dtype: torch.dtype) -> int:
 
 def fused_refusal(call: Rotation) -> str | None:
     dtype, size = call.query.dtype, call.cos.shape[-1]
-    if reason := chips.refusal(
-        "npu_apply_rotary_pos_emb", UNIFIED_BUFFER_BYTES, chips.ALL_DTYPES, dtype
-    ) or pair_refusal(call):
+    reason = chips.refusal("npu_apply_rotary_pos_emb", UNIFIED_BUFFER_BYTES, chips.ALL_DTYPES, dtype)
+    if reason := reason or pair_refusal(call):
         return reason
     if call.interleaved:
         return "it ignores the interleaved mode on most chips"
@@ -129,9 +129,8 @@ def mrope(call: Rotation) -> tuple[Tensor, Tensor | None]:
 
 def mul_refusal(call: Rotation) -> str | None:
     size, families = call.cos.shape[-1], ("910", "310P", "A2", "A3")
-    if reason := chips.refusal(
-        "npu_rotary_mul", families, chips.ALL_DTYPES, call.query.dtype
-    ) or operand_refusal(call):
+    reason = chips.refusal("npu_rotary_mul", families, chips.ALL_DTYPES, call.query.dtype)
+    if reason := reason or operand_refusal(call):
         return reason
     if chips.family() in ("910", "310P") and (size != 128 or call.interleaved):
         return f"on {chips.family()} it turns 128 channels in NeoX style only"

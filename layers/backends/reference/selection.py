@@ -41,10 +41,10 @@ def _select_level(query: Tensor, weights: Tensor, distant: Distant, budget: int)
     keys = distant.keys.key[:, :, 0][_places(distant.keys, distant.rows[:, :1], numbers[None])].to(wide)
     size, chosen = _block_size(batch * heads * most), []
     with without_autocast(query):
-        for block in zip(*(x.split(size, dim=1) for x in (query, weights, distant.counts)), strict=True):
-            scores = (block[0].to(wide).flatten(1, 2) @ keys.mT).relu().unflatten(1, (-1, heads))
-            scores = (block[1].to(wide)[:, :, None] @ scores)[:, :, 0]
-            counts = block[2][..., None]
+        parts = (x.split(size, dim=1) for x in (query, weights, distant.counts[..., None]))
+        for queries, head_weights, counts in zip(*parts, strict=True):
+            scores = (queries.to(wide).flatten(1, 2) @ keys.mT).relu().unflatten(1, (-1, heads))
+            scores = (head_weights.to(wide)[:, :, None] @ scores)[:, :, 0]
             best = scores.where(numbers < counts, -torch.inf).topk(min(budget, most)).indices
             chosen.append(best.where(best < counts, -1).int())
     return F.pad(torch.cat(chosen, dim=1), (0, budget - min(budget, most)), value=-1)
@@ -54,9 +54,8 @@ def attend(call: SelectedAttention) -> Tensor:
     query, near, distant = call.query, call.near, call.distant
     batch, tokens, heads, size = query.shape
     if near.paging is None:
-        own = torch.arange(near.key.shape[1] - tokens, near.key.shape[1], device=query.device).expand(
-            batch, -1
-        )
+        length = near.key.shape[1]
+        own = torch.arange(length - tokens, length, device=query.device).expand(batch, -1)
     else:
         own = Places.of(near.paging, tokens).positions
     if call.chosen is None:

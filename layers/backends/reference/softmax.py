@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.calls import NOWHERE, Attention, Kept
+from layers.backends.calls import Attention, Kept
 from layers.tracing import without_autocast
 
 
@@ -29,11 +29,7 @@ def in_window(call: Attention, queries: Tensor, keys: Tensor) -> Tensor:
 
 def seen_kept(call: Attention, kept: Kept, positions: Tensor) -> Seen:
     """The kept tokens outside the windows of the call's queries, which are at `positions`."""
-    behind, ahead = call.reach()
-    distance = positions[:, :, None] - kept.positions[:, None]
-    visible = distance > behind
-    if not call.causal:
-        visible = visible | ((distance < -ahead) & (kept.positions[:, None] != NOWHERE))
+    visible = call.sees_kept(positions, kept.positions)
     value = kept.value.where(visible.any(dim=1)[:, :, None, None], 0)
     return Seen(call.query if call.kept_query is None else call.kept_query, [kept.key], [value], visible)
 
