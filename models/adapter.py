@@ -44,7 +44,7 @@ class Adapter:
     settings: dict[str, Any]
 
     def read(
-        self, tensors: dict[str, Tensor], shapes: Mapping[str, torch.Size], config: Any
+        self, tensors: dict[str, Any], shapes: Mapping[str, torch.Size], config: Any
     ) -> dict[str, Update]:
         """The update of each weight. Tensors that the adapter stores whole replace those in `tensors`."""
         path = self.source.fetch([_WEIGHTS]) / _WEIGHTS

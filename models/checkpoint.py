@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from models.config import read_json
+from models.config import GPTQ_CONFIG, read_json
 from models.source import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -20,6 +20,8 @@ def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
     candidates = [SINGLE, INDEX] if file is None else [_inside("config.json", str(file))]
     folder = source.fetch(candidates)
     found = [folder / name for name in candidates if (folder / name).is_file()]
+    if not found and file is None and (own := _named_by_autogptq(source)):
+        return read_tensors(source, own)
     if not found:
         raise FileNotFoundError(f"{source.name} has no {' or '.join(candidates)}{source.instead()}")
     tensors = _read_shards(source, found[0]) if found[0].suffix == ".json" else read_file(found[0])
@@ -28,11 +30,23 @@ def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
     return tensors
 
 
+def _named_by_autogptq(source: Source) -> str | None:
+    """Such as `gptq_model-4bit-128g.safetensors`."""
+    path = source.fetch([GPTQ_CONFIG]) / GPTQ_CONFIG
+    stem = read_json(path).get("model_file_base_name") if path.is_file() else None
+    return _inside(GPTQ_CONFIG, f"{stem}.safetensors") if stem else None
+
+
 def read_file(path: Path) -> dict[str, Tensor]:
+    """Packed words get a mapping of their own, which ends once they are repacked, and frees their pages."""
     try:
         with safe_open(path, framework="pt") as file:
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}
+            tensors = {name: file.get_tensor(name) for name in names}
+        if words := [name for name, tensor in tensors.items() if tensor.dtype == torch.int32]:
+            with safe_open(path, framework="pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in words}
+        return tensors
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
 
@@ -86,6 +100,8 @@ def per_expert(name: str, tensor: Tensor) -> dict[str, Tensor]:
         return {name: tensor}
     prefix, kind, suffix = match.groups("")
     parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
+    if suffix and tensor.shape[1] == 1:  # one row of scales for both parts
+        tensor = tensor.expand(-1, len(parts), -1)
     return {
         f"{prefix}.{number}.{part}.weight{suffix}": matrix
         for number, expert in enumerate(tensor)

@@ -14,6 +14,7 @@ from layers.rotary.scaling import Scaling
 from models.source import Source
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+GPTQ_CONFIG = "quantize_config.json"
 OLDEST_TRANSFORMERS = "5.5.4"
 # For each model_type that the oldest supported transformers lacks, the release that it was written against.
 TRANSFORMERS_NEEDED = dict.fromkeys(("qwen4_text", "qwen4_moe_text", "deepseek_v32", "deepseek_v4"), "5.27")

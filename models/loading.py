@@ -105,11 +105,11 @@ def load(
     cuts = {} if device_mesh is None else parallel.shard(model, device_mesh)
 
     if target.type != "meta":
-        block = quantized.fp8_block_size(config)
+        reader = quantized.declared_reader(config, base)
         stored = checkpoint.read_tensors(base, getattr(config, "transformers_weights", None))
-        tensors = reconcile.renamed(layouts.with_separate_experts(stored, config), shapes, config)
-        layouts.reshard_tables(tensors, shapes)
-        quantized.gather(tensors, block)
+        stored = reconcile.renamed(layouts.with_separate_experts(stored, config), shapes, config)
+        layouts.reshard_tables(stored, shapes)
+        tensors = quantized.gathered(stored, shapes, reader, config, base)
         reconcile.share_tied(tensors, config)
         updates = {} if adapter is None else adapter.read(tensors, shapes, config)
         reconcile.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)

@@ -66,7 +66,7 @@ def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:
     return tensor.numel() == 0 or (name.endswith(".bias") and not tensor.float().any())
 
 
-def share_tied(tensors: dict[str, Tensor], config: Any) -> None:
+def share_tied(tensors: dict[str, Any], config: Any) -> None:
     """A tied checkpoint may store either matrix."""
     if config.tie_word_embeddings:
         for name, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):

@@ -16,6 +16,7 @@ from models.adapter import Update
 from models.decoder import CausalLM
 from models.devices import placed
 from models.parallel import Cut
+from models.quantized import Packed
 from models.reconcile import EMBEDDING, HEAD
 
 # Rounding these few values would change a router's choice, or how long a memory lasts.
@@ -34,7 +35,7 @@ _SMALL_BYTES = 2**24
 class Weights:
     """All that a checkpoint says about each weight, by the model's names, and what `load` was asked for."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor | Packed]
     updates: dict[str, Update]
     dtype: torch.dtype | None
     device: torch.device
@@ -46,14 +47,13 @@ class Weights:
             model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
         placeholders = model.state_dict(keep_vars=True)
         loaded: dict[Tensor, Tensor] = {}  # by placeholder, so that tied weights stay one
-        with _progress(sum(x.numel() for x in set(placeholders.values())), self.quantize) as progress:
+        with self._progress(sum(x.numel() for x in set(placeholders.values()))) as progress:
             for name, placeholder in placeholders.items():
                 path, _, attribute = name.rpartition(".")
                 owner = model.get_submodule(path)
                 if placeholder not in loaded:
-                    code = self._code(path, owner) if attribute == "weight" else None
                     loaded[placeholder] = self._load(
-                        name, placeholder, code, cuts.get(name), model.lm_head.backend
+                        name, placeholder, owner, cuts.get(name), model.lm_head.backend
                     )
                     progress.update(placeholder.numel())
                 setattr(owner, attribute, loaded[placeholder])
@@ -61,58 +61,64 @@ class Weights:
                     owner.register_state_dict_post_hook(_save_as_floats)
 
     def _load(
-        self, name: str, placeholder: Tensor, code: str | None, cut: Cut | None, backend: str | None
+        self, name: str, placeholder: Tensor, owner: nn.Module, cut: Cut | None, backend: str | None
     ) -> Tensor:
+        stored = self.tensors[name]
+        tensor = stored.unpack() if isinstance(stored, Packed) else stored
         if not placeholder.is_floating_point():
-            checks.integer_tensor(name, self.tensors[name])
-            return self.tensors[name].to(self.device, placeholder.dtype)
-        tensor = self._value(name, code)
+            checks.integer_tensor(name, tensor)
+            return tensor.to(self.device, placeholder.dtype)
+        tensor = self._value(name, tensor, owner)
         # Cut only now, so that ranks hold the very values that one process would.
         tensor = tensor if cut is None else cut(tensor)
-        dtype = self._dtype(name, isinstance(tensor, QuantizedTensor))
+        dtype = self._dtype(name, isinstance(stored, Packed) or isinstance(tensor, QuantizedTensor))
         tensor = placed(tensor.contiguous(), dtype, self.device, backend)
         return nn.Parameter(tensor, requires_grad=False) if isinstance(placeholder, nn.Parameter) else tensor
 
     def _head_differs(self) -> bool:
         embedding, head = self.tensors[EMBEDDING], self.tensors[HEAD]
-        adapted = EMBEDDING in self.updates or HEAD in self.updates
-        return adapted or not (embedding is head or torch.equal(embedding, head))
+        if EMBEDDING in self.updates or HEAD in self.updates:
+            return True
+        if isinstance(embedding, Packed) or isinstance(head, Packed):
+            return embedding is not head
+        return not (embedding is head or torch.equal(embedding, head))
 
-    def _code(self, path: str, module: nn.Module) -> str | None:
-        """What `quantize` makes of a module's weight. Tokens are told apart too finely for 4 bits."""
-        if self.quantize is None or path.endswith(_NEVER_QUANTIZED):
+    def _code(self, name: str) -> str | None:
+        """What `quantize` makes of a weight. Tokens are told apart too finely for 4 bits."""
+        if self.quantize is None or name.removesuffix(".weight").endswith(_NEVER_QUANTIZED):
             return None
-        if f"{path}.weight" in (EMBEDDING, HEAD):
-            return "int8"
-        return self.quantize if isinstance(module, Linear | GroupedLinear) else None
+        return "int8" if name in (EMBEDDING, HEAD) else self.quantize
 
-    def _value(self, name: str, code: str | None) -> Tensor:
-        tensor = self.tensors[name]
+    def _value(self, name: str, tensor: Tensor, owner: nn.Module) -> Tensor:
         if tensor.dtype not in checks.FLOAT_DTYPES:
             raise ValueError(f"{name} is stored as {tensor.dtype}, but has no scales; expected floats")
         if name in self.updates:
             tensor = self.updates[name].added_to(tensor)
+        reads_codes = name.endswith(".weight") and (
+            name == EMBEDDING or isinstance(owner, Linear | GroupedLinear)
+        )
+        code = self._code(name) if reads_codes else None
         if isinstance(tensor, QuantizedTensor) and (code is None or BITS[tensor.code] <= BITS[code]):
-            return tensor
+            return tensor if reads_codes else tensor.dequantize()
         if code is not None:
             return rounded(tensor, code, name)
         # A view would keep the whole file mapped, and with it every page that quantizing has read.
         return tensor.clone() if self.quantize and tensor.nbytes < _SMALL_BYTES else tensor
 
     def _dtype(self, name: str, quantized: bool) -> torch.dtype:
-        stored = self.tensors[EMBEDDING if isinstance(self.tensors[name], QuantizedTensor) else name]
+        stored = self.tensors[name]
         dtype = stored.dtype if self.dtype is None or name.endswith(_KEPT_AS_STORED) else self.dtype
         # The arithmetic is float32 then. 16 bits would round scaled codes, and much of a small update away.
         exact = (quantized or name in self.updates) and self.dtype is None and self.device.type == "cpu"
         return torch.promote_types(dtype, torch.float32) if exact else dtype
 
-
-def _progress(weights: int, code: str | None) -> Any:
-    """transformers' bar, so that its switch serves for ours. Only a terminal shows it."""
-    return logging.tqdm(
-        total=weights, desc=f"quantizing to {code}", unit=" weights", unit_scale=True, leave=False,
-        disable=None if code else True,
-    )  # fmt: skip
+    def _progress(self, weights: int) -> Any:
+        """transformers' bar, so that its switch serves for ours. Only a terminal shows it."""
+        slow = self.quantize or any(isinstance(x, Packed) for x in self.tensors.values())
+        return logging.tqdm(
+            total=weights, desc=f"quantizing to {self.quantize}" if self.quantize else "unpacking",
+            unit=" weights", unit_scale=True, leave=False, disable=None if slow else True,
+        )  # fmt: skip
 
 
 def _save_as_floats(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:

@@ -105,7 +105,7 @@ def test_block_scaled_fp8(saved, copy_of, tmp_path):
     edit_tensors(plain, {UP + "_scale_inv": quantized[UP + "_scale_inv"]})  # left by a dequantizer
     assert_loads_as(plain, type(saved("deepseek_v3")[0]).from_pretrained(plain))
     shutil.copy(folder / CONFIG, plain)
-    with pytest.raises(ValueError, match="float32, yet has the FP8 scales"):
+    with pytest.raises(ValueError, match="float32, yet has the scales"):
         models.load(plain)
     edit_tensors(folder, {UP + "_scale_inv": None})
     with pytest.raises(ValueError, match=r"up_proj\.weight_scale_inv must have shape"):
@@ -271,8 +271,8 @@ def truncate(path):
         (lambda folder: edit_json(folder / CONFIG, rms_norm_eps="small"), "rms_norm_eps"),
         (lambda folder: edit_json(folder / CONFIG, hidden_act="gelu"), "got 'gelu'"),
         (
-            lambda folder: edit_json(folder / CONFIG, quantization_config={"quant_method": "awq"}),
-            "quantized with 'awq'",
+            lambda folder: edit_json(folder / CONFIG, quantization_config={"quant_method": "hqq"}),
+            "quantized with 'hqq'",
         ),
         (lambda folder: edit_json(folder / CONFIG, num_hidden_layers=4), "lacks the tensor model.layers.3"),
         (lambda folder: edit_json(folder / CONFIG, num_hidden_layers=2), "has the tensor model.layers.2"),
