@@ -44,6 +44,19 @@ class _Scheme(NamedTuple):
     block: Block
     needs: frozenset[str]  # the parts that not every scheme has
 
+    def widths(self, columns: int) -> dict[tuple[str, torch.dtype | None], int]:
+        """The length of a row of codes, for each name and dtype that they may be stored under."""
+        if self.kind == "int":
+            return {
+                ("weight", torch.int8): columns,
+                ("weight_packed", torch.int32): words_for(columns, self.bits),
+            }
+        return (
+            {("weight", FP8): columns}
+            if self.bits == 8
+            else {("weight_packed", torch.uint8): -(-columns // 2)}
+        )
+
 
 class CompressedReader:
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -95,19 +108,7 @@ class CompressedReader:
         """With the schemes that would store them so."""
         part = "weight_packed" if parts.dtype("weight_packed") else "weight"
         dtype, rows, columns = parts.dtype(part), parts.rows, parts.columns
-        widths: dict[_Scheme, int] = {}
-        for scheme in self._schemes:
-            if scheme.kind == "int":
-                forms = {
-                    ("weight", torch.int8): columns,
-                    ("weight_packed", *WORDS): words_for(columns, scheme.bits),
-                }
-            elif scheme.bits == 8:
-                forms = {("weight", FP8): columns}
-            else:
-                forms = {("weight_packed", torch.uint8): -(-columns // 2)}
-            if (part, dtype) in forms:
-                widths[scheme] = forms[part, dtype]
+        widths = {x: width for x in self._schemes if (width := x.widths(columns).get((part, dtype)))}
         if dtype is None or not widths:
             raise ValueError(f"{parts.name(part)} is stored as {dtype}, which fits none of the config_groups")
         stored, width = parts.choose(part, [dtype], {width: (rows, width) for width in widths.values()})
