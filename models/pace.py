@@ -6,10 +6,11 @@ The answers depend on the clock, but never change a token: only how many steps t
 import math
 from bisect import bisect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 _OVERHEAD = 8  # until it is measured, a step costs as much as this many more tokens in it would
+_WARM_UP = 4  # steps of a size that may compile, record or wait for a disk, and of which the fastest counts
 _STALE = 64  # rounds after which a step of few tokens is worth measuring again
 _ALLOWANCE = 0.07  # the share of a plain run's time that guessing may lose
 _HORIZON = 64  # tokens of an answer whose allowance may be spent ahead
@@ -17,42 +18,56 @@ _PROBING = 0.02  # the share of the time that goes into watching a guesser which
 _GRADES = 8  # of a guesser's confidence
 
 
-class _Measured(NamedTuple):
+@dataclass
+class _Measured:
     """The steps of one size."""
 
     tokens: int
     seconds: float  # the estimate
-    latest: tuple[float, ...]
-    round: int
+    least: float = math.inf
+    count: int = 0
+    round: int = 0  # of the latest
 
 
 class Costs:
-    """What a step takes, by its tokens: the least of the latest few times, since noise only adds."""
+    """What a step takes, by its tokens."""
 
     def __init__(self) -> None:
         self._sizes: dict[int, _Measured] = {}
-        self._rising: list[_Measured] = []
+        self._curve: list[tuple[int, float]] = []
 
     def __bool__(self) -> bool:
         return bool(self._sizes)
 
     def of(self, tokens: int) -> float:
-        """On the line between two measured sizes, or scaled from the last."""
-        place = bisect(self._rising, (tokens,))
-        low, high = self._rising[max(0, place - 1)], self._rising[min(place, len(self._rising) - 1)]
-        if low is high:
-            return low.seconds * (tokens + _OVERHEAD) / (low.tokens + _OVERHEAD)
-        return low.seconds + (high.seconds - low.seconds) * (tokens - low.tokens) / (high.tokens - low.tokens)
+        """On the line between two measured sizes, or scaled from the nearest."""
+        place = bisect(self._curve, (tokens,))
+        (few, short), (many, long) = (
+            self._curve[min(max(0, i), len(self._curve) - 1)] for i in (place - 1, place)
+        )
+        if few == many:
+            return short * (tokens + _OVERHEAD) / (few + _OVERHEAD)
+        return short + (long - short) * (tokens - few) / (many - few)
 
     def add(self, tokens: int, seconds: float, expected: float, now: int) -> None:
-        """A size's first step may compile or wait for a disk, so it never counts for more than `expected`."""
-        earlier = self._sizes[size].latest[-2:] if (size := _size(tokens)) in self._sizes else ()
-        self._sizes[size] = _Measured(tokens, min(seconds, *earlier or [expected]), (*earlier, seconds), now)
+        own = self._sizes.setdefault(_size(tokens), _Measured(tokens, expected))
+        own.least, own.count, own.round = min(own.least, seconds), own.count + 1, now
+        if own.count <= _WARM_UP:
+            own.seconds = min(seconds, expected) if own.count == 1 else own.least
+        else:  # mostly it is the machine that has become slower or faster, for all sizes alike
+            change = min(seconds / own.seconds, 2)
+            own.seconds *= change**0.1
+            for each in self._sizes.values():
+                each.seconds, each.least = each.seconds * change**0.3, each.least * change**0.3
         # An unlucky time would otherwise keep its size out of use for good. Those of prompts are rare.
         self._sizes = {
-            size: own for size, own in self._sizes.items() if own.round >= now - _STALE or own.tokens > 128
+            size: each
+            for size, each in self._sizes.items()
+            if each.round >= now - _STALE or each.tokens > 128
         }
-        self._rising = sorted(self._sizes.values())
+        falling = [self._sizes[size] for size in sorted(self._sizes, reverse=True)]
+        bounds = accumulate((each.seconds for each in falling), min)  # fewer tokens never cost more
+        self._curve = [(each.tokens, bound) for each, bound in zip(falling, bounds, strict=True)][::-1]
 
     def last_measured(self, tokens: int) -> float:
         own = self._sizes.get(_size(tokens))
@@ -87,7 +102,9 @@ class Pace:
 
     def __init__(self, relative_cost: float) -> None:
         self._relative_cost, self._steps, self._guessing = relative_cost, Costs(), Costs()
-        self._right, self._right_by_grade = Average(0.95), [Average(0.97) for _ in range(_GRADES)]
+        self._right = Average(0.95)
+        # By how much guesses are more often right than the guesser claims.
+        self._surplus, self._surplus_by_grade = Average(0.97), [Average(0.97) for _ in range(_GRADES)]
         self._seconds_a_token = Average(0.9)
         self._round, self._rows = 0, 1
         self._spent = 0.0  # on this round's guesses
@@ -98,11 +115,14 @@ class Pace:
         """That a guess is right, if the guesser is this sure of it."""
         if percent is None:
             return self._right.mean(0.65, 2)
-        return self._right_by_grade[percent * _GRADES // 101].mean((percent / 100 + self.chance()) / 2, 4)
+        claimed = percent / 100
+        surplus = self._surplus_by_grade[percent * _GRADES // 101].mean(self._surplus.mean(0.1, 4), 8)
+        return min(max(claimed + surplus, 0), 0.99)
 
     def judged(self, percent: int, right: bool) -> None:
         self._right.add(right)
-        self._right_by_grade[percent * _GRADES // 101].add(right)
+        for average in (self._surplus, self._surplus_by_grade[percent * _GRADES // 101]):
+            average.add(right - percent / 100)
 
     def opens(self, rows: int, unread: int, left: int, chance: float) -> bool:
         """Whether a round makes a first guess, which takes `unread` tokens. Answers have `left` to go."""
@@ -139,7 +159,7 @@ class Pace:
 
     def guessed(self, tokens: int, seconds: float) -> None:
         self._guessing.add(tokens, seconds, self._guess_cost(tokens), self._round)
-        self._spent, self._idle = self._spent + min(seconds, 3 * self._guess_cost(tokens)), 0.0
+        self._spent, self._idle = self._spent + min(seconds, 10 * self._guess_cost(tokens)), 0.0
 
     def stepped(self, rows: int, tokens: int, guesses: int, seconds: float) -> None:
         """Ends a round's work, which gave each of `rows` a token. The `guesses` are among its `tokens`."""

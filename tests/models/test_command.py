@@ -195,6 +195,7 @@ def test_compile_and_two_ranks_give_the_same_text(in_process, small):
     flags = "--model", small, "--prompt", "A rope", "--max-new-tokens", 20, "--window", 8, *sampling
     expected = in_process(*flags).out
     assert command(*flags, "--compile")[0] == expected
+    flags += "--draft", "lookup"
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import json
 import random
+import shutil
 from array import array
 
 import pytest
@@ -12,11 +14,13 @@ from hypothesis import strategies as st
 
 import models
 from layers.cache.ledger import Ledger
-from models import drafting, guessers
+from models import compilation, drafting, guessers
 from models.pace import Pace
 from models.sampling import Sampler
 from tests.checkpoints import STATEFUL, VOCAB, assert_same_logits, small_model
+from tests.models.folders import edit_json
 from tests.models.test_cache import Interrupter
+from tests.models.test_prompts import pipe, random_model, tokenizer  # noqa: F401
 
 PROMPTS = [[5, 9], [7, 3, 8, 21, 4, 60, 2, 33, 90, 7, 3, 8, 21, 4, 60, 2, 33, 90, 7], [11]]
 SAMPLING = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 3}
@@ -220,6 +224,18 @@ def test_hooks_see_every_guess_and_may_change_its_logits(saved, accepted):
     assert run(draft=draft) == run() and max(counts(accepted)) > 0
 
 
+def test_both_models_decode_as_graphs(tmp_path, accepted, monkeypatch):
+    small_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    (model, draft), calls = pair(tmp_path, rotary="torchair"), []
+
+    def counting(graph, inputs):
+        return lambda *tensors: calls.append(graph) or graph(*tensors)
+
+    monkeypatch.setattr(compilation, "compiler_options", lambda device: {"backend": counting})
+    run = functools.partial(models.generate, model, PROMPTS[:1], max_new_tokens=30)
+    assert run(draft=draft, compile=True) == run() and len(calls) > 20 and max(counts(accepted)) > 1
+
+
 def test_the_draft_replays_its_steps_and_reads_each_token_once(saved, accepted, monkeypatch):
     model, draft, fed = *pair(saved("llama")[1], 0), []
     cache = draft.new_cache(rollback=15)
@@ -311,3 +327,37 @@ def test_the_global_seed_repeats_a_run_however_it_is_paced(saved, accepted, monk
         torch.manual_seed(5)
         answers.append(models.generate(model, PROMPTS, max_new_tokens=9, temperature=1.0, draft=draft))
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("window", [(), ("--window", 9)])
+def test_a_chat_keeps_the_drafts_cache(in_process, random_model, pipe, accepted, monkeypatch, window):  # noqa: F811
+    flags, runs, unread = ("--model", random_model, "--chat", "--max-new-tokens", 12, *window), [], []
+    (random_model / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}:"
+    )
+    monkeypatch.setattr(Restless, "guessed", lambda self, tokens, seconds: unread.append(tokens))
+    for draft in ((), ("--draft", random_model)):
+        pipe(b"Why is a rope made of many twisted fibres\nand not of one?\nWhy?\n")
+        runs.append(in_process(*flags, *draft))
+    assert runs[0].out == runs[1].out and runs[1].err.count("guesses accepted") >= 2
+    assert sum(tokens > 40 for tokens in unread) == 1
+
+
+def test_check_explain_and_stop_texts(in_process, random_model, accepted):  # noqa: F811
+    flags = "--model", random_model, "--prompt", "Why?", "--prompt", "A rope", "--max-new-tokens", 14
+    stop = next(x for x in in_process(*flags).out[5:] if x.isalnum())
+    out, err = in_process(*flags, "--stop", stop, "--draft", random_model, "--check", "--explain")
+    assert out == in_process(*flags, "--stop", stop).out and accepted
+    assert err.count("tokens equal those of transformers") == 2 and "draft:\n  prefill:" in err
+
+
+def test_the_command_compares_the_tokenizers(in_process, random_model, tmp_path):  # noqa: F811
+    draft = shutil.copytree(random_model, tmp_path / "draft")
+    flags = "--model", random_model, "--prompt", "Why?", "--max-new-tokens", 3, "--draft"
+    small_model("llama", vocab_size=300).save_pretrained(draft)
+    assert in_process(*flags, draft).out == in_process(*flags[:-1]).out
+    stored = json.loads((draft / "tokenizer.json").read_text())["model"]
+    stored["vocab"].update(a=stored["vocab"]["b"], b=stored["vocab"]["a"])
+    edit_json(draft / "tokenizer.json", model=stored)
+    assert "another vocabulary: 256 tokens, among which 2 of" in in_process(*flags, draft, status=1).err
+    assert f"error: --draft {tmp_path}: " in in_process(*flags, tmp_path, status=1).err
