@@ -17,6 +17,7 @@ from benchmarks.perplexity import reference_tokens
 from layers import KVCache, PagedKV, SlidingWindowAttention
 from layers.cache.ledger import Share
 from models.cli.arguments import DEFAULT_MODEL
+from models.decoder import CausalLM
 
 PROMPT_LENGTHS = (600, 20, 30, 25, 40, 20, 35, 30)
 LAYERS = 30  # the default model's, each with pages of its own, so that none stays in the processor's cache
@@ -104,22 +105,25 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
+def calls_in_a_step(model: CausalLM) -> int:
+    """Of Python and C functions, in a replayed decode step over two rows of unequal length."""
+    events: list[str] = []
+    steps = models.stream(model, [[5, 9], [7, 3, 8, 2]], max_new_tokens=9, stop_token_ids=())
+    for _ in range(12):
+        next(steps)
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    next(steps)
+    sys.setprofile(None)
+    return events.count("call") + events.count("c_call")
+
+
 def _python_calls(kind: str) -> Row:
     def calls(layers: int) -> int:
         config = AutoConfig.for_model(**_FAMILIES[kind], **_SMALL, num_hidden_layers=layers)
-        events: list[str] = []
         with tempfile.TemporaryDirectory() as folder:
             peer: Any = AutoModelForCausalLM.from_config(config)
             peer.save_pretrained(folder)
-            steps = models.stream(
-                models.load(folder), [[5, 9], [7, 3, 8, 2]], max_new_tokens=9, stop_token_ids=()
-            )
-            for _ in range(12):
-                next(steps)
-            sys.setprofile(lambda frame, event, argument: events.append(event))
-            next(steps)
-            sys.setprofile(None)
-        return events.count("call") + events.count("c_call")
+            return calls_in_a_step(models.load(folder))
 
     each = (calls(6) - calls(2)) / 4
     work = f"Python calls per extra {kind} layer in a decode step, rows of unequal length"

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,8 +14,12 @@ from models.cli.arguments import DEFAULT_MODEL
 from models.decoder import CausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-NEW_TOKENS = 128
-PROSE = "Explain why a twisted rope is stronger than a bundle of loose fibres."
+NEW_TOKENS = 80
+PROSE = (
+    "Explain why a twisted rope is stronger than a bundle of loose fibres.",
+    "Why is the sky blue? Explain in detail.",
+    "Write a short story about a lighthouse keeper.",
+)
 CODE = "Write a Python function that merges two sorted lists, with a docstring and an example."
 EDIT = '''Add type hints to this function, and change nothing else:
 
@@ -38,30 +43,38 @@ def rows() -> Iterator[Row]:
     for each in (model, small, poor):
         models.generate(each, [[1]], max_new_tokens=1)  # reads the weights from the disk
 
-    for text, drafts in (
-        (PROSE, [("prose, drafted by the 135M", small, 2.0), ("prose, with a useless draft", poor, 0.9)]),
-        (CODE, [("code, drafted by the 135M", small, 2.0)]),
-        (EDIT, [("an edit of a function, by lookup", "lookup", None)]),
-    ):
+    def race(text: str, *drafts: Any) -> list[float]:
         chat: Any = [{"role": "user", "content": text}]
         prompt: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        plain, *others = _rates(model, prompt, [None, *(draft for _, draft, _ in drafts)])
-        for (work, _, target), rate in zip(drafts, others, strict=True):
-            yield Row(
-                f"1.7B decode: {work}", f"{rate:.1f} tokens/s", f"plain: {plain:.1f}", rate / plain, target
-            )
+        return _seconds_a_token(model, prompt, [None, *drafts])
+
+    plain, drafted, useless = race(PROSE[0], small, poor)
+    prose = zip((plain, drafted), *(race(text, small) for text in PROSE[1:]), strict=True)
+    yield _row("three prose answers, drafted by the 135M", list(map(fmean, prose)), 2)
+    yield _row("code, drafted by the 135M", race(CODE, small), 2)
+    yield _row("an edit of a function, by lookup", race(EDIT, "lookup"), None)
+    yield _row("prose, with a useless draft", [plain, useless], 0.9)
 
 
-def _rates(model: CausalLM, prompt: list[int], drafts: list[Any]) -> list[float]:
+def _row(work: str, seconds: list[float], target: float | None) -> Row:
+    plain, ours = seconds
+    return Row(
+        f"1.7B decode: {work}", f"{1 / ours:.1f} tokens/s", f"plain: {1 / plain:.1f}", plain / ours, target
+    )
+
+
+def _seconds_a_token(model: CausalLM, prompt: list[int], drafts: list[Any]) -> list[float]:
     """After the first token, so a draft's reading of the prompt counts. The runs take turns at each token."""
     runs = [models.stream(model, [prompt], max_new_tokens=NEW_TOKENS, draft=draft) for draft in drafts]
     steps, count, seconds = [next(run) for run in runs], 0, [0.0] * len(runs)
-    while not any(step.finish_reason for step in steps):
+    while steps[0].finish_reason is None:
         for number, run in enumerate(runs):
             start = time.perf_counter()
             steps[number] = next(run)
             seconds[number] += time.perf_counter() - start
         count += 1
-        if model.device.type == "cpu" and len(set(steps)) > 1:
-            raise AssertionError(f"a drafted answer departs from the plain one at token {count + 1}")
-    return [count / own for own in seconds]
+        if len(set(steps)) > 1:
+            if model.device.type == "cpu":
+                raise AssertionError(f"a drafted answer departs from the plain one at token {count + 1}")
+            break  # in 16 bits, rounding may change a token
+    return [own / count for own in seconds]

@@ -48,12 +48,13 @@ class Drafter:
         self._model, self._guesser = model, guesser
         self._pace = Pace(self._agreed([round(1e6 * guesser.relative_cost)])[0] / 1e6)
         self._texts: dict[int, Text] = {}
+        self._leads: dict[int, int] = {}  # tokens that each row has won beyond the one that has won fewest
         self._in_step = 0  # guesses
         self._step: tuple[int, float] | None = None  # its tokens, and when it began
         self._fed = self._accepted = 0  # guesses
 
     def start(self, row: int, tokens: Iterable[int], history: History, expected: int) -> None:
-        self._texts[row] = Text(array("i", tokens), history, expected)
+        self._texts[row], self._leads = Text(array("i", tokens), history, expected), {}
 
     def guess(self, most: Mapping[int, int], stops: Collection[int], abreast: bool) -> dict[int, list[int]]:
         """Up to `most` guesses for each row. Rows that stay `abreast` gain only if all guess right.
@@ -62,6 +63,8 @@ class Drafter:
         """
         for row in most:
             self._texts[row].guesses.clear()
+        least = min(self._leads.get(row, 0) for row in most)
+        self._leads = {row: self._leads.get(row, 0) - least for row in most}
         offers = sorted(self._offers(most, stops, abreast), key=lambda offer: -offer[0])
         count = self._pace.worth_feeding([chance for chance, _ in offers]) if offers else 0
         self._in_step = count - count % len(most) if abreast else count
@@ -73,8 +76,10 @@ class Drafter:
 
     def take(self, tokens: Mapping[int, int]) -> None:
         if self._step is None:
-            self._pace.won(len(tokens))
+            self._pace.won(sum(map(self._worth, tokens)))
             self._accepted += len(tokens)
+            if len(tokens) < len(self._leads):
+                self._leads.update({row: self._leads[row] + 1 for row in tokens})
         else:
             self._pace.stepped(len(tokens), self._step[0], self._in_step, self._now() - self._step[1])
             self._step = None
@@ -95,7 +100,7 @@ class Drafter:
     ) -> list[tuple[float, int]]:
         """Makes guesses. For each: the chance that it yields a token, and its row."""
         pace, offers, rows = self._pace, list[tuple[float, int]](), len(most)
-        alive = {row: 1.0 for row, own in most.items() if own > 0}
+        alive = {row: self._worth(row) for row, own in most.items() if own > 0}
         for depth in range(1, MOST_GUESSES + 1):
             if len(alive) < (rows if abreast else 1):
                 break
@@ -116,6 +121,10 @@ class Drafter:
             offers += [(alive[row] * own, row) for row, own in chances.items()]
             alive = {row: alive[row] * own for row, own in chances.items() if most[row] > depth}
         return offers
+
+    def _worth(self, row: int) -> float:
+        """Of one more token for it. A batch waits for its slowest row, so a lead gains little."""
+        return 2 / (2 + self._leads[row])
 
     def _guesses(self, texts: Mapping[int, Text], unread: int) -> list[Guess]:
         start = self._now()

@@ -172,7 +172,7 @@ class Pace:
             self._seconds_a_token.add(seconds + self._spent, rows)
         self._spent, self._idle = 0.0, self._idle + seconds
 
-    def won(self, tokens: int) -> None:
+    def won(self, tokens: float) -> None:
         """Tokens that right guesses gave."""
         self._credit += (1 + _ALLOWANCE) * tokens * self._steps.of(self._rows) / self._rows
         self._seconds_a_token.extend(tokens)

@@ -23,7 +23,7 @@ from models.snapshot import Snapshot
 # Recording costs more than a step, which a very short answer would not win back. A step that cannot be
 # replayed is tried ever more rarely.
 _ATTEMPTS = {3 * 4**i for i in range(16)}
-MOST_TOKENS = 16  # of a row in a replayed step; more take long enough to hide the Python
+MOST_TOKENS = 16  # along the second axis of a replayed step; more take long enough to hide the Python
 
 
 class Shared(Protocol):
@@ -74,7 +74,7 @@ class Replayer:
         # The first is true under a function mode too, which could change any of the step's operators.
         if torch.overrides.has_torch_function(inputs) or needs_gradient(*inputs):
             return run(hidden, shared)
-        if any(batch.adds_kept or batch.staged or batch.paging.totals is not None for batch in step.batches):
+        if any(batch.adds_kept or batch.staged for batch in step.batches):
             return run(hidden, shared)
 
         pages = step.after.layers + step.after.masks
@@ -84,7 +84,10 @@ class Replayer:
         form = (
             torch.is_inference_mode_enabled(),  # its tensors could not be filled outside it
             *((x.shape, x.dtype) for x in inputs),
-            *((batch.rows is None, batch.mask is None, batch.notes is None) for batch in step.batches),
+            *(
+                (b.rows is None, b.paging.totals is None, b.mask is None, b.notes is None)
+                for b in step.batches
+            ),
         )
         if (recorded := self._recorded.get(form)) is not None:
             for own, new in zip(recorded.inputs, inputs, strict=True):

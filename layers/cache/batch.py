@@ -56,19 +56,17 @@ class Batch:
 
     def tensors(self) -> list[Tensor]:
         """All that differs between two steps of one shape."""
-        return [
-            x
-            for x in (self.paging.table, self.paging.lengths, self.rows, self.kept_positions, self.spans)
-            if x is not None
-        ]
+        paging = self.paging
+        own = paging.table, paging.lengths, paging.totals, self.rows, self.kept_positions, self.spans
+        return [x for x in own if x is not None]
 
     def own_tensors(self) -> None:
         """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
         paging = self.paging
-        self.paging = _RecordedPaging(paging.table.clone(), paging.page_size, paging.lengths.clone())
-        self.rows, self.kept_positions, self.spans = (
-            x if x is None else x.clone() for x in (self.rows, self.kept_positions, self.spans)
+        totals, self.rows, self.kept_positions, self.spans = (
+            x if x is None else x.clone() for x in (paging.totals, self.rows, self.kept_positions, self.spans)
         )
+        self.paging = _RecordedPaging(paging.table.clone(), paging.page_size, paging.lengths.clone(), totals)
         self._places = None
 
     def places(self) -> Places:

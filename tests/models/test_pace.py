@@ -36,7 +36,8 @@ class Machine:
         self.first_guess, self.guesses = 0, self.guesses + 1
         self.read.update({row: len(text.tokens) + len(text.guesses) for row, text in texts.items()})
         return [
-            Guess(int(self.random.random() < self.right(len(text.tokens))), 60) for text in texts.values()
+            Guess(int(self.random.random() < self.right(len(text.tokens), row)), 60)
+            for row, text in texts.items()
         ]
 
     def speed_up(self, count=256, prompt=40, rows=1):
@@ -67,7 +68,7 @@ def best_fixed(right, cost, slope):
     ("right", "cost", "slope"), [(0.7, 0.08, 0.04), (0.95, 0.02, 0.01), (0.5, 0.001, 0.2), (0.85, 0.25, 0.05)]
 )
 def test_it_comes_close_to_the_best_fixed_number(monkeypatch, right, cost, slope, noise):
-    machine = Machine(monkeypatch, lambda _: right, cost, slope, noise=noise)
+    machine = Machine(monkeypatch, lambda *_: right, cost, slope, noise=noise)
     assert machine.speed_up(2000, prompt=10) > 0.85 * best_fixed(right, cost, slope)
 
 
@@ -79,18 +80,23 @@ def test_it_comes_close_to_the_best_fixed_number(monkeypatch, right, cost, slope
     [(0, 0.08, 0.04), (0.1, 0.001, 0.3), (0.3, 0.4, 0.1), (1, 1, 0.1), (0.5, 3, 0.1), (0.8, 0.08, 1)],
 )
 def test_a_poor_draft_costs_at_most_a_tenth(monkeypatch, right, cost, slope, count, prompt, rows):
-    assert Machine(monkeypatch, lambda _: right, cost, slope).speed_up(count, prompt, rows) >= 1 / 1.1
+    assert Machine(monkeypatch, lambda *_: right, cost, slope).speed_up(count, prompt, rows) >= 1 / 1.1
+
+
+def test_one_fast_row_does_not_slow_a_batch_that_waits_for_the_others(monkeypatch):
+    machine = Machine(monkeypatch, lambda length, row: row == 0, cost=0.001, slope=0.1)
+    assert machine.speed_up(100, rows=4) >= 1 / 1.1
 
 
 def test_a_draft_that_is_slower_than_its_size_suggests(monkeypatch):
-    assert Machine(monkeypatch, lambda _: 0.6, cost=1, claimed=0.1).speed_up() >= 1 / 1.1
+    assert Machine(monkeypatch, lambda *_: 0.6, cost=1, claimed=0.1).speed_up() >= 1 / 1.1
 
 
 def test_probes_are_rare_and_find_a_text_that_has_become_easy(monkeypatch):
-    useless = Machine(monkeypatch, lambda _: 0, cost=0.2)
+    useless = Machine(monkeypatch, lambda *_: 0, cost=0.2)
     assert useless.speed_up(1000) > 0.95 and useless.guesses < 1000 / 6
-    assert Machine(monkeypatch, lambda length: length > 300, cost=0.2).speed_up(1000) > 1.7
+    assert Machine(monkeypatch, lambda length, row: length > 300, cost=0.2).speed_up(1000) > 1.7
 
 
 def test_a_slow_first_guess_does_not_end_the_guessing(monkeypatch):
-    assert Machine(monkeypatch, lambda _: 0.8, first_guess=500).speed_up() > 1.8
+    assert Machine(monkeypatch, lambda *_: 0.8, first_guess=500).speed_up() > 1.8

@@ -1,13 +1,13 @@
 """Replayed decode steps give the numbers of ordinary ones, and notice every change to the model."""
 
 import copy
-import sys
 
 import pytest
 import torch
 from torch import nn
 
 import models
+from benchmarks.batching import calls_in_a_step
 from layers.linear import GatedMLP, Linear
 from layers.norm import RMSNorm
 from tests.checkpoints import assert_same_logits, padded_batch, small_model
@@ -29,6 +29,16 @@ def test_through_growth_and_wrapping(saved, family, options, padded):
     model(ids[:, :3], attention_mask=mask[:, :3] if padded else None, cache=cache)
     assert_same_logits(decode(model, ids[:, 3:], cache), model(ids, attention_mask=mask)[:, 3:])
     assert cache.replayer.replays > 280
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3", "deepseek_v32"])
+def test_short_chunks_are_replayed_unless_they_read_their_lengths(saved, family):
+    """V3.2 attends to all keys until they outnumber its budget."""
+    model, ids = models.load(saved(family)[1]), padded_batch(40, 40)[0]
+    cache = model.new_cache()
+    chunks = [model(chunk, cache=cache) for chunk in ids.split(2, dim=1)]
+    assert_same_logits(torch.cat(chunks, dim=1), model(ids))
+    assert cache.replayer.replays == (0 if family == "deepseek_v32" else 17)
 
 
 @pytest.fixture
@@ -172,14 +182,7 @@ def test_masked_steps_are_replayed(saved):
 def test_a_layer_adds_no_python_to_a_replayed_step(tmp_path, family):
     def calls(layers):
         small_model(family, num_hidden_layers=layers).save_pretrained(tmp_path / str(layers))
-        model, events = models.load(tmp_path / str(layers), dtype=torch.bfloat16), []
-        steps = models.stream(model, [[5, 9], [7, 3, 8, 21]], max_new_tokens=9)
-        for _ in range(12):
-            next(steps)
-        sys.setprofile(lambda frame, event, argument: events.append(event))
-        next(steps)
-        sys.setprofile(None)
-        return events.count("call") + events.count("c_call")
+        return calls_in_a_step(models.load(tmp_path / str(layers), dtype=torch.bfloat16))
 
     assert calls(6) == calls(3)
 
