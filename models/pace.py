@@ -11,6 +11,7 @@ from itertools import accumulate
 
 _OVERHEAD = 8  # until it is measured, a step costs as much as this many more tokens in it would
 _WARM_UP = 4  # steps of a size that may compile, record or wait for a disk, and of which the fastest counts
+_QUICK = 0.05  # seconds; a step that takes less is much of it Python, until it is replayed
 _STALE = 64  # rounds after which a step of few tokens is worth measuring again
 _ALLOWANCE = 0.07  # the share of a plain run's time that guessing may lose
 _HORIZON = 64  # tokens of an answer whose allowance may be spent ahead
@@ -69,9 +70,8 @@ class Costs:
         bounds = accumulate((each.seconds for each in falling), min)  # fewer tokens never cost more
         self._curve = [(each.tokens, bound) for each, bound in zip(falling, bounds, strict=True)][::-1]
 
-    def last_measured(self, tokens: int) -> float:
-        own = self._sizes.get(_size(tokens))
-        return -math.inf if own is None else own.round
+    def measured(self, tokens: int) -> _Measured | None:
+        return self._sizes.get(_size(tokens))
 
 
 def _size(tokens: int) -> int:
@@ -127,10 +127,7 @@ class Pace:
     def opens(self, rows: int, unread: int, left: int, chance: float) -> bool:
         """Whether a round makes a first guess, which takes `unread` tokens. Answers have `left` to go."""
         self._rows, plain = rows, self._steps.of(rows)
-        # The less guessing wins, the better one has to know the plain step that it competes with.
-        if self._round - self._steps.last_measured(rows) > (
-            4 if self._price() > 0.8 * plain / rows else _STALE
-        ):
+        if not self._knows_plain_steps(plain):
             return False
         if self._guess_cost(unread) > self._credit + _ALLOWANCE * plain * min(left, _HORIZON):
             return False
@@ -176,6 +173,13 @@ class Pace:
         """Tokens that right guesses gave."""
         self._credit += (1 + _ALLOWANCE) * tokens * self._steps.of(self._rows) / self._rows
         self._seconds_a_token.extend(tokens)
+
+    def _knows_plain_steps(self, plain: float) -> bool:
+        """The less guessing wins, the better one has to know what it competes with."""
+        own = self._steps.measured(self._rows)
+        if own is None or (own.count < _WARM_UP and plain < _QUICK):
+            return False
+        return self._round - own.round <= (4 if self._price() > 0.8 * plain / self._rows else _STALE)
 
     def _price(self) -> float:
         """The seconds that one more token from this round saves a later one."""

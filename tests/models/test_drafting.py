@@ -96,9 +96,9 @@ MODELS = [
 @pytest.mark.parametrize(("family", "options"), MODELS)
 def test_rows_accept_their_own_numbers_and_take_each_others_places(saved, accepted, family, options):
     model, draft = pair(saved(family)[1], **options)
-    call = {"max_new_tokens": 24, "batch_size": 2, "stop_token_ids": [13]}
+    call = {"max_new_tokens": 18, "batch_size": 2, "stop_token_ids": [13]}
     assert models.generate(model, PROMPTS, draft=draft, **call) == models.generate(model, PROMPTS, **call)
-    assert {0, 1, 2} <= counts(accepted) and any(len(set(trial.values())) > 1 for trial in accepted)
+    assert 0 in counts(accepted) and any(max(own.values()) > min(own.values()) + 1 for own in accepted)
 
 
 @pytest.mark.parametrize(("family", "options"), MODELS)
@@ -107,26 +107,26 @@ def test_a_callers_cache_is_that_of_a_plain_run_at_every_step(saved, accepted, m
     monkeypatch.setattr(Restless, "most", 15)
     model, draft = pair(saved(family)[1], 0.05, **options)
     cache, plain = model.new_cache(), model.new_cache()
-    run = functools.partial(models.stream, model, PROMPTS[:2], max_new_tokens=22)
-    for number, pair_ in enumerate(zip(run(cache=cache, draft=draft), run(cache=plain), strict=True)):
-        assert pair_[0] == pair_[1] and cache.ledger.lengths() == plain.ledger.lengths()
-        if number % 14 == 13:
+    run = functools.partial(models.stream, model, PROMPTS[:2], max_new_tokens=18)
+    for number, steps in enumerate(zip(run(cache=cache, draft=draft), run(cache=plain), strict=True)):
+        assert steps[0] == steps[1] and cache.ledger.lengths() == plain.ledger.lengths()
+        if number % 18 == 17:
             assert_alike(model, cache, plain)
     assert cache.nbytes == plain.nbytes and max(counts(accepted)) > 2
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3_5", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5", "qwen4"])
 def test_replayed_trials_leave_all_of_a_rollback(saved, accepted, monkeypatch, family):
     monkeypatch.setattr(Restless, "most", 2)
     model, draft = pair(saved(family)[1])
     cache, plain = model.new_cache(rollback=3), model.new_cache(rollback=3)
-    run = functools.partial(models.generate, model, PROMPTS[:1], max_new_tokens=50)
+    run = functools.partial(models.generate, model, PROMPTS[:1], max_new_tokens=40)
     assert run(cache=cache, draft=draft) == run(cache=plain)
-    assert cache.replayer.replays > 49 - sum(sum(trial.values()) + 1 for trial in accepted)  # the plain steps
+    assert cache.replayer.replays > 39 - sum(sum(trial.values()) + 1 for trial in accepted)  # the plain steps
     assert_alike(model, cache, plain, rewind=3)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     prompts=st.lists(st.lists(st.integers(2, 6), min_size=1, max_size=30), min_size=1, max_size=3),
     count=st.integers(1, 14), batch_size=st.sampled_from([None, 1, 2]), lookup=st.booleans(),

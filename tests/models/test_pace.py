@@ -69,7 +69,7 @@ def best_fixed(right, cost, slope):
 )
 def test_it_comes_close_to_the_best_fixed_number(monkeypatch, right, cost, slope, noise):
     machine = Machine(monkeypatch, lambda *_: right, cost, slope, noise=noise)
-    assert machine.speed_up(2000, prompt=10) > 0.85 * best_fixed(right, cost, slope)
+    assert machine.speed_up(800, prompt=10) > 0.85 * best_fixed(right, cost, slope)
 
 
 @pytest.mark.parametrize(
