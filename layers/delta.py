@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from layers import checks
 from layers.backends.calls import Recurrence
-from layers.cache.batch import LayerCache, history_of
+from layers.cache.batch import Batch, LayerCache, history_of
 from layers.cache.pages import Needs
 from layers.cache.recurrent import States
 from layers.convolution import CausalConvolution
@@ -110,4 +110,10 @@ class GatedDeltaRule(nn.Module):
         (_, ring, paging), (_, gate_ring, _) = history_of(mixed, cache[1]), history_of(gates, cache[2])
         states, spans = cache[3].states(gates, (heads, self.key_size, self.value_size))
         assert ring is not None and gate_ring is not None
-        return call._replace(rings=(ring, gate_ring), paging=paging, states=states, spans=spans)
+        call = call._replace(rings=(ring, gate_ring), paging=paging, states=states, spans=spans)
+
+        def advance(batch: Batch, mixed: Tensor, gates: Tensor) -> None:
+            self.recurrence(call._replace(input=mixed, gates=gates, paging=batch.paging, spans=batch.spans))
+
+        cache[3].batch.note(advance, mixed, gates)  # a state that has taken in a wrong guess is of no use
+        return call

@@ -91,7 +91,7 @@ def drafter_for(
         return None if draft is None else Drafter(model, Lookup())
     cache = new_cache(draft, compiled_length, True, MOST_GUESSES)
     feeder = feeder_for(draft, cache, rows, compiled_length is not None)
-    own, whole = (sum(x.nbytes for x in each.state_dict().values()) for each in (draft, model))
+    own, whole = (sum(x.numel() for x in each.parameters()) for each in (draft, model))
     return Drafter(model, DraftModel(feeder, sampler, model.config.vocab_size, own / whole))
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from operator import sub
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from layers import backends
 from layers.attention.arguments import check_no_gradient
-from layers.backends.calls import History, Kept, Keys, Paging, Places, Recurrence, Store
+from layers.backends.calls import History, Kept, Keys, Paging, Places, Store
 from layers.backends.calls.attention import span_of
 from layers.backends.tables import OwnPaging
 from layers.cache.pages import Kind, Pages
@@ -51,7 +51,6 @@ class Batch:
     spans: Tensor | None = None  # of a `Recurrence`, for a kind that has states
     at_commit: list[Callable[[], object]] = field(default_factory=list)
     notes: list[Note] | None = None  # of a trial, in the order of the layers
-    remembered: tuple[History, ...] = ()  # the latest two
     _places: Places | None = None
 
     def tensors(self) -> list[Tensor]:
@@ -111,10 +110,7 @@ class Batch:
             self.at_commit.append(partial(backends.run, self._tail(keys, new, None), pages.backend))
         else:
             backends.run(Store(new, None, keys, self.fits), pages.backend)
-        history = History(recent, keys.key, self.paging)
-        if self.notes is not None:
-            self.remembered = *self.remembered[-1:], history
-        return history
+        return History(recent, keys.key, self.paging)
 
     def note(self, store: Callable[..., object], *tensors: Tensor) -> None:
         """In a trial: each token that is accepted needs `store(its batch, *its part of the tensors)`."""
@@ -201,23 +197,10 @@ class LayerCache(NamedTuple):
         return self.batch.remember(self.pages, recent)
 
     def states(self, like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
-        """The `states` and the `spans` of a `Recurrence`, whose inputs and gates were just remembered."""
+        """The `states` and the `spans` of a `Recurrence`."""
         assert isinstance(self.pages, States)
-        batch, backend = self.batch, self.pages.backend
-        states = self.pages.hold(like, shape, len(batch.table.rows), batch.table.rollback)
-        if batch.notes is not None:
-            (heads, key_size, value_size), (inputs, gates) = shape, batch.remembered
-            key_heads = (inputs.recent.shape[2] - heads * value_size) // (2 * key_size)
-
-            def advance(later: Batch, own: Tensor, own_gates: Tensor) -> None:
-                rings: Any = inputs.ring, gates.ring
-                call = Recurrence(
-                    own, own_gates, key_heads, key_size, rings, later.paging, states, later.spans
-                )
-                backends.run(call, backend)
-
-            batch.note(advance, inputs.recent, gates.recent)
-        return states, batch.spans
+        table = self.batch.table
+        return self.pages.hold(like, shape, len(table.rows), table.rollback), self.batch.spans
 
 
 def history_of(recent: Tensor, cache: LayerCache | None) -> History:

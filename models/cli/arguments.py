@@ -127,6 +127,9 @@ def _parser() -> argparse.ArgumentParser:
         choices=_DTYPES,
         help="default: weights as stored, float32 arithmetic on a CPU",
     )
+    group.add_argument(
+        "--quantize", choices=("int8", "int4"), help="round the weights as they load, for memory and speed"
+    )
     group.add_argument("--cache-dtype", choices=_DTYPES, help="default: that of the arithmetic")
     group.add_argument("--threads", type=_THREADS, metavar="N", help="CPU threads")
     group.add_argument(

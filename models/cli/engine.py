@@ -30,6 +30,7 @@ class Engine:
             "window": arguments.window,
             "keep_first": arguments.keep_first,
             "cache_dtype": arguments.cache_dtype and getattr(torch, arguments.cache_dtype),
+            "quantize": arguments.quantize,
         }
         self.model = models.load(arguments.model, revision=arguments.revision, device_mesh=mesh, **options)
         self.source = Source(arguments.model, arguments.revision)

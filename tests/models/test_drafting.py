@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import random
+import re
 import shutil
 from array import array
 
@@ -20,6 +21,7 @@ from models.sampling import Sampler
 from tests.checkpoints import STATEFUL, VOCAB, assert_same_logits, small_model
 from tests.models.folders import edit_json
 from tests.models.test_cache import Interrupter
+from tests.models.test_parallel import on_ranks
 from tests.models.test_prompts import pipe, random_model, tokenizer  # noqa: F401
 
 PROMPTS = [[5, 9], [7, 3, 8, 21, 4, 60, 2, 33, 90, 7, 3, 8, 21, 4, 60, 2, 33, 90, 7], [11]]
@@ -236,6 +238,24 @@ def test_both_models_decode_as_graphs(tmp_path, accepted, monkeypatch):
     assert run(draft=draft, compile=True) == run() and len(calls) > 20 and max(counts(accepted)) > 1
 
 
+def with_clocks_that_disagree(mesh, folder):
+    clock = itertools.accumulate(iter(functools.partial(random.Random(mesh.get_rank()).randrange, 10**9), -1))
+    drafting.perf_counter_ns = clock.__next__
+    whole, part, widths = models.load(folder), models.load(folder, device_mesh=mesh), []
+    part.register_forward_pre_hook(lambda module, inputs: widths.append(inputs[0].numel()))
+    call = {"prompts": [list(range(VOCAB))], "max_new_tokens": 20, **SAMPLING}
+    for draft, drafting.Pace in (("lookup", Pace), (whole, Restless)):
+        widths.clear()
+        assert models.generate(part, draft=draft, **call) == models.generate(whole, **call)
+        assert max(widths[1:]) > 1
+    with pytest.raises(ValueError, match="the draft is sharded"):
+        models.generate(whole, draft=part, **call)
+
+
+def test_ranks_take_the_same_steps(saved, tmp_path):
+    on_ranks(with_clocks_that_disagree, 2, tmp_path, saved("llama")[1])
+
+
 def test_the_draft_replays_its_steps_and_reads_each_token_once(saved, accepted, monkeypatch):
     model, draft, fed = *pair(saved("llama")[1], 0), []
     cache = draft.new_cache(rollback=15)
@@ -349,6 +369,23 @@ def test_check_explain_and_stop_texts(in_process, random_model, accepted):  # no
     out, err = in_process(*flags, "--stop", stop, "--draft", random_model, "--check", "--explain")
     assert out == in_process(*flags, "--stop", stop).out and accepted
     assert err.count("tokens equal those of transformers") == 2 and "draft:\n  prefill:" in err
+
+
+def test_quantize_applies_to_the_draft_too(in_process, random_model, accepted):  # noqa: F811
+    flags = (
+        "--model",
+        random_model,
+        "--raw",
+        "--prompt",
+        "A rope",
+        "--max-new-tokens",
+        20,
+        "--quantize",
+        "int4",
+    )
+    out, err = in_process(*flags, "--draft", random_model)
+    assert out == in_process(*flags).out != in_process(*flags[:-2]).out
+    assert re.search(r", (\d+) of \1 guesses accepted", err)
 
 
 def test_the_command_compares_the_tokenizers(in_process, random_model, tmp_path):  # noqa: F811
