@@ -2,35 +2,11 @@
 
 constexpr Index RUN = 32;
 constexpr int RUN_VECTORS = RUN / LANES;
-typedef Vec Run[RUN_VECTORS];
-
-template <class Element, int... lane>
-INLINE Bits bits_by_lane(Element element, std::integer_sequence<int, lane...>) {
-  return Bits{static_cast<uint32_t>(element(lane))...};
-}
-
-template <class Element>
-INLINE Bits bits_by_lane(Element element) {
-  return bits_by_lane(element, std::make_integer_sequence<int, LANES>{});
-}
-
-INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
-
-INLINE Ints signed_bytes(const char* from) {
-#if LANES == 16
-  return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
-#elif LANES == 8
-  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
-#else
-  typedef int8_t Bytes __attribute__((vector_size(LANES)));
-  return __builtin_convertvector(read<Bytes>(from), Ints);
-#endif
-}
 
 // Vector `v` of a run of 4-bit codes. The higher bits of each lane are those of its neighbours.
 INLINE Bits nibbles(const char* run, int v) {
   const auto word = [&](int i) { return Bits{} + read<uint32_t>(run + (v * LANES / 8 + i) * 4); };
-  const Bits place = bits_by_lane([](int lane) { return lane; }) + v * LANES % 8;
+  const Bits place = lane_numbers() + v * LANES % 8;
   return (LANES <= 8 ? word(0) : place < 8 ? word(0) : word(1)) >> (place % 8 * 4);
 }
 
@@ -46,88 +22,61 @@ struct Signed8 {
   static INLINE Vec load(const char* from) { return to_floats(signed_bytes(from)); }
 };
 
-// `decode` gives a run's values in order, divided by UNIT. `scatter` gives them in whichever order and
-// scale is cheapest, and `arrange` makes a run of inputs match that.
-template <class Codes>
-struct InOrder {
-  static constexpr float UNIT = 1;
-  static INLINE void scatter(const char* from, Run& to) { Codes::decode(from, to); }
-  static INLINE void arrange(const float* from, float* to) { std::copy_n(from, RUN, to); }
+// `decode` gives vector `v` of a run's values, divided by UNIT. For 4 bits, `to_bytes` makes of codes that
+// have a byte each their values, divided by UNIT and plus BIAS.
+struct AnyCode {
+  static constexpr float UNIT = 1, BIAS = 0;
+  static INLINE Bits to_bytes(Bits codes) { return codes; }
 };
 
-struct Int8 : InOrder<Int8> {
+struct Int8 : AnyCode {
   static constexpr Index BYTES = RUN;
-  static INLINE void decode(const char* from, Run& to) {
-    UNROLL for (int v = 0; v < RUN_VECTORS; v++) to[v] = Signed8::load(from + v * LANES);
-  }
+  static INLINE Vec decode(const char* run, int v) { return Signed8::load(run + v * LANES); }
 };
 
-struct Int4 {
+struct Int4 : AnyCode {
   static constexpr Index BYTES = RUN / 2;
-  static constexpr float UNIT = 1;
-  static INLINE void decode(const char* from, Run& to) {
-    UNROLL for (int v = 0; v < RUN_VECTORS; v++) to[v] = to_floats((Ints)nibbles(from, v) & 15);
-  }
-
-  // Every four lanes hold the run's four words. A code is masked where it lies, which saves a shift.
-  static INLINE void scatter(const char* from, Run& to) {
-#if LANES == 16
-    const Bits words = (Bits)_mm512_broadcast_i32x4(read<__m128i>(from));
-#elif LANES == 8
-    const Bits words = (Bits)_mm256_broadcastsi128_si256(read<__m128i>(from));
-#else
-    const Bits words = read<Bits>(from);
-#endif
-    const Bits own = words >> bits_by_lane([](int lane) { return lane / 4 * RUN_VECTORS * 4; });
-    UNROLL for (int v = 0; v < RUN_VECTORS; v++) to[v] = to_floats((Ints)(own >> (v / 4 * 16)) & 15 << v % 4 * 4);
-  }
-  static INLINE void arrange(const float* from, float* to) {
-    UNROLL for (int i = 0; i < RUN; i++) {
-      const int v = i / LANES, lane = i % LANES;
-      to[i] = from[lane % 4 * 8 + lane / 4 * RUN_VECTORS + v] / (1 << v % 4 * 4);
-    }
-  }
+  static INLINE Vec decode(const char* run, int v) { return to_floats((Ints)nibbles(run, v) & 15); }
 };
 
-struct Fp4 : InOrder<Fp4> {
+struct Fp4 : AnyCode {
   static constexpr Index BYTES = RUN / 2;
-  static INLINE void decode(const char* from, Run& to) {
-    UNROLL for (int v = 0; v < RUN_VECTORS; v++) {
-      const Bits codes = nibbles(from, v);
-#if LANES == 16
-      const Vec values{0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6};
-      to[v] = _mm512_permutexvar_ps((__m512i)codes, values);
-#elif LANES == 8
-      const Vec magnitude = _mm256_permutevar8x32_ps(Vec{0, .5, 1, 1.5, 2, 3, 4, 6}, (__m256i)codes);
-      to[v] = (Vec)((Bits)magnitude | (codes & 8) << 28);
+  static constexpr float UNIT = 0.5, BIAS = 12;
+  static INLINE Vec decode(const char* run, int v) {
+    const Bits codes = nibbles(run, v);
+#if LANES > 4
+    const Vec magnitude = permute(Vec{0, 1, 2, 3, 4, 6, 8, 12}, LANES == 8 ? codes : codes & 7);
 #else
-      const Vec normal = (Vec)(((codes & 7) + 252) << 22);
-      to[v] = (Vec)((Bits)(normal < 1.0f ? 2 * normal - 1 : normal) | (codes & 8) << 28);
+    const Vec normal = (Vec)(((codes & 7) + 254) << 22), magnitude = normal < 2.0f ? 2 * normal - 2 : normal;
 #endif
-    }
+    return (Vec)((Bits)magnitude | (codes & 8) << 28);
   }
+#if LANES > 4
+  static INLINE Bits to_bytes(Bits codes) {
+    return look_up(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), codes);
+  }
+#endif
 };
 
 // With one more bit of exponent, E4M3 is a float16 that is 256 times too small.
-struct Fp8 : InOrder<Fp8> {
+struct Fp8 : AnyCode {
   static constexpr Index BYTES = RUN;
   static constexpr float UNIT = 256;
-  static INLINE void decode(const char* from, Run& to) {
+  // It works on two vectors at once, and the compiler shares that between their calls.
+  static INLINE Vec decode(const char* run, int v) {
     typedef uint16_t Pairs __attribute__((vector_size(LANES * 4)));
-    UNROLL for (int v = 0; v < RUN_VECTORS; v += 2) {
+    const char* from = run + v / 2 * 2 * LANES;
 #if LANES == 16
-      const Pairs extended = (Pairs)_mm512_cvtepi8_epi16(read<__m256i>(from + v * LANES));
+    const Pairs extended = (Pairs)_mm512_cvtepi8_epi16(read<__m256i>(from));
 #elif LANES == 8
-      const Pairs extended = (Pairs)_mm256_cvtepi8_epi16(read<__m128i>(from + v * LANES));
+    const Pairs extended = (Pairs)_mm256_cvtepi8_epi16(read<__m128i>(from));
 #else
-      typedef int8_t Bytes __attribute__((vector_size(LANES * 2)));
-      const Pairs extended = __builtin_convertvector(read<Bytes>(from + v * LANES), Pairs);
+    typedef int8_t Twice __attribute__((vector_size(LANES * 2)));
+    const Pairs extended = __builtin_convertvector(read<Twice>(from), Pairs);
 #endif
-      // The new bit is a copy of the sign. This clears it, unless the NaN's carry sets it.
-      const Pairs shifted = extended << 7, halves = shifted ^ ((shifted + 0x80) & 0x4000);
-      to[v] = Float16::load(&halves);
-      to[v + 1] = Float16::load(reinterpret_cast<const char*>(&halves) + 2 * LANES);
-    }
+    // The new bit is a copy of the sign. This clears it, unless the NaN's carry sets it.
+    const Pairs shifted = extended << 7, halves = shifted ^ ((shifted + 0x80) & 0x4000);
+    return Float16::load(reinterpret_cast<const char*>(&halves) + v % 2 * 2 * LANES);
   }
 };
 

@@ -3,12 +3,14 @@
 namespace {
 // clang-format off
 #include "simd.h"
+#include "integers.h"
 #include "threads.h"
 #include "products.h"
 #include "elementwise.h"
 #include "rotary.h"
 #include "norm.h"
 #include "codes.h"
+#include "limbs.h"
 #include "weights.h"
 #include "linear.h"
 #include "head_product.h"

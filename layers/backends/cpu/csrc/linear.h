@@ -38,7 +38,7 @@ struct Projector {
   float* products[2];
 
   static Index strip_width(Index rows) { return rows <= FEW_ROWS ? STRIP : PANEL; }
-  static constexpr Index ROW_STRIDE = std::max(STRIP, PANEL);
+  static constexpr Index ROW_STRIDE = round_up(std::max(STRIP, PANEL), 16);
 
   void multiply_strip(const Projection::Part& part, Index first, Index count, float* product) {
     const Floats output{product, ROW_STRIDE, 1};
@@ -92,7 +92,7 @@ void project_rows(const Projection& call, Index first_row, Index rows) {
   // A single row is cheaper to prepare once per worker than to wait for.
   const bool shared = rows > 1;
   float* memory = scratch(threads * own_size + (shared ? rows : threads) * stride);
-  Queue queue;
+  Shares shares(strips, threads);
 
   in_parallel(threads, [&](Worker worker) {
     const Floats input{memory + threads * own_size + (shared ? 0 : worker.id * stride), stride, 1};
@@ -104,11 +104,7 @@ void project_rows(const Projection& call, Index first_row, Index rows) {
     float* own = memory + worker.id * own_size;
     Projector projector{
         call, input, first_row, rows, {depth, own + 2 * product_size}, {own, own + product_size}};
-    if (rows <= FEW_ROWS) {  // bound by memory, which streams best in one long run per worker
-      for (Index strip = worker.begin(strips); strip < worker.end(strips); strip++) projector.run(strip);
-    } else {
-      for (Index strip; (strip = queue.take()) < strips;) projector.run(strip);
-    }
+    shares.work(worker, [&](Index strip) { projector.run(strip); });
   });
 }
 

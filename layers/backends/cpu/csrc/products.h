@@ -118,11 +118,21 @@ INLINE void dot_tile(Floats a, Right b, Floats c, Index depth, const char* upcom
   const char* stored[columns];
   UNROLL for (int j = 0; j < columns; j++) stored[j] = b.at(j);
   const auto add = [&](Index k, auto fetch) __attribute__((always_inline)) {
-    Vec left[rows];
-    UNROLL for (int r = 0; r < rows; r++) left[r] = in_register(vec(a.at(r) + k));
-    UNROLL for (int j = 0; j < columns; j++) {
-      const Vec right = in_register(fetch(j));
-      UNROLL for (int r = 0; r < rows; r++) sums[r][j] += left[r] * right;
+    // The shorter side stays in registers.
+    if constexpr (rows <= columns) {
+      Vec left[rows];
+      UNROLL for (int r = 0; r < rows; r++) left[r] = in_register(vec(a.at(r) + k));
+      UNROLL for (int j = 0; j < columns; j++) {
+        const Vec right = in_register(fetch(j));
+        UNROLL for (int r = 0; r < rows; r++) sums[r][j] += left[r] * right;
+      }
+    } else {
+      Vec right[columns];
+      UNROLL for (int j = 0; j < columns; j++) right[j] = in_register(fetch(j));
+      UNROLL for (int r = 0; r < rows; r++) {
+        const Vec left = in_register(vec(a.at(r) + k));
+        UNROLL for (int j = 0; j < columns; j++) sums[r][j] += left * right[j];
+      }
     }
   };
   Index k = 0;
@@ -138,11 +148,8 @@ INLINE void dot_tile(Floats a, Right b, Floats c, Index depth, const char* upcom
     add(k, [&](int j) __attribute__((always_inline)) { return tails[j]; });
   }
   UNROLL for (int r = 0; r < rows; r++) {
-    if constexpr (columns == 4) {
-      write(c.at(r), sums_of(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
-    } else {
-      *c.at(r) = sum_of(sums[r][0]);
-    }
+    const Quad products = sums_of(sums[r][0], sums[r][1 % columns], sums[r][2 % columns], sums[r][3 % columns]);
+    std::memcpy(c.at(r), &products, columns * sizeof(float));
   }
 }
 
@@ -160,11 +167,8 @@ INLINE float dot(const float* a, const char* b, Index depth) {
   return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
-// c[rows, columns] = a[rows, depth] @ b[columns, depth].T, for few rows, reading b once as it lies.
-// The rows of `a` are padded with zeros to whole vectors.
-template <class T, class Right>
-void dot_products(Floats a, Right b, Floats c, Index rows, Index columns, Index depth) {
-  constexpr int STEP = 4, MOST_ROWS = REGISTERS == 32 ? 4 : 3;
+template <class T, int MOST_ROWS, int STEP, class Right>
+void dot_tiles(Floats a, Right b, Floats c, Index rows, Index columns, Index depth) {
   const Index bytes = depth * T::size;
   const Index ahead = std::min(LISTED_AHEAD, round_up(ceil_div(LOOKAHEAD_BYTES, bytes), STEP));
   const Index passes = ceil_div(rows, MOST_ROWS), step_bytes = ceil_div(STEP * LANES * T::size, passes);
@@ -185,6 +189,19 @@ void dot_products(Floats a, Right b, Floats c, Index rows, Index columns, Index 
   Index j = 0;
   for (; j + STEP <= columns; j += STEP) sweep(j, std::integral_constant<int, STEP>{});
   for (; j < columns; j++) sweep(j, std::integral_constant<int, 1>{});
+}
+
+// c[rows, columns] = a[rows, depth] @ b[columns, depth].T, for few rows, reading b once as it lies.
+// The rows of `a` are padded with zeros to whole vectors.
+template <class T, class Right>
+void dot_products(Floats a, Right b, Floats c, Index rows, Index columns, Index depth) {
+  if constexpr (REGISTERS == 32) {
+    dot_tiles<T, 4, 4>(a, b, c, rows, columns, depth);
+  } else if (ceil_div(rows, 4) < ceil_div(rows, 3)) {  // twelve sums fit, and each pass converts b anew
+    dot_tiles<T, 4, 3>(a, b, c, rows, columns, depth);
+  } else {
+    dot_tiles<T, 3, 4>(a, b, c, rows, columns, depth);
+  }
 }
 
 // Writes b[count, begin:end].T as a float panel [end - begin, PANEL], padded with zeros both ways.

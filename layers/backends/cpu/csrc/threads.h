@@ -88,3 +88,27 @@ struct Queue {
 
   Index take() { return __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED); }
 };
+
+// Hands out [0, count) as one long run for each worker, which is how memory streams best. A worker that
+// has finished its own helps with the others'.
+class Shares {
+ public:
+  Shares(Index count, int threads) : shares_(threads) {
+    for (int id = 0; id < threads; id++) shares_[id] = {{Worker{id, threads}.begin(count)}, Worker{id, threads}.end(count)};
+  }
+
+  template <class Body>
+  void work(Worker worker, Body body) {
+    for (size_t i = 0; i < shares_.size(); i++) {
+      Share& share = shares_[(worker.id + i) % shares_.size()];
+      for (Index task; (task = share.queue.take()) < share.end;) body(task);
+    }
+  }
+
+ private:
+  struct alignas(64) Share {
+    Queue queue;
+    Index end;
+  };
+  std::vector<Share> shares_;
+};
