@@ -98,6 +98,32 @@ def test_projections(instruction_set, rows, depth, parts, dtype, gated, threads)
     assert_products([torch.cat(outputs, dim=1) for outputs in results], truth)
 
 
+@settings(max_examples=15)
+@given(form=st.none() | FORMATS, depth=st.sampled_from([50, 192, 1120]), dtype=st.sampled_from(DTYPES))
+def test_a_row_has_the_same_bits_among_up_to_sixteen(instruction_set, form, depth, dtype):  # noqa: F811
+    """So that drafted tokens are the plain ones, also in 16 bits."""
+    weight = torch.randn(67, depth).bfloat16() if form is None else random_weight(67, depth, *form)[0]
+    x = torch.randn(16, depth).to(dtype)
+
+    def product(rows):
+        return backends.run(Projection(rows, [weight], [None]), "cpu")[0]
+
+    alone = torch.cat([product(row) for row in x.split(1)])
+    assert all(torch.equal(product(x[:count]), alone[:count]) for count in range(2, 17))
+
+
+@pytest.mark.parametrize("code", VALUES)
+def test_inputs_of_every_size(instruction_set, code):  # noqa: F811
+    weight, truth = random_weight(9, 128, code, zeros=True)
+    x = torch.randn(8, 128) * torch.tensor([1e-25, 1e-6, 1, 1e6, 1e25, 0, 1, 1])[:, None]
+    x[2, 5], x[6, 70], x[7, 70] = 3e4, torch.inf, torch.nan
+    (result,) = on_both(Projection(x, [weight], [None]))[0]
+    for row in range(6):
+        size = x[row].abs().max().clamp(min=1e-30)
+        assert_matches(result[row] / size, truth @ exact(x[row] / size))
+    assert not result[6:].isfinite().any()
+
+
 @settings(max_examples=25)
 @given(
     tokens=st.sampled_from([1, 2, 19]), rows=WIDTHS, columns=st.sampled_from([7, 64, 130]),

@@ -72,9 +72,9 @@ struct Mixture : Call {
   const Index* chosen = in.array<Index>("chosen");
   Index tokens = in.integer("tokens"), top_k = in.integer("top_k");
   Index hidden_size = in.integer("hidden_size"), inner_size = in.integer("inner_size");
-  std::vector<Index> numbers = in.integers("numbers");     // of the experts at hand; others add nothing
+  std::vector<Index> numbers = in.integers("numbers");    // of the experts at hand; others add nothing
   std::vector<Weight> matrices = in.weights("matrices");  // gate, up and down of each in turn
-  float limit = in.real("limit");                          // on what gate and up give; 0 is none
+  float limit = in.real("limit");                         // on what gate and up give; 0 is none
   int threads = in.threads();
 };
 

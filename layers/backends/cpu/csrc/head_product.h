@@ -15,7 +15,7 @@ struct HeadProduct : Call {
 void multiply_heads(const HeadProduct& call) {
   const Index depth = padded_row(call.depth), width = padded_row(call.width);
   const Index columns = call.transposed ? call.depth : call.width;
-  const Index own_size = FEW_ROWS * (depth + width) + Workspace::size(columns);
+  const Index own_size = FEW_ROWS * (depth + width) + Workspace{FEW_ROWS, columns}.size();
   const int threads = team_size(call.threads, call.tokens * call.heads * call.depth * call.width);
   float* memory = scratch(threads * own_size);
   in_parallel(threads, [&](Worker worker) {
@@ -25,7 +25,7 @@ void multiply_heads(const HeadProduct& call) {
         const Index rows = std::min(FEW_ROWS, call.tokens - first);
         for (Index r = 0; r < rows; r++)
           load_input(call.dtype, input.at(r), call.input.at(0, first + r, head), call.depth);
-        Workspace space{columns, product.at(FEW_ROWS)};
+        Workspace space{rows, columns, product.at(FEW_ROWS)};
         with_rows(call.weight, head * call.share + call.first, space, [&](const auto& matrix) {
           if (call.transposed) return matrix.multiply_few(input, product, rows, call.width);
           std::fill_n(product.data, rows * product.row, 0.0f);

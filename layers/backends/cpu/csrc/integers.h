@@ -1,4 +1,4 @@
-// The integer operations that quantized weights need.
+// The integer operations and shuffles that quantized weights need.
 
 template <int... lane>
 INLINE Bits lane_numbers(std::integer_sequence<int, lane...>) {
@@ -15,7 +15,9 @@ INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 #if LANES == 16
 INLINE Ints signed_bytes(const char* from) { return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from)); }
 INLINE Vec permute(Vec x, Bits lanes) { return _mm512_permutexvar_ps((__m512i)lanes, x); }
-INLINE Bits first_words(const char* from, int count) { return (Bits)_mm512_maskz_loadu_epi32((1 << count) - 1, from); }
+INLINE Bits first_words(const char* from, int count) {
+  return (Bits)_mm512_maskz_loadu_epi32((1 << count) - 1, from);
+}
 INLINE Bits look_up(__m128i table, Bits bytes) {
   return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)bytes);
 }
@@ -26,10 +28,13 @@ INLINE Ints byte_products(const Bits (&a)[2], const Bits* b, int16_t factor) {
   return (Ints)_mm512_madd_epi16(_mm512_add_epi16(pairs(0), pairs(1)), _mm512_set1_epi16(factor));
 }
 #elif LANES == 8
-INLINE Ints signed_bytes(const char* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))); }
+INLINE Ints signed_bytes(const char* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+}
 INLINE Vec permute(Vec x, Bits lanes) { return _mm256_permutevar8x32_ps(x, (__m256i)lanes); }
 INLINE Bits first_words(const char* from, int count) {
-  return (Bits)_mm256_maskload_epi32(reinterpret_cast<const int*>(from), (__m256i)((Ints)lane_numbers() < count));
+  return (Bits)_mm256_maskload_epi32(reinterpret_cast<const int*>(from),
+                                     (__m256i)((Ints)lane_numbers() < count));
 }
 INLINE Bits look_up(__m128i table, Bits bytes) {
   return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)bytes);
@@ -42,3 +47,15 @@ INLINE Ints byte_products(const Bits (&a)[2], const Bits* b, int16_t factor) {
 #else
 INLINE Ints signed_bytes(const char* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
 #endif
+
+// `load` for the last vector of an array. It is quicker if there are elements `before` the array to read.
+template <class T>
+INLINE Vec load_last(const char* array, Index at, Index end, Index before) {
+#if LANES > 4
+  if (before + end >= LANES) {
+    const Bits lanes = lane_numbers() + static_cast<uint32_t>(at + LANES - end);
+    return (Ints)lanes < LANES ? permute(T::load(array + (end - LANES) * T::size), lanes) : Vec{};
+  }
+#endif
+  return load<T>(array, at, end);
+}

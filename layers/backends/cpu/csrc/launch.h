@@ -52,7 +52,7 @@ class Arguments {
   virtual char* address(const char* name) = 0;
   virtual std::vector<char*> addresses(const char* name) = 0;
   virtual std::vector<Weight> weights(const char* name) = 0;  // tuples of the fields, or of the first two
-  virtual Heads heads(const char* name, Dtype dtype) = 0;  // (address, strides in elements)
+  virtual Heads heads(const char* name, Dtype dtype) = 0;     // (address, strides in elements)
 
   bool flag(const char* name) { return integer(name) != 0; }
   int threads() { return static_cast<int>(integer("threads")); }

@@ -23,25 +23,23 @@ inline std::vector<Projection::Part> read_parts(Arguments& in) {
 }
 
 struct Linear : Call {
-  Projection projection{read_rows(in), read_parts(in), in.flag("gated"),
-                        in.threads()};
+  Projection projection{read_rows(in), read_parts(in), in.flag("gated"), in.threads()};
 };
 
 constexpr Index ROW_CHUNK = 516;  // rows converted at a time; a multiple of TILE_ROWS
+// The outputs in one unit of work when the rows are few. Each width holds whole vectors and whole tiles.
+constexpr Index WIDEST_STRIP = 192, NARROWEST_STRIP = 48;
 
 // One worker's view of a chunk of rows, which it multiplies by one strip of outputs at a time.
 struct Projector {
   const Projection& call;
   Floats input;
-  Index first_row, rows;
+  Index first_row, rows, width;  // the last is a strip's
   Workspace space;
   float* products[2];
 
-  static Index strip_width(Index rows) { return rows <= FEW_ROWS ? STRIP : PANEL; }
-  static constexpr Index ROW_STRIDE = round_up(std::max(STRIP, PANEL), 16);
-
   void multiply_strip(const Projection::Part& part, Index first, Index count, float* product) {
-    const Floats output{product, ROW_STRIDE, 1};
+    const Floats output{product, width, 1};
     with_rows(part.weight, first, space, [&](const auto& weight) {
       if (rows <= FEW_ROWS) return weight.multiply_few(input, output, rows, count);
       for (Index k = 0; k < space.depth; k += DEPTH_CHUNK) {
@@ -51,7 +49,7 @@ struct Projector {
       }
     });
     if (!part.bias.data) return;
-    alignas(64) float bias[ROW_STRIDE];
+    alignas(64) float bias[WIDEST_STRIP];
     widen(part.bias.dtype, bias, part.bias.data + first * size_of(part.bias.dtype), count);
     for (Index r = 0; r < rows; r++) {
       for (Index i = 0; i < count; i += LANES) vec(output.at(r, i)) += vec(bias + i);
@@ -59,7 +57,6 @@ struct Projector {
   }
 
   void run(Index strip) {
-    const Index width = strip_width(rows);
     const Projection::Part* part = call.parts.data();
     for (; strip >= ceil_div(part->width, width); part++) strip -= ceil_div(part->width, width);
     const Index first = strip * width, count = std::min(width, part->width - first);
@@ -70,8 +67,8 @@ struct Projector {
       for (Index r = 0; r < rows; r++) {
         const Index offset = ((first_row + r) * part->width + first) * Output::size;
         for (Index i = 0; i < count; i += LANES) {
-          Vec y = vec(products[0] + r * ROW_STRIDE + i);
-          if (call.gated) y = silu(y) * vec(products[1] + r * ROW_STRIDE + i);
+          Vec y = vec(products[0] + r * width + i);
+          if (call.gated) y = silu(y) * vec(products[1] + r * width + i);
           store<Output>(part->output + offset, i, count, y);
         }
       }
@@ -79,15 +76,25 @@ struct Projector {
   }
 };
 
-void project_rows(const Projection& call, Index first_row, Index rows) {
-  const Index width = Projector::strip_width(rows);
+inline Index count_strips(const Projection& call, Index width) {
   Index strips = 0;
   for (const Projection::Part& part : call.parts) strips += ceil_div(part.width, width);
-  if (call.gated) strips /= 2;
+  return call.gated ? strips / 2 : strips;
+}
 
-  const Index depth = call.input.width, stride = padded_row(depth);
-  const Index product_size = rows * Projector::ROW_STRIDE;
-  const Index own_size = Workspace::size(depth) + 2 * product_size;
+// Wide strips stream faster, and many keep the workers level.
+inline Index strip_width(const Projection& call, Index rows) {
+  if (rows > FEW_ROWS) return PANEL;
+  Index width = WIDEST_STRIP;
+  const Index fewest = (call.input.width < 1024 ? 3 : 8) * call.threads;
+  while (width > NARROWEST_STRIP && count_strips(call, width) < fewest) width /= 2;
+  return width;
+}
+
+void project_rows(const Projection& call, Index first_row, Index rows) {
+  const Index width = strip_width(call, rows), strips = count_strips(call, width);
+  const Index depth = call.input.width, stride = padded_row(depth), product_size = round_up(rows * width, 16);
+  const Index own_size = Workspace{rows, depth}.size() + 2 * product_size;
   const int threads = team_size(call.threads, strips * width * depth * rows);
   // A single row is cheaper to prepare once per worker than to wait for.
   const bool shared = rows > 1;
@@ -102,8 +109,13 @@ void project_rows(const Projection& call, Index first_row, Index rows) {
     loader.wait_for_team();
 
     float* own = memory + worker.id * own_size;
-    Projector projector{
-        call, input, first_row, rows, {depth, own + 2 * product_size}, {own, own + product_size}};
+    Projector projector{call,
+                        input,
+                        first_row,
+                        rows,
+                        width,
+                        {rows, depth, own + 2 * product_size},
+                        {own, own + product_size}};
     shares.work(worker, [&](Index strip) { projector.run(strip); });
   });
 }

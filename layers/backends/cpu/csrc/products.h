@@ -3,8 +3,12 @@
 constexpr int TILE_ROWS = 6;
 constexpr int TILE_VECTORS = REGISTERS / 8;
 constexpr Index PANEL = TILE_VECTORS * LANES;
-// How far to read ahead in memory that is streamed once.
-constexpr Index LOOKAHEAD_BYTES = 8192;
+// A core reads memory a third faster from three or four places at once than from one, if each is a long
+// run. So the columns of a tile lie far apart, and each is fetched this many bytes ahead. Several passes
+// over a row fetch the next one between them, so that memory is busy throughout.
+constexpr Index stream_lead(Index passes, Index row_bytes) {
+  return std::max<Index>(512, passes > 1 ? row_bytes : 0);
+}
 
 // A float matrix in scratch memory, with strides in elements.
 struct Floats {
@@ -111,12 +115,12 @@ void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index wi
   }
 }
 
-// Meanwhile it reads ahead from `upcoming`, by `pace` bytes for each vector of the depth.
-template <class T, int rows, int columns, class Right>
-INLINE void dot_tile(Floats a, Right b, Floats c, Index depth, const char* upcoming, Index pace) {
+// `read_ahead()` is called for each cache line of the depth. A product's terms are summed in one order,
+// whatever the tile.
+template <class T, int rows, int columns, class ReadAhead>
+INLINE void dot_tile(Floats a, const char* const (&stored)[columns], Floats c, Index depth,
+                     ReadAhead read_ahead) {
   Vec sums[rows][columns] = {};
-  const char* stored[columns];
-  UNROLL for (int j = 0; j < columns; j++) stored[j] = b.at(j);
   const auto add = [&](Index k, auto fetch) __attribute__((always_inline)) {
     // The shorter side stays in registers.
     if constexpr (rows <= columns) {
@@ -136,63 +140,48 @@ INLINE void dot_tile(Floats a, Right b, Floats c, Index depth, const char* upcom
     }
   };
   Index k = 0;
-  for (; k + LANES <= depth; k += LANES) {
-    constexpr int LINES = ceil_div(columns * LANES * T::size, 64);
-    UNROLL for (int line = 0; line < LINES; line++) prefetch(upcoming + pace * line / LINES, 1);
-    upcoming += pace;
-    add(k, [&](int j) __attribute__((always_inline)) { return T::load(stored[j] + k * T::size); });
+  for (constexpr Index LINE = 64 / T::size; k + LINE <= depth; k += LINE) {
+    read_ahead();
+    UNROLL for (Index i = 0; i < LINE; i += LANES) add(
+        k + i, [&](int j) __attribute__((always_inline)) { return T::load(stored[j] + (k + i) * T::size); });
   }
-  if (k < depth) {
+  for (; k < depth; k += LANES) {
     Vec tails[columns];
     for (int j = 0; j < columns; j++) tails[j] = load<T>(stored[j], k, depth);
     add(k, [&](int j) __attribute__((always_inline)) { return tails[j]; });
   }
   UNROLL for (int r = 0; r < rows; r++) {
-    const Quad products = sums_of(sums[r][0], sums[r][1 % columns], sums[r][2 % columns], sums[r][3 % columns]);
-    std::memcpy(c.at(r), &products, columns * sizeof(float));
+    const Quad products = sums_of(sums[r][0], sums[r][1], sums[r][2], sums[r][3 % columns]);
+    UNROLL for (int j = 0; j < columns; j++) * c.at(r, j) = products[j];
   }
 }
 
-// One row at a time is the order in which the matrix lies in memory.
-template <class T>
-INLINE float dot(const float* a, const char* b, Index depth) {
-  Vec sums[4] = {};
-  Index k = 0;
-  for (; k + 4 * LANES <= depth; k += 4 * LANES) {
-    prefetch(b + k * T::size + LOOKAHEAD_BYTES, 4 * LANES * T::size);
-    UNROLL for (int i = 0; i < 4; i++) sums[i] +=
-        vec(a + k + i * LANES) * T::load(b + (k + i * LANES) * T::size);
-  }
-  for (; k < depth; k += LANES) sums[0] += vec(a + k) * load<T>(b, k, depth);
-  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
-}
-
-template <class T, int MOST_ROWS, int STEP, class Right>
+template <class T, int MOST_ROWS, int STREAMS, class Right>
 void dot_tiles(Floats a, Right b, Floats c, Index rows, Index columns, Index depth) {
-  const Index bytes = depth * T::size;
-  const Index ahead = std::min(LISTED_AHEAD, round_up(ceil_div(LOOKAHEAD_BYTES, bytes), STEP));
-  const Index passes = ceil_div(rows, MOST_ROWS), step_bytes = ceil_div(STEP * LANES * T::size, passes);
-  const auto sweep = [&](Index j, auto width) {
-    // Each pass reads ahead by its share, so that memory is busy throughout.
-    const char* upcoming = b.at(j + ahead);
-    Index pace = step_bytes;
-    if (b.at(j + ahead + width - 1) != upcoming + (width - 1) * bytes) {
-      for (Index i = 0; i < width; i++) prefetch(b.at(j + ahead + i), bytes);
-      pace = 0;
+  const Index passes = ceil_div(rows, MOST_ROWS), spread = ceil_div(columns, STREAMS);
+  constexpr bool listed = std::is_same_v<Right, Listed>;
+  const Index pace = ceil_div(64, passes);
+  for (Index j = 0; j < spread; j++) {
+    const char *stored[STREAMS], *upcoming[STREAMS];
+    UNROLL for (int i = 0; i < STREAMS; i++) {
+      const Index column = std::min(j + i * spread, columns - 1);
+      stored[i] = b.at(column), upcoming[i] = listed ? b.at(column + LISTED_AHEAD) : stored[i];
     }
-    for (Index r = 0; r < rows; r += MOST_ROWS, upcoming += depth / LANES * pace) {
-      with_count<MOST_ROWS>(rows - r, [&](auto count) {
-        dot_tile<T, count.value, width.value>(a.from(r), b.from(j), c.from(r, j), depth, upcoming, pace);
+    Index ahead = listed ? 0 : stream_lead(passes, depth * T::size);
+    const auto read_ahead = [&]() __attribute__((always_inline)) {
+      UNROLL for (int i = 0; i < STREAMS; i++) __builtin_prefetch(upcoming[i] + ahead, 0, listed ? 2 : 3);
+      ahead += pace;
+    };
+    for (Index r = 0; r < rows; r += MOST_ROWS) {
+      with_count<MOST_ROWS>(rows - r, [&](auto count) __attribute__((always_inline)) {
+        dot_tile<T, count.value>(a.from(r), stored, {c.at(r, j), c.row, spread}, depth, read_ahead);
       });
     }
-  };
-  Index j = 0;
-  for (; j + STEP <= columns; j += STEP) sweep(j, std::integral_constant<int, STEP>{});
-  for (; j < columns; j++) sweep(j, std::integral_constant<int, 1>{});
+  }
 }
 
 // c[rows, columns] = a[rows, depth] @ b[columns, depth].T, for few rows, reading b once as it lies.
-// The rows of `a` are padded with zeros to whole vectors.
+// The rows of `a` are padded with zeros to whole vectors, and those of `c` have room for three more.
 template <class T, class Right>
 void dot_products(Floats a, Right b, Floats c, Index rows, Index columns, Index depth) {
   if constexpr (REGISTERS == 32) {

@@ -1,5 +1,7 @@
 // The rotation of queries and keys, in one pass over both.
 
+constexpr Index ROTARY_LEAD = 8192;  // bytes to read ahead by
+
 struct Rotation : Call {
   struct Operand {
     Heads input;
@@ -48,7 +50,7 @@ void rotate_tokens(const Rotation call, Index begin, Index end) {
       for (Index h = 0; h < operand.heads; h++) {
         char* input = operand.input.at(b, t, h);
         char* output = in_place ? input : operand.output + (token * operand.heads + h) * head_bytes;
-        prefetch(input + LOOKAHEAD_BYTES, head_bytes);
+        prefetch(input + ROTARY_LEAD, head_bytes);
         rotate_head<T, interleaved>(input, output, call.cos + row, call.sin + row, call.rotary_dim / 2);
         if (!in_place && turned_bytes < head_bytes) {
           std::memcpy(output + turned_bytes, input + turned_bytes, head_bytes - turned_bytes);

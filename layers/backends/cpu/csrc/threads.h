@@ -94,7 +94,8 @@ struct Queue {
 class Shares {
  public:
   Shares(Index count, int threads) : shares_(threads) {
-    for (int id = 0; id < threads; id++) shares_[id] = {{Worker{id, threads}.begin(count)}, Worker{id, threads}.end(count)};
+    for (int id = 0; id < threads; id++)
+      shares_[id] = {{Worker{id, threads}.begin(count)}, Worker{id, threads}.end(count)};
   }
 
   template <class Body>
