@@ -1,6 +1,8 @@
 """Turns a device's name into a device that exists, and puts weights there in a form that it can use."""
 
+import ctypes
 import importlib
+import sys
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +36,12 @@ def placed(tensor: Tensor, dtype: torch.dtype, device: torch.device, backend: st
     """`tensor.to(device, dtype)`, but in float16 on a chip without bfloat16, which never sees that dtype."""
     dtype = torch.float16 if _lacks(dtype, device, backend) else dtype
     return (tensor.to(dtype) if _lacks(tensor.dtype, device, backend) else tensor).to(device, dtype)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the gaps that conversions leave between the weights: a quarter of their size."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def stack_experts(model: nn.Module, device: torch.device, backend: str | None) -> None:

@@ -26,7 +26,7 @@ from models import (
 from models.adapter import find_adapter
 from models.config import read_config, read_generation_config, stop_tokens
 from models.decoder import CausalLM, Options
-from models.devices import available_device, check_dtypes, stack_experts
+from models.devices import available_device, check_dtypes, release_freed_memory, stack_experts
 from models.source import Source
 from models.weights import Weights
 
@@ -115,6 +115,7 @@ def load(
         reconcile.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)
         Weights(tensors, updates, dtype, target, quantize).assign_to(model, cuts)
         stack_experts(model, target, backend)
+        release_freed_memory()
         for module in model.model.rotaries():
             module.to_empty(device=target)
     elif dtype is not None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.utils import logging
 
@@ -113,11 +114,12 @@ class Weights:
         return torch.promote_types(dtype, torch.float32) if exact else dtype
 
     def _progress(self, weights: int) -> Any:
-        """transformers' bar, so that its switch serves for ours. Only a terminal shows it."""
+        """transformers' bar, so that its switch serves for ours. Only the first rank's terminal shows it."""
         slow = self.quantize or any(isinstance(x, Packed) for x in self.tensors.values())
+        shown = slow and not (dist.is_available() and dist.is_initialized() and dist.get_rank())
         return logging.tqdm(
             total=weights, desc=f"quantizing to {self.quantize}" if self.quantize else "unpacking",
-            unit=" weights", unit_scale=True, leave=False, disable=None if slow else True,
+            unit=" weights", unit_scale=True, leave=False, disable=None if shown else True,
         )  # fmt: skip
 
 

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layers import checks
 from layers.backends.quantized import QuantizedTensor
-from layers.quantize import from_blocks
 from models.quantized.gptq import Settings, has_qweight
-from models.quantized.parts import Parts, Unpack, as_scales
-from models.quantized.words import WORDS, as_bytes, fields, words_for
+from models.quantized.parts import Parts, Unpack
+from models.quantized.words import WORDS, fields, from_words, words_for
 
 _PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # in a word, of each of its rows
 
@@ -36,17 +36,24 @@ class AWQReader:
 
         def unpack() -> QuantizedTensor:
             rows = torch.arange(parts.rows, device=words.device)
-            places = rows // 8 * 8 + rows.new_tensor(_PLACES)[rows % 8]
-            own_zeros = fields(zeros, 4, 8 * zeros.shape[1]).t()[places].view(torch.int8)
-            codes = _by_rows(words, places)
-            return from_blocks("int4", codes, as_scales(scales), own_zeros, block, parts.columns)
+            word, place = rows // 8, rows.new_tensor(_PLACES)[rows % 8]
+            own_zeros = fields(zeros, 4, 8 * zeros.shape[1]).t()[8 * word + place]
+            own_words = _transposed(words).index_select(0, place * words.shape[1] + word)
+            return from_words(own_words, 4, scales, own_zeros, block, parts.columns)
 
         return unpack
 
 
-def _by_rows(words: Tensor, places: Tensor) -> Tensor:
-    """Transposes the codes two at a time: a byte of each of two columns makes one of each of two rows."""
-    stream = as_bytes(words if len(words) % 2 == 0 else torch.cat((words, words[:1])))
-    first, second = stream[0::2], stream[1::2]
-    halves = torch.cat((first & 15 | second << 4, first >> 4 | second & 240), dim=1).t().contiguous()
-    return halves.index_select(0, places // 2 + places % 2 * stream.shape[1])
+def _transposed(words: Tensor) -> Tensor:
+    """From `[columns, words of rows]` to `[8 places * words of rows, words of columns]`.
+
+    Eight columns' words are a square of 8 x 8 codes. Swapping the corners of its squares of 8, of 4 and
+    of 2 transposes it without unpacking a code.
+    """
+    squares = F.pad(words, (0, 0, 0, -len(words) % 8))  # always a copy
+    for half, low in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = squares.view(-1, 2, half * words.shape[1]).unbind(1)
+        swapped = (upper >> 4 * half).bitwise_xor_(lower).bitwise_and_(low)
+        lower ^= swapped
+        upper ^= swapped.bitwise_left_shift_(4 * half)
+    return squares.view(-1, 8 * words.shape[1]).t().contiguous()

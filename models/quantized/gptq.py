@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from layers import checks
+from layers.backends.quantized import QuantizedTensor
 from models.quantized.parts import Block, Parts, Unpack, group_of, refuse_any
 from models.quantized.words import WORDS, checked_groups, fields, from_words, words_for
 from models.reconcile import EMBEDDING
@@ -62,6 +63,7 @@ class GPTQReader:
     def __init__(self, *places: Mapping[str, Any]) -> None:
         self._settings = Settings("GPTQ", places, ("gptq", "gptq_v2"))
         self._scattered = any(_values(places, "desc_act")) and not any(_values(places, "static_groups"))
+        self._symmetric = all(_values(places, "sym"))
         for bits in self._settings.bits:
             checks.one_of("GPTQ's bits", bits, (2, 3, 4, 8))
 
@@ -76,9 +78,20 @@ class GPTQReader:
         if parts.dtype("g_idx") or (self._scattered and block[1] < columns):
             stored = parts.take("g_idx", checks.INTEGER_DTYPES, (columns,))
             groups = checked_groups(parts.name("g_idx"), stored, block[1])
-        return lambda: from_words(
-            words.t(), bits, scales, self._zeros(zeros, bits, rows).t(), block, columns, groups
-        )
+
+        def unpack() -> QuantizedTensor:
+            own = self._zeros(zeros, bits, rows).t()
+            self._check_layout(parts.name("qzeros"), own, bits)
+            return from_words(words.t(), bits, scales, own, block, columns, groups)
+
+        return unpack
+
+    def _check_layout(self, name: str, zeros: Tensor, bits: int) -> None:
+        """Symmetric zeros lie in the middle, so they show whether the config names the wrong layout."""
+        layout = self._settings.layout
+        other, error = ("gptq_v2", 1) if layout == "gptq" else ("gptq", -1)
+        if self._symmetric and (zeros == 2 ** (bits - 1) + error).all():
+            raise ValueError(f"{name} is in the layout {other!r}, but checkpoint_format says {layout!r}")
 
     def _zeros(self, words: Tensor, bits: int, rows: int) -> Tensor:
         """The first layout stores each less one. GPTQModel subtracts from whole words, so a 0 borrows."""

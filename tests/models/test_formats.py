@@ -214,6 +214,8 @@ def test_each_part_is_checked(holding, case, damage):
         (GPTQ, {"bits": 8}, {}, r"qweight must have shape \[16, 32\] .* got torch.int32 of shape \[8, 32\]"),
         (GPTQ, {"dynamic": {".*": {"group_size": 48}}}, {}, "scales fits several"),
         (GPTQ, {}, {"weight": torch.ones(ROWS, COLUMNS)}, "weight and a quantized form"),
+        (GPTQ, {"sym": True}, {"qzeros": lambda x: x * 0 - 0x77777778}, "qzeros is in the layout 'gptq_v2'"),
+        (V2, {"sym": True}, {"qzeros": lambda x: x * 0 + 0x77777777}, "qzeros is in the layout 'gptq',"),
         (GPTQ, {}, {"bias": torch.ones(ROWS)}, "bias, which a model of this config would not use"),
         (AWQ, CASES[GPTQ]["settings"] | {"version": None}, {}, "qweight must have shape"),
         (W4, {}, {"weight_shape": torch.tensor([32, 60])}, r"weight_shape is \[32, 60\]"),
