@@ -1,4 +1,4 @@
-"""`stream` and `generate`: checks their arguments, and hands the prompts to a `Scheduler`."""
+"""`stream` and `generate`: checks their arguments, and sets up a `Scheduler` with its parts."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from layers.backends.calls import needs_gradient
 from layers.backends.cpu.recording import Recording
 from layers.cache.batch import Batch, Note
 from layers.cache.ledger import Step
 from layers.fusion import is_as_written
-from layers.tracing import raw_memory_refusal, readable
+from layers.tracing import needs_gradient, raw_memory_refusal, readable
 from models.snapshot import Snapshot
 
 # Recording costs more than a step, which a very short answer would not win back. A step that cannot be

@@ -56,7 +56,7 @@ class Step:
         return self.batches[0].notes is not None
 
     def last_tokens(self, hidden: Tensor, count: int) -> Tensor:
-        """`[R, count, ...]`, or all if `count` is 0. Of packed rows it takes the last one."""
+        """`[R, count, ...]`, or all if `count` is 0. Of packed rows, any other `count` takes one."""
         totals = self.batches[0].paging.totals
         return hidden[:, -count:] if totals is None or count == 0 else hidden[0, totals[1:] - 1, None]
 
