@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
-from layers.backends.codes import unpack
 from layers.backends.quantized import QuantizedTensor
-from layers.quantize import from_blocks, from_groups
 from models.quantized.parts import (
     ALL,
     EXPONENT_DTYPES,
@@ -28,12 +26,13 @@ from models.quantized.parts import (
     group_of,
     refuse_any,
 )
-from models.quantized.words import WORDS, checked_groups, fields, from_words, words_for
+from models.quantized.words import WORDS, checked_groups, fields, from_packed, from_words, words_for
 
 _FORMATS = (
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision",
     "mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized",
 )  # fmt: skip
+_STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _BITS = {"int": range(1, 9), "float": (4, 8)}
 _ZEROS = "weight_zero_point"
 
@@ -51,11 +50,9 @@ class _Scheme(NamedTuple):
                 ("weight", torch.int8): columns,
                 ("weight_packed", torch.int32): words_for(columns, self.bits),
             }
-        return (
-            {("weight", FP8): columns}
-            if self.bits == 8
-            else {("weight_packed", torch.uint8): -(-columns // 2)}
-        )
+        if self.bits == 8:
+            return {("weight", FP8): columns}
+        return {("weight_packed", torch.uint8): -(-columns // 2)}
 
 
 class CompressedReader:
@@ -88,21 +85,18 @@ class CompressedReader:
         if "weight_g_idx" in needs or parts.dtype("weight_g_idx"):
             groups = _take_groups(parts, block)
 
-        def unpacked() -> QuantizedTensor:
+        def unpack() -> QuantizedTensor:
             factors = as_scales(scales) if divisor is None else scales.float() / divisor.float()
-            if stored.dtype in WORDS:  # whose integers are offset by half their range
-                own = (
-                    torch.zeros_like(scales, dtype=torch.uint8) if zeros is None else zeros.view(torch.uint8)
+            if stored.dtype not in WORDS:
+                code = "int8" if kind == "int" else f"fp{bits}"
+                return from_packed(
+                    code, stored.view(torch.uint8), factors, zeros, block, parts.columns, groups
                 )
-                return from_words(stored, bits, factors, own + 2 ** (bits - 1), block, parts.columns, groups)
-            code, packed = "int8" if kind == "int" else f"fp{bits}", stored.view(torch.uint8)
-            if groups is None:
-                return from_blocks(code, packed, factors, zeros, block, parts.columns)
-            return from_groups(
-                code, unpack(code, packed)[:, : parts.columns], factors, zeros, groups, block[0]
-            )
+            offsets = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)  # which made them unsigned
+            offsets += 0 if zeros is None else zeros.view(torch.uint8)
+            return from_words(stored, bits, factors, offsets, block, parts.columns, groups)
 
-        return unpacked
+        return unpack
 
     def _take_codes(self, parts: Parts) -> tuple[Tensor, list[_Scheme]]:
         """With the schemes that would store them so."""
@@ -133,9 +127,7 @@ def _scheme(weights: Mapping[str, Any]) -> _Scheme:
     checks.one_of("the type of quantized weights", kind, _BITS)
     checks.one_of(f"num_bits of {kind} weights", bits, _BITS[kind])
     strategy = weights.get("strategy") or ("tensor" if size is None else "group")
-    checks.one_of(
-        "the strategy of weights", strategy, ("tensor", "channel", "group", "tensor_group", "block")
-    )
+    checks.one_of("the strategy of weights", strategy, _STRATEGIES)
     if strategy == "block":
         block = block_of("block_structure", weights.get("block_structure"))
     else:

@@ -55,6 +55,14 @@ def from_words(
     if bits == 8:  # the record's codes are signed
         packed, zeros = packed ^ 128, zeros ^ 128
     signed = zeros.view(torch.int8) if code == "int4" or zeros.any() else None
+    return from_packed(code, packed, as_scales(scales), signed, block, columns, groups)
+
+
+def from_packed(
+    code: str, packed: Tensor, scales: Tensor, zeros: Tensor | None, block: Block, columns: int,
+    groups: Tensor | None,
+) -> QuantizedTensor:  # fmt: skip
+    """From codes in the record's own form, whose groups may be scattered."""
     if groups is None:
-        return from_blocks(code, packed, as_scales(scales), signed, block, columns)
-    return from_groups(code, unpack(code, packed)[:, :columns], as_scales(scales), signed, groups)
+        return from_blocks(code, packed, scales, zeros, block, columns)
+    return from_groups(code, unpack(code, packed)[:, :columns], scales, zeros, groups, block[0])

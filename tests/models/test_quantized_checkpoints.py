@@ -151,6 +151,16 @@ def test_sixteen_bit_activations(saved, tmp_path, dtype):
     assert (model(ids) - expected).norm() < 1.5 * (peer.to(dtype)(ids).logits - expected).norm()
 
 
+def test_a_hook_sees_the_channels_in_their_own_order(saved, tmp_path):
+    peer, ids = quantize(saved("llama")[0], tmp_path, "gptq"), padded_batch(6)[0]
+    model = models.load(tmp_path)
+    for each in (model, peer):
+        each.get_submodule(DOWN).register_forward_hook(
+            lambda own, x, y: y + F.linear(x[0].flip(-1), own.weight)
+        )
+    assert_same_logits(in_chunks(model, ids, [1] * 6, cache=model.new_cache()), peer(ids).logits)
+
+
 def test_an_adapter_expands_only_the_matrices_that_it_changes(saved, tmp_path):
     peer = quantize(saved("qwen3")[0], tmp_path, "gptq")
     before = codes_of(models.load(tmp_path))
@@ -181,14 +191,16 @@ def test_ranks_equal_one_process(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("qwen2_moe", "gptq"), ("qwen3_5", "awq"), ("deepseek_v4", "compressed")]
+    ("family", "method"),
+    [("qwen2_moe", "gptq"), ("qwen3_5", "awq"), ("deepseek_v4", "compressed"), ("qwen4_moe", None)],
 )
 def test_check_and_explain(in_process, tmp_path, tokenizer, family, method):  # noqa: F811
-    peer = quantize(small_model(family, vocab_size=len(tokenizer)), tmp_path, method)
+    peer = small_model(family, vocab_size=len(tokenizer))
+    quantize(peer, tmp_path, method) if method else peer.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     if method == "gptq":
         adapt(peer, tmp_path, {QUERY: (4, 3)})
     flags = "--prompt", "Why is rope twisted?", "--max-new-tokens", 4, "--check", "--explain"
-    notes = in_process("--model", tmp_path, *flags).err
+    notes = in_process("--model", tmp_path, *flags, *(() if method else ("--quantize", "int4"))).err
     assert "on ropewalk's values of them" in notes and "all 4 tokens equal those of transformers" in notes
     assert "linear (int4 weights" in notes
