@@ -19,10 +19,12 @@ struct Floats {
   Floats from(Index r, Index c = 0) const { return {at(r, c), row, column}; }
 };
 
-// Memory streams fastest when it is asked for in order of address, and into the second cache, which
-// can wait for more lines at once than the first.
-INLINE void prefetch(const char* from, Index bytes) {
-  for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+// The second cache can wait for more lines at once, and has room for what is needed only much later.
+enum Level { SECOND_CACHE = 2, FIRST_CACHE = 3 };
+
+template <Level level = SECOND_CACHE>
+INLINE void prefetch(const char* from, Index bytes = 1) {
+  for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, level);
 }
 
 // Rows of adjacent elements of some dtype, `stride` bytes apart.
@@ -56,14 +58,13 @@ INLINE void with_count(Index count, Body body) {
   body(std::integral_constant<int, most>{});
 }
 
-template <class T, int rows, int vectors, bool streaming, class Right>
-void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate, Index ahead) {
+template <class T, int rows, int vectors, class Right>
+void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate) {
   Vec sums[rows][vectors];
   UNROLL for (int r = 0; r < rows; r++) {
     UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = accumulate ? vec(c.at(r) + v * LANES) : Vec{};
   }
   for (Index k = 0; k < depth; k++) {
-    if (streaming) prefetch(b.at(k + ahead), vectors * LANES * T::size);
     const auto right_at = [&](int v) { return T::load(b.at(k) + v * LANES * T::size); };
     // The shorter side stays in registers.
     if constexpr (rows < vectors) {
@@ -88,30 +89,39 @@ void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate, In
 }
 
 // c[rows, vectors * LANES] (+)= a[rows, depth] @ b[depth, vectors * LANES]
-template <class T, int vectors = TILE_VECTORS, bool streaming = false, class Right>
-void multiply(Floats a, Right b, Floats c, Index rows, Index depth, bool accumulate, Index ahead = 0) {
+template <class T, int vectors = TILE_VECTORS, class Right>
+void multiply(Floats a, Right b, Floats c, Index rows, Index depth, bool accumulate) {
   constexpr int MOST_ROWS = vectors > TILE_VECTORS ? TILE_ROWS / 2 : TILE_ROWS;
   for (Index r = 0; r < rows; r += MOST_ROWS) {
     with_count<MOST_ROWS>(rows - r, [&](auto count) {
-      multiply_tile<T, count.value, vectors, streaming>(a.from(r), b, c.from(r), depth, accumulate, ahead);
+      multiply_tile<T, count.value, vectors>(a.from(r), b, c.from(r), depth, accumulate);
     });
   }
 }
 
 // c[rows, width] += a[rows, depth] @ b[depth, width], for few rows, reading b once as it lies.
 template <class T, class Right>
-void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index width, Index ahead) {
-  Index i = 0;
-  const auto sweep = [&](auto vectors) {
-    for (; i + vectors * LANES <= width; i += vectors * LANES)
-      multiply<T, vectors.value, true>(a, b.from(0, i * T::size), c.from(0, i), rows, depth, true, ahead);
-  };
-  if (rows <= TILE_ROWS / 2) sweep(std::integral_constant<int, 2 * TILE_VECTORS>{});
-  sweep(std::integral_constant<int, TILE_VECTORS>{});
-  sweep(std::integral_constant<int, 1>{});
-  for (Index k = 0; i < width && k < depth; k++) {
-    const Vec tail = load<T>(b.at(k), i, width);
-    for (Index r = 0; r < rows; r++) vec(c.at(r, i)) += tail * *a.at(r, k);
+void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index width) {
+  // While some rows of b are swept, the next are fetched. Few stay in the first cache, but with a tall `a`
+  // it matters more to load and store the sums seldom.
+  const Index most = rows <= TILE_ROWS ? 32 : LISTED_AHEAD;
+  for (Index first = 0; first < depth; first += most) {
+    const Index count = std::min(most, depth - first);
+    Index i = 0, fetched = 0;
+    const auto sweep = [&](auto vectors) {
+      for (; i + vectors * LANES <= width; i += vectors * LANES) {
+        for (; fetched * width < count * (i + vectors * LANES); fetched++)
+          prefetch<FIRST_CACHE>(b.at(first + most + fetched), width * T::size);
+        multiply<T, vectors.value>(a.from(0, first), b.from(first, i * T::size), c.from(0, i), rows, count, true);
+      }
+    };
+    if (rows <= TILE_ROWS / 2) sweep(std::integral_constant<int, 2 * TILE_VECTORS>{});
+    sweep(std::integral_constant<int, TILE_VECTORS>{});
+    sweep(std::integral_constant<int, 1>{});
+    for (Index k = first; i < width && k < first + count; k++) {
+      const Vec tail = load<T>(b.at(k), i, width);
+      for (Index r = 0; r < rows; r++) vec(c.at(r, i)) += tail * *a.at(r, k);
+    }
   }
 }
 
@@ -169,7 +179,7 @@ void dot_tiles(Floats a, Right b, Floats c, Index rows, Index columns, Index dep
     }
     Index ahead = listed ? 0 : stream_lead(passes, depth * T::size);
     const auto read_ahead = [&]() __attribute__((always_inline)) {
-      UNROLL for (int i = 0; i < STREAMS; i++) __builtin_prefetch(upcoming[i] + ahead, 0, listed ? 2 : 3);
+      UNROLL for (int i = 0; i < STREAMS; i++) prefetch<listed ? SECOND_CACHE : FIRST_CACHE>(upcoming[i] + ahead);
       ahead += pace;
     };
     for (Index r = 0; r < rows; r += MOST_ROWS) {

@@ -112,8 +112,7 @@ struct FewRows {
     for (Index r = 0; r < tile.rows; r++) scale_scores(call, scores.at(r), block.count);
     hide_scores(call, tile.group, tile.first_row, tile.rows, block, scores);
     for (Index r = 0; r < tile.rows; r++) weigh(r, block.count);
-    add_products<T>(scores, block.value, totals.values, tile.rows, block.count, call.value_size,
-                    LISTED_AHEAD);
+    add_products<T>(scores, block.value, totals.values, tile.rows, block.count, call.value_size);
   }
 
   void weigh(Index r, Index count) {

@@ -1,7 +1,6 @@
 // Products with the rows of a weight, whether it holds floats or codes. The arithmetic is float32.
 
 constexpr Index FEW_ROWS = 16;      // up to here, transposing the weights costs more than it saves
-constexpr Index ROWS_AT_ONCE = 16;  // of a weight that is multiplied along its columns
 // A narrow panel runs best from the first cache. A wide one fits there only if it is too shallow to pay
 // for loading and storing its sums, so it runs from the second.
 constexpr Index DEPTH_CHUNK = PANEL > 16 ? 768 : 8192 / PANEL;
@@ -64,9 +63,9 @@ class Coded {
   void add_rows(Floats a, Floats c, Index rows, Index count) const {
     for (Index k = 0; k < count; k += 4) {
       const Index depth = std::min<Index>(4, count - k);
-      prefetch(at(k + ROWS_AT_ONCE), 4 * stride);
+      prefetch(at(k + 16), 4 * stride);
       const Stored values = expanded(k, depth, 0, space.depth, padded_row(space.depth));
-      add_products<Float32>(a.from(0, k), values, c, rows, depth, space.depth, 0);
+      add_products<Float32>(a.from(0, k), values, c, rows, depth, space.depth);
     }
   }
 
@@ -183,7 +182,7 @@ class Coded {
     for (Index at = 0, ahead = tile.lead, left = runs_each; at < stride;
          at += Codes::BYTES, ahead += pace, x += RUN) {
       UNROLL for (int j = 0; j < STREAMS; j++) {
-        __builtin_prefetch(tile.codes[j] + ahead);
+        prefetch<FIRST_CACHE>(tile.codes[j] + ahead);
         Vec partial[inputs];
         UNROLL for (int v = 0; v < RUN_VECTORS; v++) {
           const Vec values = in_register(Codes::decode(tile.codes[j] + at, v));
@@ -211,7 +210,7 @@ class Coded {
     Index at = 0, ahead = tile.lead;
     const auto add = [&](auto fetch) __attribute__((always_inline)) {
       UNROLL for (int j = 0; j < STREAMS; j++) {
-        __builtin_prefetch(tile.codes[j] + ahead);
+        prefetch<FIRST_CACHE>(tile.codes[j] + ahead);
         const Vec scale = permute(read<Vec>(scales + j * column), group_of_lane);
         sums[j] = in_register(sums[j] + limb_products<Codes>(fetch(tile.codes[j] + at), limbs) * scale);
       }
@@ -253,9 +252,7 @@ struct Plain {
 
   // c[rows, depth] += a[rows, count] @ weight[:count]
   void add_rows(Floats a, Floats c, Index rows, Index count) const {
-    for (Index k = 0; k < count; k += ROWS_AT_ONCE)  // a few rows at a time, to read them nearly in order
-      add_products<T>(a.from(0, k), stored.from(k), c, rows, std::min(ROWS_AT_ONCE, count - k), space.depth,
-                      ROWS_AT_ONCE);
+    add_products<T>(a, stored, c, rows, count, space.depth);
   }
 };
 
