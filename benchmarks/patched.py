@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race
 from benchmarks.perplexity import reference_tokens
+from layers.backends.cpu.linear import HAS_BFLOAT16_UNITS
 from layers.hf import patch
 from models.cli.arguments import DEFAULT_MODEL
 
@@ -78,14 +79,10 @@ def _linear_rows() -> Iterator[Row]:
     agree(_prefill(ours, tokens).logits, _prefill(theirs, tokens).logits)
     times = best_times(lambda: _prefill(ours, tokens), lambda: _prefill(theirs, tokens), rounds=3)
     # With bfloat16 units, both sides multiply in PyTorch.
-    work, target = "SmolLM2-135M in bfloat16, `linear=True`", None if _has_bfloat16_units() else 5
+    work, target = "SmolLM2-135M in bfloat16, `linear=True`", None if HAS_BFLOAT16_UNITS else 5
     yield race(f"{work}: prefill 256 tokens", times[0], "unpatched", times[1], target)
     times = _decode_times(ours, theirs, tokens, repeats=10)
     yield race(f"{work}: decode", times[0], "unpatched", times[1], 1)
-
-
-def _has_bfloat16_units() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def _decode_times(ours: Any, theirs: Any, prompt: Tensor, repeats: int) -> list[float]:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from layers import backends, checks
-from layers.backends.calls import Mixture, Routing, needs_gradient
+from layers.backends.calls import Mixture, Routing
 from layers.backends.mixture import weighted_sum
-from layers.backends.quantized import WEIGHT_TYPES, is_reordered
+from layers.backends.quantized import WEIGHT_TYPES
 from layers.fusion import is_plain, transparent
 from layers.linear import GatedMLP, Linear, project_in_float32
-from layers.tracing import abandon_recording, readable
+from layers.tracing import abandon_recording, needs_gradient, readable
 
 
 @transparent
@@ -111,7 +111,7 @@ class MixtureOfExperts(nn.Module):
         return output.view_as(hidden)
 
     def _as_one_call(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Mixture | None:
-        """None if the experts have to be called: for gradients, or since one is no plain product."""
+        """None if the experts have to be called: for gradients, or since one is not as it was built."""
         held = [int(name) for name, _ in self.experts.items()]  # as torch 2.10 can trace it
         # A graph or a recording has to serve any choice. Otherwise most experts need not be looked at.
         numbers = sorted(set(held).intersection(chosen.flatten().tolist())) if readable(chosen) else held
@@ -129,6 +129,6 @@ class MixtureOfExperts(nn.Module):
         inner, hidden = matrices[0].shape[0], tokens.shape[1]
         for i, matrix in enumerate(matrices):
             shape = (hidden, inner) if i % 3 == 2 else (inner, hidden)
-            if type(matrix) not in WEIGHT_TYPES or matrix.shape != shape or is_reordered(matrix):
+            if type(matrix) not in WEIGHT_TYPES or matrix.shape != shape:
                 return None
         return Mixture(tokens, weights, chosen, numbers, matrices, self.limit)

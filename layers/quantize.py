@@ -86,7 +86,7 @@ def from_groups(
     natural = torch.arange(columns, device=codes.device)
     places = natural + (padding.cumsum(0) - padding).repeat_interleave(counts)
     order = sources.new_full((_whole(int(places[-1]) + 1, RUN),), columns).index_copy(0, places, sources)
-    packed = pack(code, F.pad(codes.view(torch.uint8), (0, 1)).index_select(1, order))
+    packed = pack(code, F.pad(codes.view(torch.uint8), (0, 1)).gather(1, order.expand(len(codes), -1)))
     used = used.repeat_interleave(repeats)
     return QuantizedTensor(
         packed, scales.index_select(1, used), None if zeros is None else zeros.index_select(1, used),
@@ -101,7 +101,7 @@ def selected(weight: Tensor, axis: int, indices: Tensor) -> Tensor:
     if axis == 0:
         return weight.rows(indices)
     places = indices if weight.order is None else weight.order.argsort()[indices]
-    codes = unpack(weight.code, weight.codes).index_select(1, places)
+    codes = unpack(weight.code, weight.codes).gather(1, places.expand(len(weight), -1))
     part = from_groups(
         weight.code, codes, weight.scales, weight.zeros, places // weight.group, weight.block_rows
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Mixture
+from layers.backends.calls import Mixture, Projection
 from layers.backends.quantized import put_together, taken_apart
 
 Kernel = Callable[[Mixture], Tensor]
@@ -28,6 +28,20 @@ def weighted_sum(
         if result is not None:
             output.index_add_(0, own_rows, result * share)
     return output.to(tokens.dtype)
+
+
+def one_by_one(call: Mixture, project: Callable[[Projection], list[Tensor]]) -> Tensor:
+    held = {number: call.matrices[3 * i : 3 * i + 3] for i, number in enumerate(call.numbers)}
+
+    def run(number: int, x: Tensor) -> Tensor | None:
+        if number not in held:
+            return None
+        gate, up, down = held[number]
+        outputs = project(Projection(x, [gate, up], [None, None], gated=call.limit is None))
+        inner = outputs[0] if call.limit is None else gate_within(call.limit, *outputs)
+        return project(Projection(inner, [down], [None]))[0]
+
+    return weighted_sum(call.tokens, call.weights, call.chosen, run)
 
 
 def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:

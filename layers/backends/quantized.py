@@ -111,6 +111,10 @@ class QuantizedTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return list(self.parts()), (self.code, self.block_rows, self.group, self.dtype)
 
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(name, x.shape, x.stride(), x.dtype) for name, x in self.parts().items()]
+        return repr((self.shape, self.device, self.requires_grad, self.__tensor_flatten__()[1], parts))
+
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], rest: Any, size: Any, _: Any) -> "QuantizedTensor":
         code, block_rows, group, dtype = rest

@@ -95,17 +95,9 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
             key = key.unflatten(-1, (key.shape[-1] // self.head_size, self.head_size))
         return self._regrouped(query, key, inplace)
 
-    def explain(  # type: ignore[override]
-        self,
-        positions: Tensor,
-        query: Tensor,
-        key: Tensor | None = None,
-        offsets: Tensor | None = None,
-        max_seq_len: int | Tensor | None = None,
-        **options: Any,
-    ) -> str:
-        """Takes the arguments of `forward`, of which `max_seq_len` has no say in the operator."""
-        return super().explain(positions, query, key, offsets, **options)
+    def explain(self, *arguments: Any, max_seq_len: int | Tensor | None = None, **options: Any) -> str:
+        """Also takes `max_seq_len`, by name. It has no say in the operator."""
+        return super().explain(*arguments, **options)
 
     def rotate(
         self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, *, inplace: bool = False

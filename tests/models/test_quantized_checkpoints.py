@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import models
+from models.decoder import Planned
 from tests.checkpoints import assert_same_logits, mended, padded_batch, small_model
 from tests.models.folders import CONFIG, INDEX, UP, WEIGHTS, assert_loads_as, edit_json, edit_tensors
 from tests.models.test_adapters import DOWN, QUERY, adapt
@@ -204,3 +205,15 @@ def test_check_and_explain(in_process, tmp_path, tokenizer, family, method):  # 
     notes = in_process("--model", tmp_path, *flags, *(() if method else ("--quantize", "int4"))).err
     assert "on ropewalk's values of them" in notes and "all 4 tokens equal those of transformers" in notes
     assert "linear (int4 weights" in notes
+
+
+def test_experts_with_scattered_groups_are_one_graph(saved, tmp_path, graphs):
+    peer, ids = quantize(saved("qwen3_moe")[0], tmp_path, "gptq"), padded_batch(6)[0]
+    model = models.load(tmp_path)
+    cache = model.new_cache()
+    model(ids[:, :5], cache=cache)
+    planned = Planned(cache.ledger.plan(ids[:, 5:], None, positions=True), cache)
+    with torch.no_grad():
+        logits = torch.compile(model, backend=graphs, fullgraph=True)(ids[:, 5:], cache=planned)
+    assert_same_logits(logits, peer(ids).logits[:, 5:])
+    assert "ropewalk.mix_cpu" in graphs.seen[0].code

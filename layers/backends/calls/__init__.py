@@ -20,13 +20,11 @@ from layers.backends.calls.linear import (
 from layers.backends.calls.recurrence import Convolution, Recurrence
 from layers.backends.calls.rotation import FAR_POSITION, Rotation
 from layers.backends.calls.selection import Distant, SelectedAttention, Selection
-from layers.tracing import needs_gradient
 
 __all__ = [
     "FAR_POSITION", "NOWHERE", "Attention", "Balancing", "Call", "Convolution", "Distant", "HeadMatrices",
     "HeadProduct", "History", "Kept", "Keys", "Mixture", "Normalization", "Operator", "Operators", "Paging",
     "Places", "Projection", "Recurrence", "Rotation", "Routing", "SelectedAttention", "Selection", "Store",
-    "needs_gradient",
 ]  # fmt: skip
 
 

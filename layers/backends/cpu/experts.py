@@ -5,10 +5,11 @@ from torch import Tensor
 
 from layers.backends.calls import Mixture, Routing
 from layers.backends.cpu import native
-from layers.backends.cpu.linear import described, product_refusal
+from layers.backends.cpu.linear import described, product_refusal, project
 from layers.backends.cpu.native import DTYPES, address
-from layers.backends.mixture import opaque_in_graphs
+from layers.backends.mixture import one_by_one, opaque_in_graphs
 from layers.backends.quantized import is_reordered
+from layers.tracing import abandon_recording
 
 
 def route_refusal(call: Routing) -> str | None:
@@ -32,13 +33,14 @@ def route(call: Routing) -> tuple[Tensor, Tensor]:
 
 
 def refusal(call: Mixture) -> str | None:
-    if any(map(is_reordered, call.matrices)):
-        return "it takes columns in their own order"
     rows_each = call.chosen.numel() // len(call.numbers)
     return product_refusal(call.tokens, call.matrices, rows_each) or native.refusal((call.weights,))
 
 
 def _mix(call: Mixture) -> Tensor:
+    if any(map(is_reordered, call.matrices)):
+        abandon_recording()
+        return one_by_one(call, project)
     tokens, weights = call.tokens.contiguous(), call.weights.float().contiguous()
     chosen, output = call.chosen.long().contiguous(), tokens.new_empty(tokens.shape)
     inner_size, hidden_size = call.matrices[0].shape

@@ -14,7 +14,7 @@ from layers.backends.cpu.native import DTYPES, adjacent_channels, strided
 from layers.backends.quantized import QuantizedTensor, is_reordered, put_together, taken_apart
 
 _FEW_ROWS = 16  # up to here a product is bound by reading the weights
-_HAS_BFLOAT16_UNITS = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+HAS_BFLOAT16_UNITS = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
 _CODES = {code: number for number, code in enumerate(BITS, start=1)}
 _SCALE_DTYPES = DTYPES | {torch.uint8: 3}
 
@@ -36,7 +36,7 @@ def product_refusal(x: Tensor, weights: Sequence[Tensor | None], rows: int) -> s
         return "autocast chooses the dtype"
     if x.numel() == 0:
         return "the input is empty"
-    if _HAS_BFLOAT16_UNITS and rows > _FEW_ROWS and x.dtype == torch.bfloat16:  # noqa: SIM102
+    if HAS_BFLOAT16_UNITS and rows > _FEW_ROWS and x.dtype == torch.bfloat16:  # noqa: SIM102
         if all(weight is None or weight.dtype == x.dtype for weight in weights):
             return "PyTorch's product is faster on this processor's bfloat16 units"
     for weight in plain:
@@ -110,12 +110,7 @@ def _(x: Tensor, firsts: list[Tensor], others: Any, formats: Any, biases: Any, g
 
 
 def heads_refusal(call: HeadProduct) -> str | None:
-    weight = call.matrices.weight
-    return (
-        "it takes columns in their own order"
-        if is_reordered(weight)
-        else product_refusal(call.input, [weight], 1)
-    )
+    return product_refusal(call.input, [call.matrices.weight], 1)
 
 
 def multiply_heads(call: HeadProduct) -> Tensor:
@@ -131,14 +126,17 @@ def _multiply_heads(x: Tensor, width: int, first: int, transposed: bool, weight:
     share, (rows, columns) = weight.shape[0] // heads, (width, depth) if transposed else (depth, width)
     if weight.shape != (heads * share, columns) or not 0 <= first <= share - rows:
         raise ValueError(f"a weight of {list(weight.shape)} does not fit an input of shape {list(x.shape)}")
+    order = weight.order if isinstance(weight, QuantizedTensor) else None
+    if order is not None:  # the kernel sees the columns as their codes lie
+        x, width = (_in_order(x, weight), width) if transposed else (x, len(order))
     output = x.new_empty((*x.shape[:3], width))
     tokens = adjacent_channels(x.flatten(0, 1)[None])
     native.run(native.kernels.multiply_heads(
         dtype=DTYPES[x.dtype], input=strided(tokens), weight=[described(weight)], output=output.data_ptr(),
-        tokens=tokens.shape[1], heads=heads, depth=depth, width=width, share=share, first=first,
+        tokens=tokens.shape[1], heads=heads, depth=x.shape[3], width=width, share=share, first=first,
         transposed=transposed, threads=torch.get_num_threads(),
     ))  # fmt: skip
-    return output
+    return output if order is None or transposed else output.index_select(3, order.argsort()[:columns])
 
 
 @torch.library.custom_op("ropewalk::multiply_heads_cpu", mutates_args=())

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Mixture, Projection, Routing
-from layers.backends.mixture import gate_within, opaque_in_graphs, weighted_sum
+from layers.backends.calls import Routing
+from layers.backends.mixture import one_by_one, opaque_in_graphs
 from layers.backends.reference.linear import project
 
 
@@ -27,18 +27,4 @@ def route(call: Routing) -> tuple[Tensor, Tensor]:
     return weights * call.scale, chosen
 
 
-def _mix(call: Mixture) -> Tensor:
-    held = {number: call.matrices[3 * i : 3 * i + 3] for i, number in enumerate(call.numbers)}
-
-    def run(number: int, x: Tensor) -> Tensor | None:
-        if number not in held:
-            return None
-        gate, up, down = held[number]
-        outputs = project(Projection(x, [gate, up], [None, None], gated=call.limit is None))
-        inner = outputs[0] if call.limit is None else gate_within(call.limit, *outputs)
-        return project(Projection(inner, [down], [None]))[0]
-
-    return weighted_sum(call.tokens, call.weights, call.chosen, run)
-
-
-mix = opaque_in_graphs("mix_reference", _mix)
+mix = opaque_in_graphs("mix_reference", lambda call: one_by_one(call, project))

@@ -32,7 +32,7 @@ def test_the_kernels_are_built():
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
 def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(cpu_linear, "_HAS_BFLOAT16_UNITS", False)  # so that the kernel takes every product
+    monkeypatch.setattr(cpu_linear, "HAS_BFLOAT16_UNITS", False)  # so that the kernel takes every product
     original, threads = native.kernels.instruction_set(), torch.get_num_threads()
     if not native.kernels.use_instruction_set(request.param):
         pytest.skip(f"this processor lacks {request.param}")
@@ -129,7 +129,7 @@ def test_conversions_round_as_torch_does(instruction_set, dtype):
     ],
 )
 def test_pytorch_is_preferred_on_bfloat16_units(monkeypatch, rows, dtype, operator):
-    monkeypatch.setattr(cpu_linear, "_HAS_BFLOAT16_UNITS", True)
+    monkeypatch.setattr(cpu_linear, "HAS_BFLOAT16_UNITS", True)
     linear, x = Linear(40, 24).bfloat16().requires_grad_(False), torch.randn(rows, 40).to(dtype)
     assert backends.explain(checked_projection(x, [linear]), None).startswith(f"uses {operator}")
     assert_matches(linear(x), exact(x) @ exact(linear.weight).T)

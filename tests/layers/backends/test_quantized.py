@@ -127,11 +127,11 @@ def test_inputs_of_every_size(instruction_set, code):  # noqa: F811
 @settings(max_examples=25)
 @given(
     tokens=st.sampled_from([1, 2, 19]), rows=WIDTHS, columns=st.sampled_from([7, 64, 130]),
-    form=FORMATS, transposed=st.booleans(), threads=THREADS,
+    form=FORMATS, shuffled=st.booleans(), transposed=st.booleans(), threads=THREADS,
 )  # fmt: skip
-def test_head_products(instruction_set, tokens, rows, columns, form, transposed, threads):  # noqa: F811
+def test_head_products(instruction_set, tokens, rows, columns, form, shuffled, transposed, threads):  # noqa: F811
     torch.set_num_threads(threads)
-    weight, truth = random_weight(3 * (rows + 3), columns, *form)
+    weight, truth = random_weight(3 * (rows + 3), columns, *form, shuffled)
     x, matrices = (
         torch.randn(1, tokens, 3, columns if transposed else rows),
         truth.view(3, -1, columns)[:, 2:-1],

@@ -122,5 +122,5 @@ def test_deepseek_in_place(backend, neox):
 def test_deepseek_explains_a_call_with_the_arguments_of_its_forward():
     module = AscendDeepseekScalingRotaryEmbedding(16, 16, 64, 10_000, False, 2.0, None, backend="reference")
     call = torch.arange(3), torch.ones(3, 2, 16), torch.ones(3, 16)
-    assert module.explain(*call, None, 500) == module.explain(*call, max_seq_len=500) == "uses reference"
+    assert module.explain(*call, None, True) == module.explain(*call, max_seq_len=500) == "uses reference"
     assert module.max_seq_len == 128

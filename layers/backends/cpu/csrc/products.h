@@ -104,15 +104,19 @@ template <class T, class Right>
 void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index width) {
   // While some rows of b are swept, the next are fetched. Few stay in the first cache, but with a tall `a`
   // it matters more to load and store the sums seldom.
-  const Index most = rows <= TILE_ROWS ? 32 : LISTED_AHEAD;
+  const bool tall = rows > TILE_ROWS;
+  const Index most = tall ? LISTED_AHEAD : 32;
   for (Index first = 0; first < depth; first += most) {
     const Index count = std::min(most, depth - first);
     Index i = 0, fetched = 0;
     const auto sweep = [&](auto vectors) {
       for (; i + vectors * LANES <= width; i += vectors * LANES) {
-        for (; fetched * width < count * (i + vectors * LANES); fetched++)
-          prefetch<FIRST_CACHE>(b.at(first + most + fetched), width * T::size);
-        multiply<T, vectors.value>(a.from(0, first), b.from(first, i * T::size), c.from(0, i), rows, count, true);
+        for (; fetched * width < count * (i + vectors * LANES); fetched++) {
+          const char* next = b.at(first + most + fetched);
+          tall ? prefetch(next, width * T::size) : prefetch<FIRST_CACHE>(next, width * T::size);
+        }
+        multiply<T, vectors.value>(a.from(0, first), b.from(first, i * T::size), c.from(0, i), rows, count,
+                                   true);
       }
     };
     if (rows <= TILE_ROWS / 2) sweep(std::integral_constant<int, 2 * TILE_VECTORS>{});
@@ -179,7 +183,8 @@ void dot_tiles(Floats a, Right b, Floats c, Index rows, Index columns, Index dep
     }
     Index ahead = listed ? 0 : stream_lead(passes, depth * T::size);
     const auto read_ahead = [&]() __attribute__((always_inline)) {
-      UNROLL for (int i = 0; i < STREAMS; i++) prefetch<listed ? SECOND_CACHE : FIRST_CACHE>(upcoming[i] + ahead);
+      UNROLL for (int i = 0; i < STREAMS; i++)
+          prefetch<listed ? SECOND_CACHE : FIRST_CACHE>(upcoming[i] + ahead);
       ahead += pace;
     };
     for (Index r = 0; r < rows; r += MOST_ROWS) {

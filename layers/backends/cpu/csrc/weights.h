@@ -1,6 +1,6 @@
 // Products with the rows of a weight, whether it holds floats or codes. The arithmetic is float32.
 
-constexpr Index FEW_ROWS = 16;      // up to here, transposing the weights costs more than it saves
+constexpr Index FEW_ROWS = 16;  // up to here, transposing the weights costs more than it saves
 // A narrow panel runs best from the first cache. A wide one fits there only if it is too shallow to pay
 // for loading and storing its sums, so it runs from the second.
 constexpr Index DEPTH_CHUNK = PANEL > 16 ? 768 : 8192 / PANEL;
