@@ -12,6 +12,7 @@ from itertools import accumulate
 _OVERHEAD = 8  # until it is measured, a step costs as much as this many more tokens in it would
 _WARM_UP = 4  # steps of a size that may compile, record or wait for a disk, and of which the fastest counts
 _QUICK = 0.05  # seconds; a step that takes less is much of it Python, until it is replayed
+_COLD = 2.5  # times its later cost, that such a step takes while it warms up
 _STALE = 64  # rounds after which a step of few tokens is worth measuring again
 _ALLOWANCE = 0.07  # the share of a plain run's time that guessing may lose
 _HORIZON = 64  # tokens of an answer whose allowance may be spent ahead
@@ -110,6 +111,7 @@ class Pace:
         self._spent = 0.0  # on this round's guesses
         self._idle = 0.0  # seconds since the last guess
         self._credit = 0.0  # the allowance so far, plus what guessing has won
+        self._budget = 0.0  # what this round may lose
 
     def chance(self, percent: int | None = None) -> float:
         """That a guess is right, if the guesser is this sure of it."""
@@ -127,9 +129,8 @@ class Pace:
     def opens(self, rows: int, unread: int, left: int, chance: float) -> bool:
         """Whether a round makes a first guess, which takes `unread` tokens. Answers have `left` to go."""
         self._rows, plain = rows, self._steps.of(rows)
-        if not self._knows_plain_steps(plain):
-            return False
-        if self._guess_cost(unread) > self._credit + _ALLOWANCE * plain * min(left, _HORIZON):
+        self._budget = self._credit + _ALLOWANCE * plain * min(left, _HORIZON)
+        if not self._knows_plain_steps(plain) or self._guess_cost(unread) > self._budget:
             return False
         return self._guess_cost(rows) <= _PROBING * self._idle or self.goes_on(rows, rows, rows, chance)
 
@@ -149,7 +150,7 @@ class Pace:
         """How many of the guesses that were made, given the falling chances that each yields a token."""
         price = self._price()
         gains = [
-            price * won - self._steps.of(self._rows + count)
+            price * won - self._steps.of(self._rows + count) if self._affords(count) else -math.inf
             for count, won in enumerate(accumulate(chances, initial=0))
         ]
         return gains.index(max(gains))
@@ -174,10 +175,25 @@ class Pace:
         self._credit += (1 + _ALLOWANCE) * tokens * self._steps.of(self._rows) / self._rows
         self._seconds_a_token.extend(tokens)
 
+    def _is_cold(self, tokens: int) -> bool:
+        own = self._steps.measured(tokens)
+        return self._steps.of(self._rows) < _QUICK and (own is None or own.count < _WARM_UP)
+
+    def _affords(self, guesses: int) -> bool:
+        """Whether the budget covers a cold step that wins nothing, which the costs do not foresee.
+
+        In a batch it has to cover a plain step too: a row that ends early leaves the others a cold size.
+        """
+        tokens = self._rows + guesses
+        if guesses == 0 or not self._is_cold(tokens):
+            return True
+        loss = _COLD * self._steps.of(tokens) - (self._steps.of(1) if self._rows == 1 else 0)
+        return loss <= self._budget - self._spent
+
     def _knows_plain_steps(self, plain: float) -> bool:
         """The less guessing wins, the better one has to know what it competes with."""
         own = self._steps.measured(self._rows)
-        if own is None or (own.count < _WARM_UP and plain < _QUICK):
+        if own is None or self._is_cold(self._rows):
             return False
         return self._round - own.round <= (4 if self._price() > 0.8 * plain / self._rows else _STALE)
 

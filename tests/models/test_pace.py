@@ -1,6 +1,7 @@
 """How many guesses are made, on a clock that only the simulated steps move."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -28,6 +29,9 @@ class Machine:
     def step(self, tokens):
         return 1 + self.slope * (tokens - 1)
 
+    def warming(self, tokens):
+        return 1
+
     def unread(self, texts):
         return sum(max(1, len(text.tokens) - self.read.get(row, 0)) for row, text in texts.items())
 
@@ -50,7 +54,9 @@ class Machine:
             guesses = drafter.guess({row: n - 1 if plain else 0 for row, n in left.items()}, (), False)
             tokens = len(left) + sum(map(len, guesses.values())) if plain else rows * prompt
             drafter.feeding(tokens)
-            self.now += self.step(tokens) * (1 + 3 * (self.random.random() < self.noise))
+            self.now += (
+                self.step(tokens) * self.warming(tokens) * (1 + 3 * (self.random.random() < self.noise))
+            )
             plain = (self.step(rows * prompt) + (count - 1) * self.step(rows)) * (1 + 3 * self.noise)
             while guesses:
                 drafter.take(dict.fromkeys(guesses, 1))
@@ -81,6 +87,30 @@ def test_it_comes_close_to_the_best_fixed_number(monkeypatch, right, cost, slope
 )
 def test_a_poor_draft_costs_at_most_a_tenth(monkeypatch, right, cost, slope, count, prompt, rows):
     assert Machine(monkeypatch, lambda *_: right, cost, slope).speed_up(count, prompt, rows) >= 1 / 1.1
+
+
+class SmallMachine(Machine):
+    """Steps of 15 ms, and the first three of each size take longer, as they do until they are replayed."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.runs = Counter()
+
+    def step(self, tokens):
+        return 0.015 * super().step(tokens)
+
+    def warming(self, tokens):
+        self.runs[tokens] += 1
+        return {1: 2, 2: 2, 3: 4}.get(self.runs[tokens], 1)
+
+
+@pytest.mark.parametrize("right", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize(("count", "rows"), [(16, 1), (24, 2), (32, 4), (128, 1)])
+def test_short_answers_do_not_pay_for_warming_up_steps_with_guesses(monkeypatch, count, rows, right):
+    def speed_up(cost):
+        return SmallMachine(monkeypatch, lambda *_: right, cost, slope=0.08).speed_up(count, 2, rows)
+
+    assert speed_up(0.001) >= speed_up(1000) / 1.1  # the second is too slow to be asked
 
 
 def test_one_fast_row_does_not_slow_a_batch_that_waits_for_the_others(monkeypatch):
