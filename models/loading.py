@@ -84,6 +84,8 @@ def load(
         ROTARIES[rotary], backends.check_name(backend), window, checks.integer("keep_first", keep_first, 0)
     )
     target = available_device(parallel.device_of(device_mesh, device))
+    if quantize and target.type == "meta":
+        raise ValueError(f"quantize={quantize!r} needs weights to round, and the meta device reads none")
     check_dtypes(target, backend, dtype=dtype, cache_dtype=cache_dtype)
 
     source = Source(name_or_folder, revision)

@@ -93,6 +93,8 @@ def test_what_is_refused(saved, tmp_path):
     folder = shutil.copytree(saved("llama")[1], tmp_path / "copy")
     with pytest.raises(ValueError, match=r"quantize must be.*'int3'"):
         models.load(folder, quantize="int3")
+    with pytest.raises(ValueError, match="quantize='int4' needs weights"):
+        models.load(folder, quantize="int4", device="meta")
     edit_tensors(folder, {UP: torch.full_like(models.load(folder).get_parameter(UP), torch.nan)})
     with pytest.raises(ValueError, match=f"{UP} holds values that are not finite"):
         models.load(folder, quantize="int8")
