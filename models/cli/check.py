@@ -31,7 +31,7 @@ def _peer_for(engine: Engine) -> tuple[Any, Any]:
     text = engine.model.config
     if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], text
-    base = engine.source if engine.adapter is None else engine.adapter.base
+    base = engine.base
     whole = AutoConfig.from_pretrained(base.location, revision=base.revision, trust_remote_code=False)
     if whole.model_type == text.model_type:
         raise ValueError(

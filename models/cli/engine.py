@@ -35,8 +35,8 @@ class Engine:
         self.model = models.load(arguments.model, revision=arguments.revision, device_mesh=mesh, **options)
         self.source = Source(arguments.model, arguments.revision)
         self.adapter = find_adapter(self.source)
-        base = self.source if self.adapter is None else self.adapter.base
-        self.tokenizer = load_tokenizer(self.source, base, self.model.config)
+        self.base = self.source if self.adapter is None else self.adapter.base
+        self.tokenizer = load_tokenizer(self.source, self.base, self.model.config)
         self.draft = arguments.draft if arguments.draft in (None, LOOKUP) else self._load_draft(options)
         self.stop_tokens = {*self.model.stop_token_ids, self.tokenizer.eos_token_id} - {None}
         context = self.model.model.rotary_emb.scaling.context_length
@@ -44,7 +44,7 @@ class Engine:
         self.context = None if endless else context
         self.note = notes()
         self.encoder = Encoder(arguments, self.tokenizer, self.context, self.stop_tokens, self.note)
-        stored = read_generation_config(self.source, base) if arguments.sample else {}
+        stored = read_generation_config(self.source, self.base) if arguments.sample else {}
         self.sampler = Sampler(**sampling_settings(arguments, stored, self.note))
 
     def _load_draft(self, options: dict[str, Any]) -> CausalLM:
