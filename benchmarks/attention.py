@@ -86,16 +86,15 @@ def _long_prefill() -> Iterator[Row]:
         at_most=True,
     )
     ours, theirs = best_times(lambda: LAYER(*long), lambda: LAYER(*short), rounds=5)
-    row = race(
+    yield race(
         "Prefill 131,072 tokens: time",
         ours,
         "ours at 13,107 tokens",
         theirs,
         11,
         flops=4 * 8 * 128 * WINDOW * 131_072,
+        at_most=True,
     )
-    row.ratio, row.at_most = ours / theirs, True
-    yield row
 
 
 def _decode() -> Iterator[Row]:
@@ -130,13 +129,12 @@ def _decode() -> Iterator[Row]:
     yield race(work, first, "SDPA with each KV group as queries", theirs, 2, moved=old.nbytes)
     # In turns of their own, since whichever follows the peer is slowed by a tenth.
     first, later = (t / 8 for t in best_times(lambda: ours(early), lambda: ours(late), rounds=100))
-    row = race(
+    yield race(
         "The same step after 100,000 tokens",
         later,
         "ours just after the window filled",
         first,
         1.1,
         moved=old.nbytes,
+        at_most=True,
     )
-    row.ratio, row.at_most = later / first, True
-    yield row

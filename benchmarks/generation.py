@@ -35,22 +35,31 @@ def _rate(work: str, tokens: int, ours: float, peer: str, theirs: float, target:
     )
 
 
-def _generate(
+def generate(
     model: CausalLM, prompts: list[list[int]], count: int, cache: DecoderCache | None = None
 ) -> list[list[int]]:
     return models.generate(model, prompts, max_new_tokens=count, stop_token_ids=(), cache=cache)
 
 
-def _decoder(model: CausalLM, prompt: list[int], batch: int = 1, dtype: torch.dtype | None = None) -> Any:
-    """Work that decodes STEPS tokens after `prompt`, which is prefilled only once."""
+def decoder(
+    model: CausalLM, prompt: list[int], batch: int = 1, dtype: torch.dtype | None = None, steps: int = STEPS
+) -> Any:
+    """Work that decodes `steps` tokens after `prompt`, which is prefilled only once."""
     cache = model.new_cache(dtype=dtype)
-    first = _generate(model, [prompt] * batch, 1, cache)
+    first = generate(model, [prompt] * batch, 1, cache)
 
     def timer() -> float:
         cache.rewind(cache.length - len(prompt))
-        return seconds_of(lambda: _generate(model, first, STEPS, cache))
+        return seconds_of(lambda: generate(model, first, steps, cache))
 
     return timer
+
+
+def has_llama_cpp() -> bool:
+    found = importlib.util.find_spec("llama_cpp") is not None
+    if not found:
+        print("llama-cpp-python is not installed, so its rows are left out", file=sys.stderr)
+    return found
 
 
 def rows() -> Iterator[Row]:
@@ -67,10 +76,10 @@ def rows() -> Iterator[Row]:
     peers = [
         AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype) for dtype in ("auto", torch.float32)
     ]
-    if device.type == "cpu" and _generate(model, [prompt], STEPS) != [transformers_generate(peers[1])]:
+    if device.type == "cpu" and generate(model, [prompt], STEPS) != [transformers_generate(peers[1])]:
         raise AssertionError("greedy tokens differ from those of transformers in float32")
     ours, theirs = best_times(
-        lambda: _generate(model, [prompt], STEPS), lambda: transformers_generate(peers[0]), rounds=3
+        lambda: generate(model, [prompt], STEPS), lambda: transformers_generate(peers[0]), rounds=3
     )
     yield _rate(
         "generate 64 tokens",
@@ -83,7 +92,7 @@ def rows() -> Iterator[Row]:
     )
     peers.clear()
 
-    batched, single = best_of(_decoder(model, prompt, 8), _decoder(model, prompt), rounds=5)
+    batched, single = best_of(decoder(model, prompt, 8), decoder(model, prompt), rounds=5)
     yield _rate(
         "decode 8 prompts together",
         STEPS,
@@ -97,15 +106,13 @@ def rows() -> Iterator[Row]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             yield pool.apply(_memory, [text])
         yield from (_on_a_busy_machine(model, prompt, others) for others in (1, 6))
-        if importlib.util.find_spec("llama_cpp") is None:
-            print("llama-cpp-python is not installed, so its rows are left out", file=sys.stderr)
-        else:
+        if has_llama_cpp():
             with tempfile.TemporaryDirectory() as folder:
                 yield from _against_llama_cpp(model, text, weights, Path(folder) / "model.gguf")
 
 
 def _on_a_busy_machine(model: CausalLM, prompt: list[int], others: int) -> Row:
-    decode, threads = _decoder(model, prompt), torch.get_num_threads()
+    decode, threads = decoder(model, prompt), torch.get_num_threads()
 
     def with_threads(count: int) -> float:
         torch.set_num_threads(count)
@@ -130,7 +137,7 @@ def _memory(text: list[int]) -> Row:
     def run() -> None:
         model = load(DEFAULT_MODEL)
         cache = model.new_cache()
-        _generate(model, [text], STEPS, cache)
+        generate(model, [text], STEPS, cache)
         used = cache.ledger.nbytes_for(cache.length)
         needed.append(used + sum(parameter.nbytes for parameter in model.parameters()))
 
@@ -147,11 +154,10 @@ def _memory(text: list[int]) -> Row:
 
 
 def _against_llama_cpp(model: CausalLM, text: list[int], weights: int, path: Path) -> Iterator[Row]:
-    from benchmarks.llama_cpp_peer import LlamaCpp
+    from benchmarks.llama_cpp_peer import LlamaCpp, write_gguf
 
-    peers = [
-        LlamaCpp(model, path, flash_attention) for flash_attention in (False, True)
-    ]  # the faster one counts
+    write_gguf(model, path)
+    peers = [LlamaCpp(path, 4352, flash_attention) for flash_attention in (False, True)]  # the faster counts
     expected = model(torch.tensor([text[:512]]), logits_to_keep=1)[0, 0]
     for peer in peers:  # it rounds activations and its cache to float16
         torch.testing.assert_close(
@@ -159,7 +165,7 @@ def _against_llama_cpp(model: CausalLM, text: list[int], weights: int, path: Pat
         )
 
     ours, *theirs = best_times(
-        lambda: _generate(model, [text[:512]], 1), *(partial(peer.feed, text[:512], 0) for peer in peers)
+        lambda: generate(model, [text[:512]], 1), *(partial(peer.feed, text[:512], 0) for peer in peers)
     )
     flops = 2 * 512 * sum(parameter.numel() for parameter in model.model.layers.parameters())
     yield _rate(
@@ -168,14 +174,14 @@ def _against_llama_cpp(model: CausalLM, text: list[int], weights: int, path: Pat
 
     config = model.config
     token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    for length, target in ((16, 0.9), (4096, 1.5)):
+    for length, target in ((16, 1), (4096, 1.5)):
         firsts = [int(peer.feed(text[:length], 0).argmax()) for peer in peers]
         timers = [
             partial(seconds_of, partial(peer.decode, first, length, STEPS))
             for peer, first in zip(peers, firsts, strict=True)
         ]
         dtypes = [torch.float32] if length == 16 else [torch.float32, torch.float16]
-        decoders = [_decoder(model, text[:length], dtype=dtype) for dtype in dtypes]
+        decoders = [decoder(model, text[:length], dtype=dtype) for dtype in dtypes]
         times = best_of(*decoders, *timers, rounds=9 if length == 16 else 4)
         for dtype, ours in zip(dtypes, times, strict=False):
             narrow = dtype == torch.float16

@@ -1,7 +1,9 @@
-"""The same weights in llama.cpp, as F16. Needs the `llama-cpp` extra."""
+"""The same weights in llama.cpp, as F16 or through its own quantizer. Needs the `llama-cpp` extra."""
 
+import ctypes
 import re
 from pathlib import Path
+from typing import Any
 
 import gguf
 import llama_cpp
@@ -12,7 +14,7 @@ from torch import Tensor
 from models.decoder import CausalLM
 
 
-def _write_gguf(model: CausalLM, path: Path) -> None:
+def write_gguf(model: CausalLM, path: Path) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -37,19 +39,35 @@ def _write_gguf(model: CausalLM, path: Path) -> None:
     writer.close()
 
 
+def quantized(whole: Path, kind: str) -> Path:
+    """Q4_0 gets an 8-bit embedding, as ours has."""
+    path, settings = whole.with_stem(kind), llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if kind == "Q4_0":
+        settings.token_embedding_type = llama_cpp.GGML_TYPE_Q8_0
+    with llama_cpp.llama.suppress_stdout_stderr(disable=False):
+        if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(settings)):
+            raise RuntimeError(f"llama.cpp could not quantize to {kind}")
+    return path
+
+
+def _open(path: Path, context: int, **options: bool) -> Any:
+    threads = torch.get_num_threads()
+    return llama_cpp.Llama(
+        str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, verbose=False, **options
+    )
+
+
+def all_logits(path: Path, tokens: list[int]) -> Tensor:
+    llama = _open(path, len(tokens), logits_all=True)
+    llama.eval(tokens)
+    return torch.from_numpy(llama.scores[: len(tokens)])
+
+
 class LlamaCpp:
-    def __init__(self, model: CausalLM, path: Path, flash_attention: bool) -> None:
-        if not path.exists():
-            _write_gguf(model, path)
-        threads, self._vocab_size = torch.get_num_threads(), model.config.vocab_size
-        self._llama = llama_cpp.Llama(
-            str(path),
-            n_ctx=4352,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=flash_attention,
-            verbose=False,
-        )
+    def __init__(self, path: Path, context: int, flash_attention: bool = False) -> None:
+        self._llama = _open(path, context, flash_attn=flash_attention)
+        self._vocab_size = self._llama.n_vocab()
 
     def feed(self, tokens: list[int], after: int) -> Tensor:
         """Goes on from the first `after` tokens of its cache, and gives the last logits."""

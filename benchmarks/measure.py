@@ -77,10 +77,12 @@ def race(
     *,
     flops: float = 0,
     moved: float = 0,
+    at_most: bool = False,
 ) -> Row:
     """The row for two times. `flops` and `moved` are the least arithmetic and bytes that the work needs."""
     rates = flops / ours or None, moved / ours or None
-    return Row(work, duration(ours), f"{peer}: {duration(theirs)}", theirs / ours, target, False, *rates)
+    ratio = ours / theirs if at_most else theirs / ours
+    return Row(work, duration(ours), f"{peer}: {duration(theirs)}", ratio, target, at_most, *rates)
 
 
 def agree(ours: Tensor, theirs: Tensor) -> None:

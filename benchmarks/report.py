@@ -18,6 +18,7 @@ from benchmarks import (
     generation,
     patched,
     perplexity,
+    quantized,
     rotary,
     training,
 )
@@ -33,6 +34,7 @@ GROUPS = {
     "patch": patched.rows,
     "generation": generation.rows,
     "batching": batching.rows,
+    "quantized": quantized.rows,
     "drafting": drafting.rows,
     "training": training.rows,
     "perplexity": perplexity.rows,

@@ -102,6 +102,4 @@ def _packed() -> Iterator[Row]:
             work = (
                 f"Train 20,480 tokens packed by 128, {name}, 32 / 2 heads{', reference' if backend else ''}"
             )
-            row = race(work, long, "ours at 2,048 tokens", short, 11)
-            row.ratio, row.at_most = long / short, True
-            yield row
+            yield race(work, long, "ours at 2,048 tokens", short, 11, at_most=True)

@@ -11,6 +11,8 @@ namespace {
 #include "norm.h"
 #include "codes.h"
 #include "limbs.h"
+#include "workspace.h"
+#include "coded.h"
 #include "weights.h"
 #include "linear.h"
 #include "head_product.h"
