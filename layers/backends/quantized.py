@@ -12,6 +12,7 @@ from layers.tracing import PLAIN_TYPES
 _aten = torch.ops.aten
 _PARTS = ("codes", "scales", "zeros", "order")
 _CODES = tuple(BITS)
+_PIECE = 2**24  # weights
 
 
 class QuantizedTensor(Tensor):
@@ -152,18 +153,32 @@ def expanded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """A plain tensor of the weight's values, which are rounded only to `dtype`."""
     if not isinstance(weight, QuantizedTensor):
         return weight if weight.dtype == dtype else weight.to(dtype)
-    (rows, columns), values = weight.shape, decode(weight.code, weight.codes).unflatten(1, (-1, RUN))
+    pieces = [expanded_rows(weight, dtype, start, stop) for start, stop in row_ranges(weight)]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def row_ranges(weight: Tensor) -> list[tuple[int, int]]:
+    """Cuts a matrix into pieces that are small enough to be expanded, which takes several copies."""
+    rows, step = weight.shape[0], max(1, _PIECE // weight.shape[1])
+    return [(start, min(rows, start + step)) for start in range(0, max(1, rows), step)]
+
+
+def expanded_rows(weight: QuantizedTensor, dtype: torch.dtype, start: int, stop: int) -> Tensor:
+    values = decode(weight.code, weight.codes[start:stop]).unflatten(1, (-1, RUN))
+    blocks = torch.arange(start, stop, device=values.device) // weight.block_rows
+    groups = torch.arange(values.shape[1], device=values.device) // (weight.group // RUN)
 
     def for_each_run(per_block: Tensor) -> Tensor:
-        per_row = per_block[:, None].expand(-1, weight.block_rows, -1).flatten(0, 1)[:rows]
-        per_run = per_row[:, :, None].expand(-1, -1, weight.group // RUN).flatten(1)
-        return per_run[:, : values.shape[1], None]
+        return per_block.index_select(0, blocks).index_select(1, groups)[:, :, None]
 
     if weight.zeros is not None:
         values = values - for_each_run(weight.zeros)
-    values = (values * for_each_run(decode_scales(weight.scales))).flatten(1).to(dtype)
+    values, columns = (
+        (values * decode_scales(for_each_run(weight.scales))).flatten(1).to(dtype),
+        weight.shape[1],
+    )
     if weight.order is not None:
-        values = values.new_empty(rows, columns + 1).index_copy(1, weight.order, values)
+        values = values.new_empty(stop - start, columns + 1).index_copy(1, weight.order, values)
     return values[:, :columns].contiguous()
 
 

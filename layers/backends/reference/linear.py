@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers.backends.calls import Balancing, HeadProduct, Normalization, Projection
-from layers.backends.quantized import WEIGHT_TYPES, expanded
+from layers.backends.quantized import QuantizedTensor, expanded, expanded_rows, row_ranges
+from layers.tracing import PLAIN_TYPES
 
 
 def normalize(call: Normalization) -> Tensor:
@@ -13,8 +14,16 @@ def normalize(call: Normalization) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, QuantizedTensor):
+        outputs = [
+            _linear(
+                x, expanded_rows(weight, x.dtype, start, stop), None if bias is None else bias[start:stop]
+            )
+            for start, stop in row_ranges(weight)
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
     # Another library's tensor subclass may not know how to change its dtype.
-    dtype = x.dtype if type(weight) in WEIGHT_TYPES else weight.dtype
+    dtype = x.dtype if type(weight) in PLAIN_TYPES else weight.dtype
     output = F.linear(x.to(dtype), expanded(weight, dtype), None if bias is None else bias.to(dtype))
     return output if dtype == x.dtype else output.to(x.dtype)
 

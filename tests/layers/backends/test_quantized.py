@@ -185,6 +185,18 @@ def test_rounding(code, group, bits, error):
             rounded(torch.tensor([[1, bad]]), code)
 
 
+def test_the_reference_expands_a_large_weight_in_pieces(monkeypatch, graphs):
+    monkeypatch.setattr("layers.backends.quantized._PIECE", 500)
+    (weight, truth), linear = (
+        random_weight(30, 70, "int4", block_rows=5, zeros=True),
+        Linear(70, 30, True, "reference"),
+    )
+    linear.weight, x = nn.Parameter(weight, requires_grad=False), torch.randn(2, 70)
+    assert torch.equal(weight.dequantize(), truth.float())
+    assert_matches(torch.compile(linear, backend=graphs, fullgraph=True)(x), exact(x) @ truth.T + linear.bias)
+    assert graphs.seen[0].code.count("nn.linear(") == 5
+
+
 def quantized_linear():
     linear, (weight, truth) = Linear(70, 9), random_weight(9, 70, "int4", zeros=True)
     linear.weight = nn.Parameter(weight, requires_grad=False)
