@@ -1,5 +1,6 @@
 """The one record of a quantized weight. It is a tensor, which modules, hooks and `.to()` know."""
 
+import re
 from typing import Any
 
 import torch
@@ -92,13 +93,36 @@ class QuantizedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.code}, {list(self.shape)}, group={self.group}, dtype={self.dtype})"
 
-    # A weight that is unfrozen or overwritten cannot stay small, so these two make it a plain one in place.
+    def numpy(self, *, force: bool = False) -> Any:
+        return expanded(self, self.dtype).numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return expanded(self, self.dtype).tolist()
+
+    def share_memory_(self) -> Tensor:
+        for part in self.parts().values():
+            part.share_memory_()
+        return self
+
+    # A weight that is unfrozen or written to cannot stay small, so these make it a plain one in place.
+    # So does every method in `_WRITERS`.
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         return self._become_plain().requires_grad_() if mode else self
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         return self if other is self else self._become_plain().copy_(other, non_blocking)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        """It is asked for in order to write behind autograd's back."""
+        return self._become_plain().data
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" or (name == "requires_grad" and value):
+            setattr(self._become_plain(), name, expanded(value, value.dtype) if name == "data" else value)
+        else:
+            super().__setattr__(name, value)
 
     def _become_plain(self) -> Tensor:
         values = expanded(self, self.dtype)
@@ -140,11 +164,19 @@ class QuantizedTensor(Tensor):
         if func._schema.is_mutable and any(isinstance(x, cls) for x in (*written, kwargs.get("out"))):
             raise ValueError(
                 f"{func.overloadpacket.__name__} cannot change a quantized weight; "
-                "call its requires_grad_() or copy_() first, either of which expands it for good"
+                "call that as its method, or its requires_grad_() first, either of which expands it for good"
             )
         args, kwargs = tree_map_only(cls, lambda x: expanded(x, x.dtype), (args, kwargs))
         return func(*args, **kwargs)
 
+
+def _writer(name: str) -> Any:
+    return lambda self, *args, **kwargs: getattr(self._become_plain(), name)(*args, **kwargs)
+
+
+_WRITERS = re.compile(r"(?!detach_)[a-z]\w*_|__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow))__")
+for _name in filter(_WRITERS.fullmatch, set(dir(Tensor)) - set(vars(QuantizedTensor))):
+    setattr(QuantizedTensor, _name, _writer(_name))
 
 WEIGHT_TYPES = (*PLAIN_TYPES, QuantizedTensor)  # what our operators can read
 

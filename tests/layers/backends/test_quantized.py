@@ -209,10 +209,31 @@ def test_other_operators_see_the_values():
     assert_matches(F.linear(x, linear.weight), exact(x) @ exact(truth).T)
     assert torch.equal(F.embedding(tokens, linear.weight), truth[tokens])
     assert torch.equal(linear.weight.T[3], truth[:, 3])
-    with pytest.raises(ValueError, match="mul_ cannot change a quantized weight"):
-        linear.weight.data.mul_(2)
+    with pytest.raises(ValueError, match="mul cannot change a quantized weight"):
+        torch.mul(truth, 2, out=linear.weight)
+    assert linear.share_memory().weight.tolist() == linear.weight.numpy().tolist() == truth.tolist()
     linear(x.requires_grad_()).sum().backward()
     assert_matches(x.grad, exact(truth).sum(dim=0).expand(2, -1))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.copy_(torch.ones(9, 70)),
+        lambda weight: weight.__setitem__(slice(4), 0),
+        lambda weight: setattr(weight, "data", weight.data.__iadd__(1)),  # as PEFT merges
+        lambda weight: setattr(weight, "data", torch.ones(9, 70)),
+        lambda weight: setattr(weight, "requires_grad", True),
+        nn.init.zeros_,
+    ],
+)
+def test_a_write_makes_it_plain_and_takes_effect(write):
+    linear, truth = quantized_linear()
+    write(linear.weight)
+    write(truth)
+    assert type(linear.weight) is nn.Parameter and linear.weight.requires_grad == truth.requires_grad
+    assert_matches(linear(torch.eye(70)), exact(truth).T)
 
 
 def test_it_stays_small_when_moved_or_copied():
