@@ -1,5 +1,6 @@
 """Makes `QuantizedTensor`s: by rounding floats, from codes that exist, and by cutting another."""
 
+import functools
 import math
 
 import torch
@@ -11,6 +12,7 @@ from layers.backends.codes import BITS, RUN, pack, unpack
 from layers.backends.quantized import QuantizedTensor, expanded
 
 GROUPS = {"int8": 64, "int4": 32}  # the weights that share a scale: 8.25 and 4.75 bits for each
+_SPACINGS = (14.5, 15.25, 16)  # steps over the range of a 4-bit group
 _PIECE = 2**18  # weights rounded at a time, which stay in the processor's cache
 
 
@@ -46,13 +48,23 @@ def _symmetric(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _with_zeros(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The 16 levels span the group and include 0. Their distance is then fitted by least squares."""
+    """The 16 levels about span the group, and include 0. Of a few spacings, the best fit is refined.
+
+    The fit is by least squares, weighted towards large values, which matter most to a model.
+    """
     low, high = values.amin(dim=-1, keepdim=True).clamp(max=0), values.amax(dim=-1, keepdim=True).clamp(min=0)
-    scales = _as_stored((high - low) / 15.3)
-    zeros = (7.5 - (high + low) / (2 * scales)).round().clamp(0, 15)
-    steps = (values / scales).round_().add_(zeros).clamp_(0, 15).sub_(zeros)
-    fitted = torch.linalg.vecdot(steps, values) / torch.linalg.vecdot(steps, steps).clamp(min=1)
-    scales = _as_stored(fitted)[..., None]
+    span = _as_stored(high - low)
+    unit = values / span  # or its powers would leave the range of float32
+    importance, middle, fits = unit.square(), (high + low) / (2 * span), []
+    for levels in _SPACINGS:
+        zeros = (7.5 - levels * middle).round().clamp(0, 15)
+        steps = (unit * levels).round_().add_(zeros).clamp_(0, 15).sub_(zeros)
+        weighted = steps * importance
+        overlap = torch.linalg.vecdot(weighted, unit)[..., None]
+        scales = overlap / torch.linalg.vecdot(weighted, steps)[..., None].clamp(min=1e-30)
+        fits.append(torch.cat((scales * overlap, scales, zeros), dim=-1))
+    best = functools.reduce(lambda a, b: a.where(a[..., :1] >= b[..., :1], b), fits)
+    scales, zeros = _as_stored(best[..., 1:2] * span), best[..., 2:]
     return (values / scales).round_().add_(zeros).clamp_(0, 15), scales[..., 0], zeros[..., 0]
 
 
