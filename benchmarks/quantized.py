@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,21 @@ from benchmarks.generation import decoder, generate, has_llama_cpp
 from benchmarks.measure import Row, best_of, best_times, seconds_of
 from benchmarks.perplexity import reference_tokens
 
-# Each peer, with its targets for decode and prefill. One without them is only shown.
-PEERS = {"int8": {"Q8_0": (1.25, 1.25)}, "int4": {"Q4_0": (1.1, 1.25), "Q4_K_M": None}}
+
+class Peer(NamedTuple):
+    """One of llama.cpp's formats, with our targets against it."""
+
+    name: str
+    decode: float | None = None
+    prefill: float | None = None
+    divergence: float | None = None
+    size: float | None = None
+
+
+PEERS = {
+    "int8": [Peer("Q8_0", 1.25, 1.25, 1, 1.1)],
+    "int4": [Peer("Q4_0", 1.1, 1.25, 1, 1.1), Peer("Q4_K_M")],
+}
 PROMPT, STEPS, COMPARED = 256, 16, 512  # tokens
 
 
@@ -43,46 +57,29 @@ def _divergence(logits: Tensor, truth: Tensor) -> float:
 def _rows_for(code: str, whole: Path, text: list[int], truth: Tensor) -> Iterator[Row]:
     from benchmarks.llama_cpp_peer import LlamaCpp, all_logits, quantized
 
-    model, paths = models.load(MODEL, quantize=code), [quantized(whole, name) for name in PEERS[code]]
-    size, divergence = (
-        sum(x.nbytes for x in model.parameters()),
-        _divergence(model(torch.tensor([text]))[0], truth),
-    )
-    peers = [LlamaCpp(path, context=COMPARED) for path in paths]
-    prefills = best_times(
-        partial(generate, model, [text[:PROMPT]], 1),
-        *(partial(peer.feed, text[:PROMPT], 0) for peer in peers),
-        rounds=3,
-    )
-    theirs = [partial(seconds_of, partial(peer.decode, text[16], 16, STEPS)) for peer in peers]
-    decodes = best_of(decoder(model, text[:16], steps=STEPS), *theirs, rounds=9)
+    model, paths = models.load(MODEL, quantize=code), [quantized(whole, peer.name) for peer in PEERS[code]]
+    size = sum(x.nbytes for x in model.parameters())
     flops = 2 * PROMPT * sum(x.numel() for x in model.model.layers.parameters())
+    divergence = _divergence(model(torch.tensor([text]))[0], truth)
 
-    for i, ((name, targets), path) in enumerate(zip(PEERS[code].items(), paths, strict=True), start=1):
-        work, ceiling = f"1.7B in {code}", 1 if targets else None
-        for what, tokens, times, target, rate in (
-            ("decode", STEPS, decodes, 0, {"bytes_per_second": size * STEPS / decodes[0]}),
-            (f"prefill {PROMPT} tokens", PROMPT, prefills, 1, {"flops_per_second": flops / prefills[0]}),
-        ):
-            ours, peer = f"{tokens / times[0]:.1f} tokens/s", f"{name}: {tokens / times[i]:.1f} tokens/s"
-            yield Row(
-                f"{work}: {what}", ours, peer, times[i] / times[0], targets and targets[target], False, **rate
-            )
-        other = _divergence(all_logits(path, text), truth)
-        yield Row(
-            f"{work}: KL from float32",
-            f"{divergence:.2g}",
-            f"{name}: {other:.2g}",
-            divergence / other,
-            ceiling,
-            True,
-        )
-        other = path.stat().st_size
-        yield Row(
-            f"{work}: size",
-            f"{size / 2**20:,.0f} MiB",
-            f"{name}: {other / 2**20:,.0f} MiB",
-            size / other,
-            ceiling and 1.1,
-            True,
+    llamas = [LlamaCpp(path, context=COMPARED) for path in paths]
+    works = [partial(llama.feed, text[:PROMPT], 0) for llama in llamas]
+    prefill, *prefills = best_times(partial(generate, model, [text[:PROMPT]], 1), *works, rounds=3)
+    timers = [partial(seconds_of, partial(llama.decode, text[16], 16, STEPS)) for llama in llamas]
+    decode, *decodes = best_of(decoder(model, text[:16], steps=STEPS), *timers, rounds=12)
+
+    def row(what: str, form: str, ours: float, theirs: float, target: float | None, **more: Any) -> Row:
+        shown = form.format(ours), f"{peer.name}: {form.format(theirs)}"
+        return Row(f"1.7B in {code}: {what}", *shown, ours / theirs, target, **more)
+
+    rate = "{:.1f} tokens/s"
+    for i, peer in enumerate(PEERS[code]):
+        moved = size * STEPS / decode
+        yield row("decode", rate, STEPS / decode, STEPS / decodes[i], peer.decode, bytes_per_second=moved)
+        rates = PROMPT / prefill, PROMPT / prefills[i]
+        yield row(f"prefill {PROMPT} tokens", rate, *rates, peer.prefill, flops_per_second=flops / prefill)
+        theirs = _divergence(all_logits(paths[i], text), truth)
+        yield row("KL from float32", "{:.3g}", divergence, theirs, peer.divergence, at_most=True)
+        yield row(
+            "size", "{:,.0f} MiB", size / 2**20, paths[i].stat().st_size / 2**20, peer.size, at_most=True
         )
