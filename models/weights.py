@@ -85,10 +85,10 @@ class Weights:
         return not (embedding is head or torch.equal(embedding, head))
 
     def _code(self, name: str) -> str | None:
-        """What `quantize` makes of a weight. Tokens are told apart too finely for 4 bits."""
+        """What `quantize` makes of a weight. Tokens and values lose too much in 4 bits."""
         if self.quantize is None or name.removesuffix(".weight").endswith(_NEVER_QUANTIZED):
             return None
-        return "int8" if name in (EMBEDDING, HEAD) else self.quantize
+        return "int8" if name in (EMBEDDING, HEAD) or name.endswith(".v_proj.weight") else self.quantize
 
     def _value(self, name: str, tensor: Tensor, owner: nn.Module) -> Tensor:
         if tensor.dtype not in checks.FLOAT_DTYPES:
