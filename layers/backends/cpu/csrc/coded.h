@@ -148,7 +148,7 @@ class Coded {
     for (Index at = 0, ahead = tile.lead, left = runs_each; at < stride;
          at += Codes::BYTES, ahead += pace, x += RUN) {
       UNROLL for (int j = 0; j < STREAMS; j++) {
-        prefetch<FIRST_CACHE>(tile.codes[j] + ahead);
+        prefetch_run(tile.codes[j] + ahead);
         Vec partial[inputs];
         UNROLL for (int v = 0; v < RUN_VECTORS; v++) {
           const Vec values = in_register(Codes::decode(tile.codes[j] + at, v));
@@ -176,7 +176,7 @@ class Coded {
     Index at = 0, ahead = tile.lead;
     const auto add = [&](auto fetch) __attribute__((always_inline)) {
       UNROLL for (int j = 0; j < STREAMS; j++) {
-        prefetch<FIRST_CACHE>(tile.codes[j] + ahead);
+        prefetch_run(tile.codes[j] + ahead);
         const Vec scale = permute(read<Vec>(scales + j * column), group_of_lane);
         sums[j] = in_register(sums[j] + limb_products<Codes>(fetch(tile.codes[j] + at), limbs) * scale);
       }

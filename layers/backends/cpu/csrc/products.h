@@ -27,6 +27,9 @@ INLINE void prefetch(const char* from, Index bytes = 1) {
   for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, level);
 }
 
+// For a line of a long run that is needed soon. The run comes from memory in two stages.
+INLINE void prefetch_run(const char* line) { prefetch(line + 2048), prefetch<FIRST_CACHE>(line); }
+
 // Rows of adjacent elements of some dtype, `stride` bytes apart.
 struct Stored {
   const char* data;
@@ -47,6 +50,9 @@ struct Listed {
   Listed from(Index r, Index bytes = 0) const { return {rows + r, offset + bytes}; }
 };
 
+template <class Rows>
+constexpr bool is_listed = std::is_same_v<Rows, Listed>;
+
 inline Stored panel_at(const float* data) { return {reinterpret_cast<const char*>(data), PANEL * 4}; }
 
 // Calls body(constant) with min(count, most) known at compile time.
@@ -65,6 +71,8 @@ void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate) {
     UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = accumulate ? vec(c.at(r) + v * LANES) : Vec{};
   }
   for (Index k = 0; k < depth; k++) {
+    // Evenly paced: a burst of fetches would stall the products.
+    if constexpr (is_listed<Right>) prefetch(b.at(k + LISTED_AHEAD), vectors * LANES * T::size);
     const auto right_at = [&](int v) { return T::load(b.at(k) + v * LANES * T::size); };
     // The shorter side stays in registers.
     if constexpr (rows < vectors) {
@@ -102,8 +110,8 @@ void multiply(Floats a, Right b, Floats c, Index rows, Index depth, bool accumul
 // c[rows, width] += a[rows, depth] @ b[depth, width], for few rows, reading b once as it lies.
 template <class T, class Right>
 void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index width) {
-  // While some rows of b are swept, the next are fetched. Few stay in the first cache, but with a tall `a`
-  // it matters more to load and store the sums seldom.
+  // While some rows of b are swept, the next are fetched, by the tile if they are listed. Few stay in the
+  // first cache, but with a tall `a` it matters more to load and store the sums seldom.
   const bool tall = rows > TILE_ROWS;
   const Index most = tall ? LISTED_AHEAD : 32;
   for (Index first = 0; first < depth; first += most) {
@@ -111,7 +119,7 @@ void add_products(Floats a, Right b, Floats c, Index rows, Index depth, Index wi
     Index i = 0, fetched = 0;
     const auto sweep = [&](auto vectors) {
       for (; i + vectors * LANES <= width; i += vectors * LANES) {
-        for (; fetched * width < count * (i + vectors * LANES); fetched++) {
+        for (; !is_listed<Right> && fetched * width < count * (i + vectors * LANES); fetched++) {
           const char* next = b.at(first + most + fetched);
           tall ? prefetch(next, width * T::size) : prefetch<FIRST_CACHE>(next, width * T::size);
         }
@@ -173,7 +181,7 @@ INLINE void dot_tile(Floats a, const char* const (&stored)[columns], Floats c, I
 template <class T, int MOST_ROWS, int STREAMS, class Right>
 void dot_tiles(Floats a, Right b, Floats c, Index rows, Index columns, Index depth) {
   const Index passes = ceil_div(rows, MOST_ROWS), spread = ceil_div(columns, STREAMS);
-  constexpr bool listed = std::is_same_v<Right, Listed>;
+  constexpr bool listed = is_listed<Right>;
   const Index pace = ceil_div(64, passes);
   for (Index j = 0; j < spread; j++) {
     const char *stored[STREAMS], *upcoming[STREAMS];
@@ -183,8 +191,7 @@ void dot_tiles(Floats a, Right b, Floats c, Index rows, Index columns, Index dep
     }
     Index ahead = listed ? 0 : stream_lead(passes, depth * T::size);
     const auto read_ahead = [&]() __attribute__((always_inline)) {
-      UNROLL for (int i = 0; i < STREAMS; i++)
-          prefetch<listed ? SECOND_CACHE : FIRST_CACHE>(upcoming[i] + ahead);
+      UNROLL for (const char* row : upcoming) listed ? prefetch(row + ahead) : prefetch_run(row + ahead);
       ahead += pace;
     };
     for (Index r = 0; r < rows; r += MOST_ROWS) {
