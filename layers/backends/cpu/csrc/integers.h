@@ -27,6 +27,12 @@ INLINE Ints byte_products(const Bits (&a)[2], const Bits* b, int16_t factor) {
   const auto pairs = [&](int i) { return _mm512_maddubs_epi16((__m512i)a[i], (__m512i)b[i]); };
   return (Ints)_mm512_madd_epi16(_mm512_add_epi16(pairs(0), pairs(1)), _mm512_set1_epi16(factor));
 }
+
+// Adds such sums by VNNI. The intrinsic would make the whole set need it, and some processors lack it.
+INLINE Ints add_byte_products(Ints sums, const Bits (&a)[2], const Bits* b) {
+  UNROLL for (int i = 0; i < 2; i++) asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a[i]), "v"(b[i]));
+  return sums;
+}
 #elif LANES == 8
 INLINE Ints signed_bytes(const char* from) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));

@@ -42,9 +42,17 @@ inline float cut_into_limbs(const float* x, Index begin, Index end, float* limbs
 template <class Codes>
 INLINE Vec limb_products(Bits packed, const float* limbs) {
   const Bits codes[] = {Codes::to_bytes(packed & 0x0f0f0f0f), Codes::to_bytes(packed >> 4 & 0x0f0f0f0f)};
+  const Bits* inputs = reinterpret_cast<const Bits*>(limbs);
   Ints sums{};
+#if LANES == 16
+  if (__builtin_cpu_supports("avx512vnni")) {  // the same integers, in fewer steps
+    UNROLL for (int limb = LIMBS - 1; limb >= 0; limb--) sums =
+        add_byte_products(sums * (1 << LIMB_BITS), codes, inputs + 2 * limb);
+    return to_floats(sums);
+  }
+#endif
   UNROLL for (int limb = 0; limb < LIMBS; limb++) sums +=
-      byte_products(codes, reinterpret_cast<const Bits*>(limbs) + 2 * limb, 1 << limb * LIMB_BITS);
+      byte_products(codes, inputs + 2 * limb, 1 << limb * LIMB_BITS);
   return to_floats(sums);
 }
 #endif
