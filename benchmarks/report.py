@@ -83,12 +83,17 @@ def main() -> None:
         "--only", nargs="*", choices=GROUPS, default=list(GROUPS), help="groups of rows (default: all)"
     )
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or npu")
+    parser.add_argument(
+        "--kernels", choices=("avx512", "avx2", "portable"), help="the CPU kernels (default: the widest)"
+    )
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="also draw the manual's plots there")
     arguments = parser.parse_args()
     try:
         device = available_device(arguments.device)
     except ValueError as error:
         parser.error(str(error))
+    if arguments.kernels and (native.LOAD_ERROR or not native.kernels.use_instruction_set(arguments.kernels)):
+        parser.error(f"--kernels {arguments.kernels}: they are not built, or this processor cannot run them")
     if device.type != "cpu":  # it slows every call, which the one-token rows would show
         torch.set_default_device(device)
     logging.set_verbosity_error()
