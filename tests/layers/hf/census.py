@@ -90,7 +90,9 @@ def tiny_model(config, auto=AutoModelForCausalLM):
     with torch.no_grad():
         for parameter in model.parameters():
             matrix = parameter.dim() > 1
-            parameter.add_(torch.randn_like(parameter), alpha=parameter.shape[-1] ** -0.5 if matrix else 0.1)
+            # Some scales are stored tiny and multiplied up, and would saturate the softmax if moved by 0.1.
+            step = min(0.1, parameter.abs().max().item() or 0.1)
+            parameter.add_(torch.randn_like(parameter), alpha=parameter.shape[-1] ** -0.5 if matrix else step)
     return model
 
 
