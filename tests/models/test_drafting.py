@@ -243,8 +243,9 @@ def with_clocks_that_disagree(mesh, folder):
     drafting.perf_counter_ns = clock.__next__
     whole, part, widths = models.load(folder), models.load(folder, device_mesh=mesh), []
     part.register_forward_pre_hook(lambda module, inputs: widths.append(inputs[0].numel()))
-    call = {"prompts": [list(range(VOCAB))], "max_new_tokens": 20, **SAMPLING}
-    for draft, drafting.Pace in (("lookup", Pace), (whole, Restless)):
+    sampled = {"prompts": [list(range(VOCAB))], "max_new_tokens": 20, **SAMPLING}
+    looping = {"prompts": [[5, 9]], "max_new_tokens": 80}  # long enough for the true pace to see lookup pay
+    for draft, drafting.Pace, call in (("lookup", Pace, looping), (whole, Restless, sampled)):
         widths.clear()
         assert models.generate(part, draft=draft, **call) == models.generate(whole, **call)
         assert max(widths[1:]) > 1
