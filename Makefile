@@ -41,7 +41,7 @@ benchmark-vllm: $(VLLM_ENV)/built $(VLLM_ENV)/kernels
 # The kernel tests under AddressSanitizer and UBSan, in a copy so that the normal build stays. Needs GCC.
 sanitize: .venv/built .venv/tools
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r layers models tests setup.py pyproject.toml README.md LICENSE build/sanitize
+	cp -r layers models benchmarks tests setup.py pyproject.toml README.md LICENSE build/sanitize
 	cd build/sanitize && rm -f layers/backends/cpu/*.so && \
 	  CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \
 	  ../../$(BIN)/python setup.py --quiet build_ext --inplace && \
