@@ -87,11 +87,11 @@ def tiny_model(config, auto=AutoModelForCausalLM):
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(refuse_large):
         model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    # Dory stores its scales in this unit. Moved by 0.1, they would saturate the softmax.
+    unit = getattr(config, "initializer_range", None) or 0.1
     with torch.no_grad():
         for parameter in model.parameters():
-            matrix = parameter.dim() > 1
-            # Some scales are stored tiny and multiplied up, and would saturate the softmax if moved by 0.1.
-            step = min(0.1, parameter.abs().max().item() or 0.1)
+            matrix, step = parameter.dim() > 1, unit if (parameter == unit).all() else 0.1
             parameter.add_(torch.randn_like(parameter), alpha=parameter.shape[-1] ** -0.5 if matrix else step)
     return model
 
