@@ -1,7 +1,9 @@
 """Embeddings of the last few tokens together, from hashed tables."""
 
+import functools
 import math
-from itertools import count, islice
+from collections.abc import Iterator, Mapping
+from itertools import compress, count, islice
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,27 @@ from layers import checks
 from layers.backends.cpu.recording import run_and_record
 from layers.cache.batch import LayerCache, history_of
 from layers.fusion import transparent
+from layers.indices import IndexHolder, check_range
 from layers.tracing import needs_gradient
+
+# Over all tables of a model, which then takes a second or two to build. Qwen4 has 16 and 512 for each.
+MOST_HEADS = MOST_SHARDS = 2**14
+_SEGMENT = 2**16
+
+
+@functools.lru_cache(maxsize=16)
+def _primes_in_segment(start: int) -> tuple[int, ...]:
+    """Sieves `_SEGMENT` numbers from `start`, which is at least 2. Each table of a model needs the same."""
+    is_prime = bytearray([1]) * _SEGMENT
+    for divisor in range(2, math.isqrt(start + _SEGMENT) + 1):
+        first = max(divisor * divisor - start, -start % divisor)
+        is_prime[first::divisor] = bytes(len(range(first, _SEGMENT, divisor)))
+    return tuple(compress(count(start), is_prime))
+
+
+def _primes_from(least: int) -> Iterator[int]:
+    for start in count(max(2, least), _SEGMENT):
+        yield from _primes_in_segment(start)
 
 
 def _look_up(
@@ -44,14 +66,14 @@ class Shard(nn.Module):
 
 @transparent
 class ShardedEmbedding(nn.Module):
-    """A table in the pieces that checkpoints store, which stay memory-mapped: it may take 95 GiB.
+    """A table in the pieces that checkpoints store, which can stay memory-mapped: it may take 95 GiB.
 
     The rows of a shard that another rank holds come as zeros.
     """
 
     def __init__(self, rows: int, width: int, shards: int) -> None:
         super().__init__()
-        self.shard_rows, self.width = -(-rows // shards), width
+        self.rows, self.shard_rows, self.width = rows, -(-rows // shards), width
         for number, first in enumerate(range(0, rows, self.shard_rows)):
             self.add_module(f"shard_{number}", Shard(number, min(self.shard_rows, rows - first), width))
 
@@ -67,7 +89,7 @@ class ShardedEmbedding(nn.Module):
 
 
 @transparent
-class NGramEmbedding(nn.Module):
+class NGramEmbedding(IndexHolder):
     """Each of the last 2 to `longest` tokens is hashed, and every head looks the hash up in its own rows.
 
     No n-gram reaches back past an `end_token`. Each head has a prime number of rows, which no other head of
@@ -83,20 +105,28 @@ class NGramEmbedding(nn.Module):
         shards: int, end_token: int,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.end_token = checks.integer("eos_token_id", end_token, 0)
+        self.end_token = checks.integer("eos_token_id", end_token, 0, 2**24)
         heads = checks.integer("heads_per_ngram", heads, most=256) * (
             checks.integer("ngram_size", longest, 2, 16) - 1
         )
-        candidates = count(max(2, checks.integer("ngram_vocab_size_base", least_rows, most=2**31)))
-        primes = (n for n in candidates if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))
+        checks.integer("the number of n-gram heads in all layers", (number + 1) * heads, most=MOST_HEADS)
+        shards = checks.integer("split_ngram_parts", shards)
+        checks.integer("split_ngram_parts, summed over all layers,", (number + 1) * shards, most=MOST_SHARDS)
+        primes = _primes_from(checks.integer("ngram_vocab_size_base", least_rows, most=2**31))
         rows = sum(islice(primes, number * heads, (number + 1) * heads))
-        rows += -rows % checks.integer("make_ngram_vocab_size_divisible_by", multiple)
+        rows += -rows % checks.integer("make_ngram_vocab_size_divisible_by", multiple, most=2**24)
         self.register_buffer("layer_multipliers", torch.ones(longest, dtype=torch.long))
         self.register_buffer("ngram_heads_vocab_sizes", torch.ones(heads, dtype=torch.long))
         self.register_buffer("ngram_heads_offsets", torch.zeros(heads, dtype=torch.long))
-        self.ngram_embedding = ShardedEmbedding(
-            rows, size // heads, checks.integer("split_ngram_parts", shards, most=2**16)
-        )
+        self.ngram_embedding = ShardedEmbedding(rows, size // heads, shards)
+
+    def check_indices(self, buffers: Mapping[str, Tensor], prefix: str) -> None:
+        """Each head's rows must lie within the table."""
+        sizes, rows = buffers["ngram_heads_vocab_sizes"], self.ngram_embedding.rows
+        offsets = buffers["ngram_heads_offsets"]
+        check_range(f"{prefix}ngram_heads_vocab_sizes", sizes, 1, rows)
+        check_range(f"{prefix}ngram_heads_offsets", offsets, 0, rows - 1)
+        check_range(f"{prefix}ngram_heads_offsets + ngram_heads_vocab_sizes", offsets + sizes, 1, rows)
 
     def forward(self, token_ids: Tensor, dtype: torch.dtype, cache: LayerCache | None = None) -> Tensor:
         """`[B, S]` to `[B, S, size]`. `cache` is a ring of `longest` tokens."""

@@ -27,6 +27,7 @@ _SIZES = (
     "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim",
     "indexer_n_heads", "indexer_head_dim", "indexer_budget", "index_n_heads", "index_head_dim", "index_topk",
     "hc_count", "hc_lowrank", "hc_mult", "o_groups", "o_lora_rank", "full_attention_interval",
+    "ple_embed_dim",
 )  # fmt: skip
 _TEXT = "_text"  # ends the model_type of a multimodal model's language model
 _TURN_PART_OF_A_HEAD = ("qwen3_next", "qwen3_5", "qwen4", "deepseek_v4")  # and their kin

@@ -8,7 +8,7 @@ The residual is several streams, which each block mixes by a doubly stochastic m
 The first layers route each token to experts that a table names for its id.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from layers.cache.batch import history_of
 from layers.cache.ledger import Step
 from layers.cache.pages import Grouped, Kind, Needs, Pages, ring_of
 from layers.fusion import transparent
+from layers.indices import IndexHolder, check_range
 from layers.linear import GatedMLP, GroupedLinear, Linear, project, project_in_float32
 from layers.moe import MixtureOfExperts
 from layers.norm import RMSNorm, unit_rms
@@ -216,7 +217,7 @@ class HyperHead(nn.Module):
 
 
 @transparent
-class V4Router(nn.Module):
+class V4Router(IndexHolder):
     """Chooses by score and bias, or if it is `hashed` by the token's id. The weights are the scores alone."""
 
     tid2eid: Tensor | None
@@ -232,6 +233,10 @@ class V4Router(nn.Module):
         self.weight = nn.Parameter(torch.zeros(experts, config.hidden_size))
         self.register_buffer("tid2eid", torch.zeros(config.vocab_size, self.top_k).long() if hashed else None)
         self.register_buffer("e_score_correction_bias", None if hashed else torch.zeros(experts))
+
+    def check_indices(self, buffers: Mapping[str, Tensor], prefix: str) -> None:
+        if "tid2eid" in buffers:
+            check_range(f"{prefix}tid2eid", buffers["tid2eid"], 0, len(self.weight) - 1)
 
     def forward(self, tokens: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:
         scores = _SCORES[self.scoring](project_in_float32(tokens, self.weight, self.backend))

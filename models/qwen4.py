@@ -142,7 +142,9 @@ class PerLayerEmbedding(nn.Module):
         self.key_proj = Linear(size, width, False, backend)
         self.value_proj = Linear(size, config.hidden_size, False, backend)
         self.norm_key, self.norm_query, self.norm_conv = (StreamNorm(config, options) for _ in range(3))
-        self.conv1d = CausalConvolution(width, config.ple_conv_kernel_size, config.ngram_size, backend)
+        # A cache holds `taps * ngram_size` inputs for each row.
+        taps = checks.integer("ple_conv_kernel_size", config.ple_conv_kernel_size, most=256)
+        self.conv1d = CausalConvolution(width, taps, config.ngram_size, backend)
         self._rings = ring_of(config.ngram_size, backend), self.conv1d.ring()
 
     def needs(self, dtype: torch.dtype | None) -> Needs:

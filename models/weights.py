@@ -11,6 +11,7 @@ from transformers.utils import logging
 from layers import checks
 from layers.backends.codes import BITS
 from layers.backends.quantized import QuantizedTensor, expanded
+from layers.indices import IndexHolder
 from layers.linear import GroupedLinear, Linear
 from layers.quantize import rounded
 from models.adapter import Update
@@ -44,6 +45,9 @@ class Weights:
 
     def assign_to(self, model: CausalLM, cuts: dict[str, Cut]) -> None:
         """One tensor at a time, so that a conversion never holds a second copy of the weights."""
+        for path, module in model.named_modules():
+            if isinstance(module, IndexHolder):
+                module.check_state(self.tensors, f"{path}.")
         if model.config.tie_word_embeddings and self._head_differs():  # it stays apart, as in transformers
             model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
         placeholders = model.state_dict(keep_vars=True)
@@ -67,7 +71,6 @@ class Weights:
         stored = self.tensors[name]
         tensor = stored.unpack() if isinstance(stored, Packed) else stored
         if not placeholder.is_floating_point():
-            checks.integer_tensor(name, tensor)
             return tensor.to(self.device, placeholder.dtype)
         tensor = self._value(name, tensor, owner)
         # Cut only now, so that ranks hold the very values that one process would.
