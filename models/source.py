@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import constants, list_repo_files, snapshot_download
 
 _USE_SAFETENSORS = "use the safetensors checkpoint that it was made from"
 _GGUF = f"GGUF, the format of llama.cpp, is not read: {_USE_SAFETENSORS} (the base model on its model card)"
@@ -51,6 +51,27 @@ class Source:
             ) from error
         return folder
 
+    def is_same_as(self, other: "Source") -> bool:
+        """Whether both name one folder, or one model on the Hub at any revision."""
+        if self._folder is None or not other.is_folder:
+            return self.name == other.name
+        return self._folder.samefile(other.location)
+
+    def may_be_overwritten(self) -> bool:
+        """Whether a save may change its files. The Hub's cache names each by its content, and keeps it."""
+        cache = Path(constants.HF_HUB_CACHE).resolve()
+        return self._folder is not None and not self._folder.resolve().is_relative_to(cache)
+
+    def holds_any(self, files: Sequence[str]) -> bool:
+        """Whether one of `files` exists. None of them is downloaded."""
+        folder = self.fetch(["config.json"])
+        is_here = any((folder / file).is_file() for file in files)
+        if is_here or self.is_folder:
+            return is_here
+        if not (listed := self._files()):
+            raise OSError(f"the Hub did not list the files of {self.name!r}, which may include {files[0]}")
+        return not set(files).isdisjoint(listed)
+
     def instead(self) -> str:
         """The end of a message about a missing file: what there is in its place, and what to do about it."""
         files = sorted(self._files())
@@ -60,7 +81,7 @@ class Source:
         return ""
 
     def _files(self) -> list[str]:
-        with contextlib.suppress(Exception):  # only a message is at stake
+        with contextlib.suppress(Exception):  # offline, the Hub lists nothing
             if self._folder is None:
                 return list_repo_files(self.name, revision=self.revision)
             paths = itertools.chain(self._folder.glob("*"), self._folder.glob("*/*"))
