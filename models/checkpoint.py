@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from models.config import GPTQ_CONFIG, read_json
+from models.config import CONFIG, GPTQ_CONFIG, read_json
 from models.source import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -28,6 +28,13 @@ def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
     if len(found) == 2 and source.is_folder:
         _check_same_shards(source, found[1], tensors)
     return tensors
+
+
+def weight_files(source: Source) -> list[str]:
+    """Every name under which `read_tensors` might find the weights, or their index."""
+    path = source.fetch([CONFIG]) / CONFIG
+    own = read_json(path).get("transformers_weights") if path.is_file() else None
+    return [str(name) for name in (SINGLE, INDEX, own, _named_by_autogptq(source)) if name]
 
 
 def _named_by_autogptq(source: Source) -> str | None:

@@ -23,10 +23,11 @@ from models import (
     qwen4,
     reconcile,
 )
-from models.adapter import find_adapter
+from models.adapter import AdapterChoice, find_origin
 from models.config import read_config, read_generation_config, stop_tokens
 from models.decoder import CausalLM, Options
 from models.devices import available_device, check_dtypes, release_freed_memory, stack_experts
+from models.memory import unmap_if_room
 from models.source import Source
 from models.weights import Weights
 
@@ -56,14 +57,16 @@ def load(
     device_mesh: DeviceMesh | None = None,
     cache_dtype: torch.dtype | None = None,
     quantize: str | None = None,
+    adapter: AdapterChoice = None,
 ) -> CausalLM:
     """A decoder in eval mode with frozen weights, from a Hub name or a folder of safetensors.
 
-    A LoRA adapter there is merged into the weights beside it, or into the base model that it names.
+    A LoRA adapter there is merged into the base model that it names. A folder's weights are read into
+    memory if they fit in half of what is free. Larger ones, and those in the Hub's cache, are memory-mapped.
 
     Args:
-        dtype: Of weights and activations. With None, weights stay as stored and memory-mapped, and
-            activations on a CPU are float32.
+        dtype: Of weights and activations. With None, weights stay as stored, and activations on a CPU
+            are float32.
         device: Defaults to the CPU, or to the mesh's device. "meta" builds the model and reads no weights.
         backend: Of every layer. The default follows the device.
         rotary: "ascend" for `AscendRotaryEmbedding`, "torchair" for `TorchairRotaryEmbedding`.
@@ -74,6 +77,8 @@ def load(
         device_mesh: A one-dimensional mesh to shard heads, MLPs and experts over.
         cache_dtype: Of the keys and values in the model's caches. With None, that of the activations.
         quantize: "int8" or "int4", to round the matrices to that many bits as they are read.
+        adapter: A folder or Hub name with a LoRA adapter to merge into the weights. False leaves out the
+            one in `name_or_folder`. A folder with both weights and an adapter needs one of the two.
     """
     checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
     checks.one_of("cache_dtype", cache_dtype, (None, *checks.FLOAT_DTYPES))
@@ -88,9 +93,8 @@ def load(
         raise ValueError(f"quantize={quantize!r} needs weights to round, and the meta device reads none")
     check_dtypes(target, backend, dtype=dtype, cache_dtype=cache_dtype)
 
-    source = Source(name_or_folder, revision)
-    adapter = find_adapter(source)
-    base = source if adapter is None else adapter.base
+    origin = find_origin(Source(name_or_folder, revision), adapter)
+    base = origin.base
     config = read_config(base, BUILDERS, rope_scaling)
     try:
         with torch.device("meta"):
@@ -100,7 +104,7 @@ def load(
         raise ValueError(f"config.json leaves a needed setting null, among {unset}: {error}") from error
     if keep_first and not any(model.model.windows):
         raise ValueError(f"keep_first={keep_first} needs a window, but no layer has one; pass window= too")
-    model.stop_token_ids = stop_tokens(config, read_generation_config(source, base))
+    model.stop_token_ids = stop_tokens(config, read_generation_config(*origin.sources()))
     model.cache_dtype = cache_dtype
     model.model.float32_on_cpu = dtype is None
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -108,15 +112,17 @@ def load(
 
     if target.type != "meta":
         reader = quantized.declared_reader(config, base)
-        stored = checkpoint.read_tensors(base, getattr(config, "transformers_weights", None))
-        stored = reconcile.renamed(layouts.with_separate_experts(stored, config), shapes, config)
+        mapped = checkpoint.read_tensors(base, getattr(config, "transformers_weights", None))
+        stored = reconcile.renamed(layouts.with_separate_experts(mapped, config), shapes, config)
         layouts.reshard_tables(stored, shapes)
         tensors = quantized.gathered(stored, shapes, reader, config, base)
         reconcile.share_tied(tensors, config)
-        updates = {} if adapter is None else adapter.read(tensors, shapes, config)
+        updates = {} if origin.adapter is None else origin.adapter.read(tensors, shapes, config)
         reconcile.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)
         Weights(tensors, updates, dtype, target, quantize).assign_to(model, cuts)
         stack_experts(model, target, backend)
+        if base.may_be_overwritten():
+            unmap_if_room(model, mapped.values(), 1 if device_mesh is None else device_mesh.size())
         release_freed_memory()
         for module in model.model.rotaries():
             module.to_empty(device=target)

@@ -29,17 +29,26 @@ _PREDICTION_LAYERS = ("deepseek_v3", "deepseek_v32")  # the families that store 
 
 def renamed(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -> dict[str, Tensor]:
     """`stored` in the spelling of `names`, which are the model's, and without harmless leftovers."""
+    return {name: stored[origin] for name, origin in stored_names(stored, names, config).items()}
+
+
+def stored_names(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -> dict[str, str]:
+    """Maps the model's name for each tensor that is no leftover to the name that it has in `stored`."""
     modules = {_module_of(name) for name in names}
-    tensors: dict[str, Tensor] = {}
     origins: dict[str, str] = {}
     for origin, tensor in stored.items():
         name = _own_name(origin, modules, config.model_type)
         if name not in names and _is_leftover(name, tensor, config):
             continue
-        if name in tensors and not torch.equal(tensors[name], tensor):
+        if name in origins and not torch.equal(stored[origins[name]], tensor):
             raise ValueError(f"the checkpoint has both {origins[name]} and {origin}, and they differ")
-        tensors[name], origins[name] = tensor, origin
-    return tensors
+        origins[name] = origin
+    return origins
+
+
+def unwrapped(name: str) -> str:
+    """Removes what the wrappers of a training run add to a tensor's name."""
+    return _WRAPPERS.sub("", _WRAPPERS.sub("", name))  # twice, since either may hold the other
 
 
 def _module_of(name: str) -> str:
@@ -49,8 +58,7 @@ def _module_of(name: str) -> str:
 
 def _own_name(name: str, modules: Collection[str], model_type: str) -> str:
     """The bare decoder saves its tensors without `model.`, and a wrapper round the model with one more."""
-    name = _WRAPPERS.sub("", _WRAPPERS.sub("", name))  # twice, since either may hold the other
-    name = respelled(name, model_type)
+    name = respelled(unwrapped(name), model_type)
     spellings = (name, f"model.{name}", name.removeprefix("model."))
     return next((spelling for spelling in spellings if _module_of(spelling) in modules), name)
 

@@ -69,7 +69,8 @@ SIGNATURES = [
     (
         models.load,
         "name_or_folder, *, dtype=None, device=None, backend=None, rotary='ascend', rope_scaling=None, "
-        "window=None, keep_first=0, revision=None, device_mesh=None, cache_dtype=None, quantize=None",
+        "window=None, keep_first=0, revision=None, device_mesh=None, cache_dtype=None, quantize=None, "
+        "adapter=None",
     ),
     (CausalLM.forward, "input_ids, *, attention_mask=None, cache=None, logits_to_keep=0"),
     (models.stream, GENERATE),
@@ -107,7 +108,7 @@ def test_flags():
         "help prompt prompt-file chat system raw batch-size max-new-tokens stop json check explain "
         "temperature top-k top-p repetition-penalty seed model revision device dtype threads backend "
         "rotary compile rope-scaling window keep-first file chat-template-kwargs sample cache-dtype "
-        "draft quantize"
+        "draft quantize adapter"
     )
     assert set(_parser()._option_string_actions) == {"-h", *(f"--{flag}" for flag in flags.split())}
 

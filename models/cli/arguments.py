@@ -113,6 +113,12 @@ def _parser() -> argparse.ArgumentParser:
         "--model", default=DEFAULT_MODEL, metavar="NAME", help="Hub name or folder (default: %(default)s)"
     )
     group.add_argument(
+        "--adapter",
+        type=_TEXT,
+        metavar="NAME",
+        help="Hub name or folder of a LoRA adapter to merge, or none to leave out the model's own",
+    )
+    group.add_argument(
         "--draft",
         type=_TEXT,
         metavar="NAME",
@@ -180,6 +186,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if arguments.device == "meta":
         parser.error("--device meta holds no weights to generate with")
     arguments.rotary = arguments.rotary or ("torchair" if arguments.compile else "ascend")
+    if arguments.adapter == "none":
+        arguments.adapter = False
     if arguments.keep_first is None:
         arguments.keep_first = DEFAULT_KEEP_FIRST if arguments.window else 0
     return arguments

@@ -1,11 +1,17 @@
 """`--check`: the same prompts through transformers, compared in logits, tokens and speed."""
 
+import contextlib
 import copy
 import re
+import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -16,22 +22,29 @@ from transformers.utils import is_peft_available
 
 import models
 from layers.backends.quantized import QuantizedTensor
+from models import adapter
 from models.checkpoint import FUSED_EXPERTS, per_expert
 from models.cli.answers import Answer
 from models.cli.engine import Engine
 from models.cli.output import report
-from models.source import first_of
+from models.config import CONFIG
+from models.source import Source, first_of
 
 # The largest logit difference, as a share of the largest logit, that rounding alone may explain.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# The mean KL divergence from the unrounded model, in nats a token, that `--quantize` may cost.
+# SmolLM2-135M, which loses more than larger models do, reaches 0.005 and 0.43.
+_DIVERGENCES = {"int8": 0.05, "int4": 1.0}
+# The mean is over the answer and the end of the prompt. That of a few tokens alone would be erratic.
+_PROMPT_TOKENS, _LEAST_TOKENS = 256, 32
 
 
-def _peer_for(engine: Engine) -> tuple[Any, Any]:
+def _peer_for(engine: Engine, with_tower: bool = False) -> tuple[Any, Any]:
     """The class that transformers runs this model's text with, and its config."""
     text = engine.model.config
-    if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING and not with_tower:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], text
-    base = engine.base
+    base = engine.origin.base
     whole = AutoConfig.from_pretrained(base.location, revision=base.revision, trust_remote_code=False)
     if whole.model_type == text.model_type:
         raise ValueError(
@@ -42,26 +55,42 @@ def _peer_for(engine: Engine) -> tuple[Any, Any]:
 
 
 def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
-    if engine.adapter is not None and not is_peft_available():  # transformers would ignore the adapter
+    base, lora = engine.origin
+    if lora is not None and not is_peft_available():
         raise ValueError("--check needs the peft package to compare a model with an adapter")
-    kind, config = _peer_for(engine)
-    return kind.from_pretrained(
-        engine.source.location, revision=engine.arguments.revision, config=config, dtype=dtype,
-        use_safetensors=True, trust_remote_code=False,
-    )  # fmt: skip
+    # PEFT finds an adapter's modules only in the class that it was trained on.
+    kind, config = _peer_for(engine, lora is not None and any("language_model." in x for x in lora.stored()))
+    with _without_adapter(base) as folder:
+        peer = kind.from_pretrained(
+            folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        )
+    if lora is not None:
+        peer.load_adapter(str(lora.source.fetch(adapter.FILES)), use_safetensors=True)
+    return peer
+
+
+@contextlib.contextmanager
+def _without_adapter(source: Source) -> Iterator[Path]:
+    """Yields a folder of the checkpoint. transformers would apply any adapter that lies beside weights."""
+    folder = source.fetch([CONFIG])
+    if not any((folder / file).exists() for file in adapter.FILES):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if path.name not in adapter.FILES:
+                Path(links, path.name).symlink_to(path.absolute())
+        yield Path(links)
 
 
 def _from_our_weights(engine: Engine, dtype: torch.dtype) -> Any:
     """transformers knows nothing of our rounding, and needs another package for each published format."""
-    model, arguments = engine.model, engine.arguments
+    model = engine.model
     kind, config = copy.deepcopy(_peer_for(engine))
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     if model.process_group is not None:  # this rank holds only a part
-        model = models.load(
-            arguments.model, revision=arguments.revision, quantize=arguments.quantize,
-            dtype=arguments.dtype and getattr(torch, arguments.dtype),
-        )  # fmt: skip
+        model = engine.load_whole(device="cpu", backend=None)
     decoder = "model." if config is config.get_text_config() else "model.language_model."
     weights = {re.sub(r"^model\.", decoder, name): x for name, x in model.state_dict().items()}
     with torch.device("meta"):
@@ -91,6 +120,7 @@ class Checker:
         self._peer = (_from_our_weights if is_quantized else _from_the_files)(engine, self._dtype)
         self._peer.to(model.device)
         self._peer.generation_config = GenerationConfig()  # not the checkpoint's sampling defaults
+        self._unrounded = engine.load_whole(quantize=None) if engine.arguments.quantize else None
 
     @torch.no_grad()
     def agrees(self, prompt: list[int], answer: Answer) -> bool:
@@ -113,4 +143,26 @@ class Checker:
             report(f"first different token: number {first + 1}, {ours[first]} instead of {theirs[first]}")
         rate, peer_rate = len(ours) / (answer.prefill_seconds + answer.decode_seconds), len(ours) / seconds
         report(f"tokens/s with the prompt: ropewalk {rate:.1f}, transformers {peer_rate:.1f}")
-        return difference <= allowed and first is None
+        is_faithful = self._is_near_unrounded(tokens, len(ours) + _PROMPT_TOKENS)
+        return difference <= allowed and first is None and is_faithful
+
+    def _is_near_unrounded(self, tokens: Tensor, count: int) -> bool:
+        """Compares the last `count` of `tokens`, `[1, S]`. transformers has our rounding, and cannot tell."""
+        if self._unrounded is None:
+            return True
+        if (lacking := _LEAST_TOKENS - tokens.shape[1]) > 0:
+            more = models.generate(
+                self._unrounded, tokens.tolist(), max_new_tokens=lacking, stop_token_ids=()
+            )
+            tokens = torch.cat((tokens, tokens.new_tensor(more)), dim=1)
+        ours, exact = (
+            model(tokens, logits_to_keep=count)[0].float().log_softmax(dim=-1)
+            for model in (self._engine.model, self._unrounded)
+        )
+        divergence = F.kl_div(ours, exact, reduction="batchmean", log_target=True).item()
+        code = self._engine.arguments.quantize
+        report(
+            f"KL divergence from the unrounded model: {divergence:.2g} over {len(ours)} tokens "
+            f"(allowed in {code}: {_DIVERGENCES[code]:g})"
+        )
+        return divergence <= _DIVERGENCES[code]

@@ -3,7 +3,7 @@
 import argparse
 import functools
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -20,14 +20,13 @@ class PromptTooLong(ValueError):
     """A chat outlives this error, and no other."""
 
 
-def load_tokenizer(source: Source, base: Source, config: Any) -> Any:
-    """An adapter may bring its own, which replaces that of its `base`."""
-    if base is not source:
-        folder = source.fetch(_TOKENIZER_FILES)
-        source = source if any((folder / file).is_file() for file in _TOKENIZER_FILES) else base
+def load_tokenizer(sources: Sequence[Source]) -> Any:
+    """Loads the tokenizer of the first source that has one, such as an adapter, or else that of the last."""
+    source = next((each for each in sources[:-1] if _has_tokenizer(each)), sources[-1])
     try:
+        # It reads the config itself: the class depends on the model_type and the name, and ours differ.
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            source.location, revision=source.revision, config=config, trust_remote_code=False
+            source.location, revision=source.revision, trust_remote_code=False
         )
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -39,6 +38,11 @@ def load_tokenizer(source: Source, base: Source, config: Any) -> Any:
     backend.no_padding()
     backend.encode_special_tokens = False
     return tokenizer
+
+
+def _has_tokenizer(source: Source) -> bool:
+    folder = source.fetch(_TOKENIZER_FILES)
+    return any((folder / file).is_file() for file in _TOKENIZER_FILES)
 
 
 class Encoder:
@@ -62,6 +66,7 @@ class Encoder:
 
     def encode(self, prompt: Prompt, history: Sequence[Message] = ()) -> "array[int]":
         """Refuses a prompt as soon as it leaves the model's context no room for an answer."""
+        pieces: Iterator[Sequence[int]]
         if self._template is None:
             pieces = encode_raw(self._tokenizer.backend_tokenizer, prompt.text)
         else:

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import models
-from models.adapter import find_adapter
+from models.adapter import find_origin
 from models.cli.encoder import Encoder, load_tokenizer
 from models.cli.output import notes
 from models.cli.sampling import sampling_settings
@@ -32,11 +32,10 @@ class Engine:
             "cache_dtype": arguments.cache_dtype and getattr(torch, arguments.cache_dtype),
             "quantize": arguments.quantize,
         }
-        self.model = models.load(arguments.model, revision=arguments.revision, device_mesh=mesh, **options)
-        self.source = Source(arguments.model, arguments.revision)
-        self.adapter = find_adapter(self.source)
-        self.base = self.source if self.adapter is None else self.adapter.base
-        self.tokenizer = load_tokenizer(self.source, self.base, self.model.config)
+        self._options = {**options, "revision": arguments.revision, "adapter": arguments.adapter}
+        self.model = models.load(arguments.model, device_mesh=mesh, **self._options)
+        self.origin = find_origin(Source(arguments.model, arguments.revision), arguments.adapter)
+        self.tokenizer = load_tokenizer(self.origin.sources())
         self.draft = arguments.draft if arguments.draft in (None, LOOKUP) else self._load_draft(options)
         self.stop_tokens = {*self.model.stop_token_ids, self.tokenizer.eos_token_id} - {None}
         context = self.model.model.rotary_emb.scaling.context_length
@@ -44,17 +43,19 @@ class Engine:
         self.context = None if endless else context
         self.note = notes()
         self.encoder = Encoder(arguments, self.tokenizer, self.context, self.stop_tokens, self.note)
-        stored = read_generation_config(self.source, self.base) if arguments.sample else {}
+        stored = read_generation_config(*self.origin.sources()) if arguments.sample else {}
         self.sampler = Sampler(**sampling_settings(arguments, stored, self.note))
+
+    def load_whole(self, **changes: Any) -> CausalLM:
+        """Loads the model once more, not cut into ranks, with `changes` to the arguments of `load`."""
+        return models.load(self.arguments.model, **{**self._options, **changes})
 
     def _load_draft(self, options: dict[str, Any]) -> CausalLM:
         """Each rank holds all of it: a small model gains little from shards, and its heads may not divide."""
         name, keep_first = self.arguments.draft, options["keep_first"] if options["window"] else 0
         try:
             draft = models.load(name, **{**options, "device": self.model.device, "keep_first": keep_first})
-            source = Source(name, None)
-            adapter = find_adapter(source)
-            tokenizer = load_tokenizer(source, source if adapter is None else adapter.base, draft.config)
+            tokenizer = load_tokenizer(find_origin(Source(name, None)).sources())
         except (ValueError, OSError) as error:
             raise ValueError(f"--draft {name}: {error}") from error
         # Sister models differ in their added tokens, which at worst costs a few guesses.

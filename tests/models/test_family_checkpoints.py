@@ -6,11 +6,13 @@ import re
 import shutil
 
 import pytest
+import sympy
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import models
+from layers.ngrams import NGramEmbedding
 from models import checkpoint, layouts
 from tests.checkpoints import STATEFUL, VISION, assert_same_logits, padded_batch, small_model
 from tests.models.folders import CONFIG, WEIGHTS, assert_loads_as, edit_json, edit_tensors
@@ -99,7 +101,7 @@ def test_an_adapter_over_a_whole_multimodal_model(tmp_path):
     peer.save_pretrained(tmp_path)
     modules = "model.language_model.layers.0.linear_attn.in_proj_qkv", "model.visual.blocks.0.attn.qkv"
     adapt(peer, tmp_path, dict.fromkeys(modules, (4, 3)))
-    assert_loads_as(tmp_path, peer)
+    assert_loads_as(tmp_path, peer, adapter=tmp_path)
 
 
 MAKERS_NAMES = {
@@ -158,6 +160,66 @@ def test_ngram_tables_in_other_pieces_than_the_config_says(saved, tmp_path):
         models.load(folder)
 
 
+def ngram_table(least_rows, number, heads=2, longest=3):
+    sizes = {"longest": longest, "heads": heads, "least_rows": least_rows, "number": number}
+    with torch.device("meta"):
+        return NGramEmbedding(heads * (longest - 1), **sizes, multiple=1, shards=1, end_token=0)
+
+
+@pytest.mark.parametrize(
+    ("least", "number", "heads", "longest"),
+    [(1, 0, 2, 3), (2, 1, 256, 16), (49, 2, 1, 2), (20_000_000, 1, 8, 3), (2**31, 3, 256, 16)],
+)
+def test_each_head_has_the_next_prime_as_its_rows(least, number, heads, longest):
+    """Trial division would take minutes for the last, whose sizes are the largest allowed."""
+    count, primes = heads * (longest - 1), [least - 1]
+    for _ in range((number + 1) * count):
+        primes.append(sympy.nextprime(primes[-1]))
+    table = ngram_table(least, number, heads, longest)
+    assert table.state_dict()["ngram_embedding.shard_0.weight"].shape == (sum(primes[-count:]), 1)
+
+
+def test_too_many_ngram_heads_over_all_layers():
+    with pytest.raises(ValueError, match="n-gram heads in all layers must be at most 16,384, got 19,200"):
+        ngram_table(2**31, 4, 256, 16)
+
+
+@pytest.mark.parametrize(
+    ("family", "buffer", "value", "message"),
+    [
+        ("qwen4_moe", "ngram_heads_offsets", -1, "must hold values from 0 to .* got -1"),
+        ("qwen4_moe", "ngram_heads_offsets", 2**63 - 1, "must hold values from 0"),
+        ("qwen4_moe", "ngram_heads_offsets", 150, r"\+ ngram_heads_vocab_sizes must"),  # 43 rows, of 152
+        ("qwen4_moe", "ngram_heads_vocab_sizes", 0, "must hold values from 1 to .* got 0"),
+        ("qwen4_moe", "ngram_heads_vocab_sizes", 10**6, "must hold values from 1 to .* got 1,000,000"),
+        ("deepseek_v4", "tid2eid", 8, "must hold values from 0 to 7, got 8"),
+        ("deepseek_v4", "tid2eid", -1, "must hold values from 0 to 7, got -1"),
+    ],
+)
+def test_indices_out_of_range(saved, tmp_path, family, buffer, value, message):
+    folder = shutil.copytree(saved(family)[1], tmp_path / family)
+    model = models.load(folder)
+    name = next(name for name in model.state_dict() if name.endswith(buffer))
+    right, wrong = model.get_buffer(name).clone(), model.get_buffer(name).clone()
+    wrong.view(-1)[-1] = value
+    edit_tensors(folder, {next(x for x in sorted(load_file(folder / WEIGHTS)) if x.endswith(buffer)): wrong})
+    with pytest.raises(ValueError, match=f"{name} {message}"):
+        models.load(folder)
+    with pytest.raises(ValueError, match=f"{name} {message}"):
+        copy.deepcopy(model).load_state_dict({name: wrong}, strict=False)
+    with pytest.raises(ValueError, match=f"{name} must be a tensor of integers"):
+        model.load_state_dict({name: right + 0.5}, strict=False)
+    assert torch.equal(model.get_buffer(name), right)
+
+
+def test_a_token_may_name_one_expert_twice(tmp_path):
+    peer = small_model("deepseek_v4")
+    table = peer.model.layers[0].mlp.gate.tid2eid
+    table[:, 1] = table[:, 0]
+    peer.save_pretrained(tmp_path)
+    assert_loads_as(tmp_path, peer)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v4"])
 def test_rope_scaling_keeps_the_base_and_the_layout(saved, family):
     rule, ids = (
@@ -182,6 +244,10 @@ def test_rope_scaling_with_a_key_that_the_family_does_not_read(saved, key):
         ("qwen3_next", {"linear_key_head_dim": 0}, "linear_key_head_dim"),
         ("qwen3_5", {"text_config": [1]}, "text_config .* must be a JSON object"),
         ("qwen4_moe", {"ngram_vocab_size_base": 2**60}, "ngram_vocab_size_base must be at most"),
+        ("qwen4_moe", {"split_ngram_parts": 2**13 + 1}, "split_ngram_parts, summed .* at most 16,384"),
+        ("qwen4_moe", {"make_ngram_vocab_size_divisible_by": 2**62}, "divisible_by must be at most"),
+        ("qwen4_moe", {"ple_embed_dim": 2**60}, "ple_embed_dim must be at most"),
+        ("qwen4_moe", {"ple_conv_kernel_size": 2**16}, "ple_conv_kernel_size must be at most 256"),
         ("deepseek_v32", {"index_topk": 0}, "index_topk"),
         ("deepseek_v4", {"o_groups": 3}, "o_groups must divide the 4 attention heads, got 3"),
         ("deepseek_v4", {"scoring_func": "tanh"}, "scoring_func"),

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -46,18 +45,6 @@ def test_sixteen_bit_weights_give_float32_answers(tmp_path, dtype):
     theirs = type(peer).from_pretrained(tmp_path, dtype=dtype)(ids).logits
     assert narrow.dtype == dtype
     assert (narrow - expected).norm() < 1.5 * (theirs - expected).norm()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_weights_are_mapped_and_never_written_back(saved, tmp_path):
-    saved("deepseek_v3")[0].save_pretrained(tmp_path, max_shard_size="60KB", save_original_format=False)
-    files, model = {path: path.read_bytes() for path in tmp_path.iterdir()}, models.load(tmp_path)
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
-    mapped = [range(*(int(address, 16) for address in line.split()[0].split("-"))) for line in lines]
-    for parameter in model.parameters():
-        assert any(parameter.data_ptr() in addresses for addresses in mapped)
-        parameter.zero_()
-    assert all(path.read_bytes() == content for path, content in files.items())
 
 
 def test_tied_embeddings(saved, copy_of):

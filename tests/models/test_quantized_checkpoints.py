@@ -133,7 +133,8 @@ def test_an_embedding_of_gptq_is_refused(saved, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("method", "mappings"), [("compressed", 2), ("awq", 1)])
-def test_codes_stay_mapped_or_their_mapping_ends(tmp_path, method, mappings):
+def test_codes_stay_mapped_or_their_mapping_ends(tmp_path, monkeypatch, method, mappings):
+    monkeypatch.setattr("models.memory.free_bytes", lambda: 0)
     quantize(small_model("llama", hidden_size=64, intermediate_size=96), tmp_path, method)
     model = models.load(tmp_path)
     lines = [
@@ -166,9 +167,10 @@ def test_an_adapter_expands_only_the_matrices_that_it_changes(saved, tmp_path):
     peer = quantize(saved("qwen3")[0], tmp_path, "gptq")
     before = codes_of(models.load(tmp_path))
     adapt(peer, tmp_path, {QUERY: (4, 3), DOWN: (4, 3)})
-    assert_loads_as(tmp_path, peer)
-    assert before.keys() - codes_of(models.load(tmp_path)).keys() == {f"{QUERY}.weight", f"{DOWN}.weight"}
-    again = codes_of(models.load(tmp_path, quantize="int8"))
+    assert_loads_as(tmp_path, peer, adapter=tmp_path)
+    after = codes_of(models.load(tmp_path, adapter=tmp_path))
+    assert before.keys() - after.keys() == {f"{QUERY}.weight", f"{DOWN}.weight"}
+    again = codes_of(models.load(tmp_path, quantize="int8", adapter=tmp_path))
     assert (again[f"{QUERY}.weight"], again[UP]) == ("int8", "int4")
 
 
@@ -199,9 +201,10 @@ def test_check_and_explain(in_process, tmp_path, tokenizer, family, method):  # 
     peer = small_model(family, vocab_size=len(tokenizer))
     quantize(peer, tmp_path, method) if method else peer.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
+    flags = "--prompt", "Why is rope twisted?", "--max-new-tokens", 4, "--check", "--explain"
     if method == "gptq":
         adapt(peer, tmp_path, {QUERY: (4, 3)})
-    flags = "--prompt", "Why is rope twisted?", "--max-new-tokens", 4, "--check", "--explain"
+        flags += "--adapter", tmp_path
     notes = in_process("--model", tmp_path, *flags, *(() if method else ("--quantize", "int4"))).err
     assert "on ropewalk's values of them" in notes and "all 4 tokens equal those of transformers" in notes
     assert "linear (int4 weights" in notes
