@@ -35,6 +35,8 @@ def attend(
     # A model made from a patched model's config comes here without a patch of its own.
     fallback = getattr(module, "ropewalk_fallback", None) or Fallback(type(module), "sdpa", set())
     if isinstance(attention_mask, MaskPattern):
+        attention_mask = attention_mask.as_edited()
+    if isinstance(attention_mask, MaskPattern):
         pattern = attention_mask
     else:
         fallback.check_mask(module, attention_mask, arguments)
@@ -46,6 +48,8 @@ def attend(
     if not foreign and (lengths := documents.given_lengths(arguments)) is not None:
         given = pattern.once("given", lambda *parts: documents.given_starts(lengths, query, keys), *lengths)
     reason = _refusal(pattern, query, key, given, fallback.options_in(arguments))
+    if reason is None and fallback.shows_weights(module):
+        reason = "a forward hook may read the weights that eager attention returns"
     if reason is not None:
         visible = None
         if given is not None:

@@ -1,8 +1,9 @@
 """Cache layers that append in place, where transformers' own copy the whole history at every step.
 
-Their `keys` and `values` stay ordinary tensors in token order, so all that transformers does to a cache
-(cropping, reordering, copying, offloading) works as before, and so does an unpatched model. In a graph, or
-with gradients, they copy as transformers' do.
+Whoever reads their `keys` and `values` gets what transformers' own layers hold: contiguous tensors in token
+order, which share no memory with those of another step. So all that is done to a cache (cropping, reordering,
+editing, saving) works as before, and so does an unpatched model. After such a read, in a graph, or with
+gradients, a step copies as transformers' does.
 """
 
 from typing import Any
@@ -11,66 +12,80 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
+from layers.hf.classes import swap_class
 from layers.tracing import needs_gradient, outside_inference_mode
 
 _LEAST_SPARE = 64  # tokens
 
 
 class _Tape:
-    """A buffer `[B, N, capacity, D]` with room after the tokens written so far."""
+    """A layer's keys or values. While nobody looks at them, they lie in a buffer with room after them."""
 
-    def __init__(self) -> None:
-        self.buffer: Tensor | None = None
-        self.writable: Tensor | None = None  # the same memory, but unseen by autograd
-        self.last: Tensor | None = None  # what `extend` gave last, which ends at `end`
+    def __init__(self, held: Tensor | None) -> None:
+        self.held: Any = held  # [B, N, S, D]
+        self.buffer: Tensor | None = None  # [B, N, capacity, D], in which `held` ends at `end`
         self.end = 0
+        self.was_used = False  # by anyone else, since the last step
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Tape, ()
+    def read(self) -> Tensor | None:
+        self.write(
+            self.held if self.buffer is None else self.held.clone(memory_format=torch.contiguous_format)
+        )
+        return self.held
 
-    def extend(self, held: Tensor, new: Tensor) -> Tensor:
-        """`cat((held, new))` along the tokens. `held` is not copied if it is the end of this tape."""
+    def write(self, held: Tensor | None) -> None:
+        self.held, self.buffer, self.was_used = held, None, True
+
+    def extend(self, new: Tensor) -> Tensor:
+        """Appends `new` along the tokens, and gives all that is held."""
+        held, buffer, was_used, self.was_used = self.held, self.buffer, self.was_used, False
         old, shape = held.shape, new.shape
-        if len(old) == 1:  # transformers' placeholder for no tokens
-            return new
         alike = len(old) == 4 and held.dtype == new.dtype and old[0] == shape[0] and old[1] == shape[1]
-        if torch.compiler.is_compiling() or not alike or needs_gradient(held, new):
-            self.buffer = self.writable = self.last = None
-            return torch.cat((held, new), dim=-2)
-        count, added, buffer = old[2], shape[2], self.buffer
-        if buffer is None or self.end + added > buffer.shape[2] or not self._ends_with(held, buffer):
+        # One who has looked is likely to look again, and then a buffer would cost a second copy.
+        if was_used or torch.compiler.is_compiling() or not alike or needs_gradient(held, new):
+            self.held, self.buffer = torch.cat((held, new), dim=-2), None
+            return self.held
+        count, added = old[2], shape[2]
+        if buffer is None or self.end + added > buffer.shape[2]:
             total = count + added
             with outside_inference_mode():
                 buffer = new.new_empty(*shape[:2], total + max(_LEAST_SPARE, total // 8), shape[3])
-                # Autograd may have saved the earlier tokens, and those do not change.
-                self.buffer, self.writable, self.end = buffer, buffer.data, count
             buffer[:, :, :count] = held
-        assert self.writable is not None
-        self.writable.narrow(2, self.end, added).copy_(new)
+            self.buffer, self.end = buffer, count
+        # Unseen by autograd, which may have saved the earlier tokens: those do not change.
+        buffer.data.narrow(2, self.end, added).copy_(new)
         self.end += added
-        self.last = buffer.narrow(2, self.end - count - added, count + added)
-        return self.last
+        self.held = buffer.narrow(2, self.end - count - added, count + added)
+        return self.held
 
-    def _ends_with(self, held: Tensor, buffer: Tensor) -> bool:
-        if held is self.last:
-            return True
-        tail = buffer[:, :, max(0, self.end - held.shape[2]) : self.end]
-        return (held.data_ptr(), held.shape, held.stride()) == (tail.data_ptr(), tail.shape, tail.stride())
+
+def _on_tape(index: int) -> Any:
+    return property(lambda layer: layer.tapes[index].read(), lambda layer, x: layer.tapes[index].write(x))
 
 
 class InPlaceLayer(DynamicLayer):
     tapes: tuple[_Tape, _Tape]
-    keys: Any
-    values: Any
+    keys, values = _on_tape(0), _on_tape(1)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        self.keys = self.tapes[0].extend(self.keys, key_states)
-        self.values = self.tapes[1].extend(self.values, value_states)
-        return self.keys, self.values
+        return self.tapes[0].extend(key_states), self.tapes[1].extend(value_states)
+
+    def get_seq_length(self) -> int:
+        keys = self.tapes[0].held
+        return keys.shape[-2] if self.is_initialized and keys.numel() else 0
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a saved layer is transformers' own."""
+        members = {name: x for name, x in vars(self).items() if name != "tapes"}
+        return (
+            object.__new__,
+            (type(self).__bases__[-1],),
+            members | {"keys": self.keys, "values": self.values},
+        )
 
 
 class InPlaceWindowLayer(InPlaceLayer, DynamicSlidingWindowLayer):
@@ -82,8 +97,12 @@ class InPlaceWindowLayer(InPlaceLayer, DynamicSlidingWindowLayer):
         self.cumulative_length += added
         # Older releases of transformers cannot record.
         if not getattr(self, "record_past", False) and keys.shape[2] > behind:
-            self.keys, self.values = (x[:, :, x.shape[2] - behind :] for x in (keys, values))
+            for tape in self.tapes:
+                tape.held = tape.held[:, :, keys.shape[2] - behind :]
         return keys[:, :, -(behind + added) :], values[:, :, -(behind + added) :]
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
 
 
 _REPLACEMENTS: dict[type, type[InPlaceLayer]] = {
@@ -98,7 +117,8 @@ def adopt_cache_layers(attention: Any, args: Any, kwargs: dict[str, Any]) -> Non
         return
     for cache in (*kwargs.values(), *args):  # models pass it under several names, and by position
         if isinstance(cache, Cache) and not getattr(cache, "offloading", True):
-            for index, old in enumerate(cache.layers):
-                if (kind := _REPLACEMENTS.get(type(old))) is not None:
-                    layer = cache.layers[index] = kind.__new__(kind)
-                    vars(layer).update(vars(old), tapes=(_Tape(), _Tape()))
+            for layer in cache.layers:
+                if (kind := _REPLACEMENTS.get(type(layer))) is not None:
+                    members = vars(layer)
+                    members["tapes"] = _Tape(members.pop("keys")), _Tape(members.pop("values"))
+                    swap_class(layer, kind)

@@ -54,6 +54,11 @@ class Fallback:
         """The given arguments that only transformers implements. It ignores all others, and so do we."""
         return [x for x in self.options if arguments.get(x) is not None and arguments[x] is not False]
 
+    def shows_weights(self, module: nn.Module) -> bool:
+        """Whether a hook would have seen the attention weights. transformers' own ask for them first."""
+        hooks = module._forward_hooks.values() if self.implementation == "eager" else ()
+        return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
     def is_causal(self, module: nn.Module, arguments: dict[str, Any]) -> bool:
         """What no mask at all means: `eager` hides nothing, and the others ask the module."""
         causal = arguments.get("is_causal")

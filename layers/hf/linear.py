@@ -12,13 +12,8 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if input.is_cpu and type(weight) in PLAIN_TYPES and input.dtype is weight.dtype:
+        # A wrapper may still hold this method when `unpatch` has given the layer its own class back.
+        plain = isinstance(self, Linear) and type(weight) in PLAIN_TYPES
+        if plain and input.is_cpu and input.dtype is weight.dtype:
             return backends.run(checked_projection(input, [self]), None)[0]
-        return super().forward(input)
-
-
-def swap_class(model: nn.Module, old: type[nn.Module], new: type[nn.Module]) -> None:
-    """Hooks, tied weights, and an adapter's hold on a layer all stay. Subclasses have their own reasons."""
-    for module in model.modules():
-        if type(module) is old:
-            module.__class__ = new
+        return nn.Linear.forward(self, input)

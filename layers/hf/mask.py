@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from layers.hf.formula import Term, factors_of
+from layers.tracing import outside_inference_mode
 
 _CUSTOM = "its mask has a custom function"
 _SAME_NUMBER = "(#[b][q]==#[b][k])"
@@ -73,17 +74,17 @@ class MaskPattern:
             raise AttributeError(name)
         return getattr(self[...], name)
 
-    def __eq__(self, other: object) -> Any:
-        return self[...] == other
-
-    def __ne__(self, other: object) -> Any:
-        return self[...] != other
-
-    __hash__ = object.__hash__
-
     def __getitem__(self, index: Any) -> Tensor:
-        request = {**self.request, "allow_is_bidirectional_skip": False}
-        return self.once("tensor", lambda: masking_utils.eager_mask(**request))[index]
+        return self.once("tensor", self._tensor)[index]
+
+    def _tensor(self) -> Tensor:
+        with outside_inference_mode():  # where it has a version, which shows a write
+            return masking_utils.eager_mask(**{**self.request, "allow_is_bidirectional_skip": False}).clone()
+
+    def as_edited(self) -> "MaskPattern | Tensor":
+        """The dense mask if a hook has written to it, and otherwise this pattern."""
+        known = None if torch.compiler.is_compiling() else self._built.get("tensor")
+        return self if known is None or known[1]._version == 0 else known[1]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,6 +94,18 @@ class MaskPattern:
             return x[...] if isinstance(x, cls) else x
 
         return function(*real(args), **{name: real(x) for name, x in (kwargs or {}).items()})
+
+
+def _on_the_tensor(name: str) -> Callable[..., Any]:
+    return lambda pattern, *others: getattr(pattern[...], name)(*others)
+
+
+# Python looks for operators on the class, past `__getattr__`.
+for _name in (
+    "eq", "ne", "lt", "le", "gt", "ge", "neg", "setitem",
+    *(side + name for name in ("add", "sub", "mul", "truediv") for side in ("", "r", "i")),
+):  # fmt: skip
+    setattr(MaskPattern, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
 
 
 def describe_mask(

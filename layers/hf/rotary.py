@@ -1,17 +1,27 @@
-"""Stands in for a transformers model's `rotary_emb`, once a trial has shown that both give the same rows."""
+"""Gives a transformers model's `rotary_emb` our tables, once a trial has shown that the rows agree."""
 
+import contextlib
 import copy
+import functools
 import importlib.util
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
+from layers.hf.classes import swap_class
 from layers.rotary.eager import AscendRotaryEmbedding
+from layers.tracing import readable
 
 Form = Callable[[Tensor, Tensor], Any]
+
+_EDITED_IN_A_GRAPH = (
+    "a graph cannot follow edited rotary frequencies under dynamic or longrope scaling; "
+    "unpatch the model and patch it again after the edit"
+)
 
 
 def full_width(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,73 +44,162 @@ def complex_numbers(cos: Tensor, sin: Tensor) -> Tensor:
 _FORMS: tuple[Form, ...] = full_width, half_width, each_twice, complex_numbers  # in which layers take rows
 
 
-class RotaryAdapter(nn.Module):
-    """Keeps the original as a child, so that it follows the model's moves until `unpatch`."""
+class _Tables:
+    """Our tables for one of transformers' modules, with the state in which that gave the same rows."""
 
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        # Some models read settings, such as the config or the layer types, off their rotary module.
-        vars(self).update((name, x) for name, x in vars(original).items() if not name.startswith("_"))
-        self.original = original
+    def __init__(self, module: Any) -> None:
         with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
             # A plain dict hides the growing tables from wrappers that broadcast or cast a model's buffers.
-            self.tables = {
-                layer_type: AscendRotaryEmbedding.from_config(original.config, layer_type=layer_type).eval()
-                for layer_type in _layer_types(original)
+            self.by_layer_type = {
+                layer_type: AscendRotaryEmbedding.from_config(module.config, layer_type=layer_type).eval()
+                for layer_type in _layer_types(module)
             }
-            self.form, self.follows_dtype = _matching_form(_trial_copy(original), copy.deepcopy(self.tables))
-        for table in self.tables.values():
-            table.to_empty(device=next(original.buffers()).device)
+            self.frequencies = _exact_frequencies(module)
+            trial = _scratch_copy(module, self.frequencies)
+            self.form, self.follows_dtype = _matching_form(trial, copy.deepcopy(self.by_layer_type))
+        self.names = [
+            name
+            for name, x in vars(module).items()
+            if not (name.startswith("_") or callable(x) or isinstance(x, (Tensor, PreTrainedConfig)))
+            and name != "training"
+        ]
+        self.settings = copy.deepcopy(self._settings_of(module))
+        for table in self.by_layer_type.values():
+            table.to_empty(device=next(module.buffers()).device)
+        self.follows_length = not all(x.scaling.is_steady(None) for x in self.by_layer_type.values())
 
-    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
-        """cos and sin for `position_ids`, in the form that the model's layers take. `x` gives the dtype."""
+    def _settings_of(self, module: Any) -> list[Any]:
+        read = [getattr(module.config, name, None) for name in ("rope_parameters", "max_position_embeddings")]
+        return read + [getattr(module, name, None) for name in self.names]
+
+    def fits(self, module: Any) -> Tensor | bool:
+        """Whether the module is as it was, but for moves and casts. A tensor, if its values decide that."""
+        if self._settings_of(module) != self.settings:
+            return False
+        same: Tensor | bool = True
+        for name, before in self.frequencies.items():
+            now = getattr(module, name, None)
+            if not isinstance(now, Tensor) or now.shape != before.shape or now.requires_grad:
+                return False
+            if not now.is_meta:
+                if before.device != now.device:  # once, since a CUDA graph cannot capture the copy
+                    before = self.frequencies[name] = before.to(now.device)
+                same = (now == before.to(now.dtype)).all() & same
+        return same
+
+    def rows(self, x: Tensor, positions: Tensor, layer_type: str | None) -> Any:
+        """None for a call that only transformers takes."""
         try:
-            table = self.tables[layer_type]
+            table = self.by_layer_type[layer_type]
             if table.cos.device != x.device:
                 table.to_empty(device=x.device)
-            cos, sin = table.cos_sin(position_ids)
-        except (KeyError, ValueError):
-            # transformers also takes fractions, and the -1 that `mask.cumsum(-1) - 1` gives to left padding.
-            return _call(self.original.to(x.device), x, position_ids, layer_type)
+            cos, sin = table.cos_sin(positions)
+        except (
+            KeyError,
+            ValueError,
+        ):  # fractions, or the -1 that `mask.cumsum(-1) - 1` gives to left padding
+            return None
         if self.follows_dtype and cos.dtype != x.dtype:
             cos, sin = cos.to(x.dtype), sin.to(x.dtype)
         return self.form(cos, sin)
 
 
+class RotaryAdapter(nn.Module):
+    """The first base of a patched rotary module, which stays the same object with the same members.
+
+    Its rows come from our tables for as long as nobody edits it, and otherwise from its own `forward`.
+    """
+
+    ropewalk_tables: _Tables | None = None
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """cos and sin for `position_ids`, in the form that the model's layers take. `x` gives the dtype."""
+        # A wrapper may still hold this method after `unpatch`, so nothing here may need our class.
+        own, tables = _own_class(self).forward, getattr(self, "ropewalk_tables", None)
+        plain = len(args) + len(kwargs) == 0 or [*kwargs, *("layer_type" for _ in args)] == ["layer_type"]
+        same = tables.fits(self) if plain and tables is not None else False
+        if tables is None or same is False:
+            return own(self, x, position_ids, *args, **kwargs)
+        # Under a rule that follows the length, its own `forward` waits for the device as well.
+        if same is not True and (
+            readable(same) or (tables.follows_length and not torch.compiler.is_compiling())
+        ):
+            if not same:
+                return own(self, x, position_ids, *args, **kwargs)
+            same = True
+        rows = tables.rows(x, position_ids, args[0] if args else kwargs.get("layer_type"))
+        if rows is None:  # on a copy, since what `dynamic` writes to its module would pass for an edit
+            frequencies = {name: getattr(self, name) for name in tables.frequencies}
+            return own(_scratch_copy(self, frequencies), x, position_ids, *args, **kwargs)
+        if same is True:
+            return rows
+        if tables.follows_length:
+            torch._assert_async(torch.as_tensor(same), _EDITED_IN_A_GRAPH)
+            return rows
+        theirs = own(self, x, position_ids, *args, **kwargs)
+        return tree_map(lambda ours, other: ours.where(same, other), rows, theirs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _allocate, (type(self).__bases__,), vars(self)
+
+
 class RotaryEmbedding(RotaryAdapter):
-    """Our float32 table behind the call of transformers' own module, for `model.model.rotary_emb = ...`.
+    """transformers' rotary module for `config` with our float32 table, for `model.model.rotary_emb = ...`.
 
     It is a ValueError if the model of `config` has no rotary module whose values the table gives.
     """
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __new__(cls, config: PreTrainedConfig) -> "RotaryEmbedding":
         if not isinstance(config, PreTrainedConfig):
             raise ValueError(f"expected a transformers config, got {type(config).__name__}")
         config, reason = config.get_text_config(), "transformers has no rotary module for it"
         for index, kind in enumerate(_rotary_classes(config)):
             try:
-                super().__init__(kind(config))
-                return
+                module = kind(config)
+                module.ropewalk_tables = _Tables(module)
             except Exception as error:  # the class may be another part's, such as a vision tower's
                 reason = reason if index else str(error)
+            else:
+                swap_class(module, _combined(RotaryEmbedding, kind))
+                return module
         raise ValueError(f"cannot make the rotary embedding of a {config.model_type!r} config: {reason}")
 
+    def __init__(self, config: PreTrainedConfig) -> None:
+        """`__new__` has done everything, since the class depends on the config."""
 
-def replacements(model: nn.Module, config_types: Collection[type]) -> list[tuple[nn.Module, str, nn.Module]]:
-    """The parent, name and stand-in of each rotary module that can do with one. The others stay."""
-    adapters: dict[nn.Module, nn.Module | None] = {}
-    found = []
-    for parent in model.modules():
-        for name, child in () if isinstance(parent, RotaryAdapter) else parent.named_children():
-            if type(vars(child).get("config")) in config_types and _is_plain_rotary(child):
-                if child not in adapters:
-                    try:
-                        adapters[child] = RotaryAdapter(child)
-                    except Exception:  # the trial runs the model's code, and any failure is a difference
-                        adapters[child] = None
-                if (adapter := adapters[child]) is not None:
-                    found.append((parent, name, adapter))
-    return found
+
+def patch_rotaries(model: nn.Module, config_types: Collection[type]) -> None:
+    """Gives our tables to each rotary module whose values they have. The others stay as they are."""
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if isinstance(module, RotaryAdapter) or type(vars(module).get("config")) not in config_types:
+            continue
+        if _layer_types(module) and not module.state_dict():
+            # The trial runs the model's code, and any failure is a difference.
+            with contextlib.suppress(Exception):
+                module.ropewalk_tables = _Tables(module)
+                swap_class(module, _combined(RotaryAdapter, _own_class(module)))
+
+
+def unpatch_rotary(module: nn.Module) -> None:
+    """A `RotaryEmbedding` is the user's own choice, and stays."""
+    if type(module).__base__ is RotaryAdapter:
+        vars(module).pop("ropewalk_tables", None)
+        swap_class(module, _own_class(module))
+
+
+@functools.cache
+def _combined(ours: Any, kind: Any) -> type:
+    """It keeps the name, by which transformers and accelerate know a rotary module."""
+    return type(kind.__name__, (ours, kind), {"own_class": kind})
+
+
+def _allocate(bases: tuple[type, type]) -> object:
+    return object.__new__(_combined(*bases))
+
+
+def _own_class(module: nn.Module) -> Any:
+    return getattr(module, "own_class", type(module))
 
 
 def _layer_types(module: nn.Module) -> list[str | None]:
@@ -111,12 +210,6 @@ def _layer_types(module: nn.Module) -> list[str | None]:
         for name in names
         if name.endswith("inv_freq") and not name.endswith("original_inv_freq")
     ]
-
-
-def _is_plain_rotary(module: nn.Module) -> bool:
-    """Whether nothing would be lost with it: no weights, and no hook of a user's."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return bool(_layer_types(module)) and not hooked and not module.state_dict()
 
 
 def _rotary_classes(config: PreTrainedConfig) -> list[type]:
@@ -133,19 +226,31 @@ def _rotary_classes(config: PreTrainedConfig) -> list[type]:
     return []
 
 
-def _trial_copy(original: Any) -> nn.Module:
-    """The module as it is now, but on the CPU, and without the rounding of a cast to 16 bits."""
-    trial = copy.deepcopy(original)
-    for name, buffer in original.named_buffers(recurse=False, remove_duplicate=False):
+def _exact_frequencies(module: Any) -> dict[str, Tensor]:
+    """Copies of the module's tensors on the CPU, without the rounding of a cast to 16 bits."""
+    tensors = {name: x for name, x in vars(module).items() if isinstance(x, Tensor) and not x.is_meta}
+    for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
         if buffer.is_meta or buffer.dtype != torch.float32:
-            exact = type(original)(original.config).get_buffer(name)
+            exact = type(module)(module.config).get_buffer(name)
             buffer = exact if buffer.is_meta or torch.equal(exact.to(buffer), buffer) else buffer
-        setattr(trial, name, buffer.to("cpu", copy=True))
-    return trial.cpu()
+        tensors[name] = buffer
+    return {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
+
+
+def _scratch_copy(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
+    """The module in its own class and with copies of these tensors, for a `forward` that writes to it."""
+    scratch = object.__new__(_own_class(module))
+    vars(scratch).update(
+        {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
+    )
+    for name, tensor in tensors.items():
+        setattr(scratch, name, tensor.clone())
+    return scratch
 
 
 def _call(module: nn.Module, x: Tensor, positions: Tensor, layer_type: str | None) -> Any:
-    return module(x, positions) if layer_type is None else module(x, positions, layer_type)
+    """Past the hooks and wrappers, which stay around our rows as they were around these."""
+    return type(module).forward(module, x, positions, *(() if layer_type is None else (layer_type,)))
 
 
 def _trials(original: Any, tables: dict[str | None, Any]) -> Iterator[tuple[Tensor, Any, Any]]:

@@ -109,12 +109,13 @@ def test_a_cache_of_the_caller_passes_between_models(family, configured):
 
 
 @torch.no_grad()
-def test_decode_appends_in_place():
-    model, ids = patch(small_model("qwen2")), padded_batch(30)[0]
-    cache = model(ids[:, :1], **{CACHE: model(ids)[CACHE]})[CACHE]
-    before = [layer.keys.untyped_storage().data_ptr() for layer in cache.layers]
-    model(ids[:, :1], **{CACHE: cache})
-    assert [layer.keys.untyped_storage().data_ptr() for layer in cache.layers] == before
+def test_decode_appends_in_place(monkeypatch):
+    model, keys, update = patch(small_model("qwen2")), [], DynamicCache.update
+    monkeypatch.setattr(DynamicCache, "update", lambda *a, **k: keys.append(update(*a, **k)) or keys[-1])
+    model.generate(padded_batch(30)[0], max_new_tokens=9, min_new_tokens=9)
+    layers = len(model.model.layers)
+    assert len(keys) == 9 * layers
+    assert len({key.untyped_storage().data_ptr() for key, _ in keys[layers:]}) == layers
 
 
 @every_family
@@ -252,7 +253,7 @@ def test_linear_layers_get_the_kernel_and_stay_the_same_objects(dtype, monkeypat
     model.lm_head.register_forward_hook(lambda *args: hooked.append(args[2]))
     parts, weights = dict(model.named_modules()), model.state_dict(keep_vars=True)
     patch(model, linear=True)
-    assert all(model.get_submodule(name) is part for name, part in parts.items() if "rotary" not in name)
+    assert all(model.get_submodule(name) is part for name, part in parts.items())
     assert [(x, id(y)) for x, y in model.state_dict(keep_vars=True).items()] == [
         (x, id(y)) for x, y in weights.items()
     ]
