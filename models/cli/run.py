@@ -6,7 +6,7 @@ import json
 import sys
 import textwrap
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from transformers.utils import logging
@@ -75,19 +75,15 @@ def _answer_all(engine: Engine, prompts: Prompts, longest: int) -> bool:
     streamed = prompts.count == 1 and not arguments.json
     show = stdout.write if streamed else lambda text: None
     answering = Answering(engine, show, stdout.is_closed, keep=arguments.check or not streamed)
-    encoded: Iterable[tuple[Prompt, Sequence[int]]] = _encoded(engine, prompts)
-    if arguments.compile and prompts.count is None:  # a fixed cache has to fit the longest line of a pipe
-        encoded = list(encoded)
-        longest = max(len(tokens) for _, tokens in encoded)
     unanswered: deque[Prompt] = deque()
 
     def tokens() -> Iterator[Sequence[int]]:
-        for prompt, own in encoded:
+        for prompt, own in _encoded(engine, prompts):
             unanswered.append(prompt)
             yield own
 
     with progress(prompts.count, "prompt", wanted=prompts.count != 1) as bar:
-        for index, answer in enumerate(answering.run(tokens(), size, longest)):
+        for index, answer in enumerate(answering.run(tokens(), size, longest, ready=prompts.is_ready)):
             bar.clear()
             text = unanswered.popleft().text
             if arguments.json:
