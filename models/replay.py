@@ -23,6 +23,7 @@ from models.snapshot import Snapshot
 # replayed is tried ever more rarely.
 _ATTEMPTS = {3 * 4**i for i in range(16)}
 MOST_TOKENS = 16  # along the second axis of a replayed step; more take long enough to hide the Python
+MOST_BYTES = 2**26  # of all recordings of one cache. A step that alone needs more hides the Python too
 
 
 class Shared(Protocol):
@@ -57,8 +58,13 @@ class Replayer:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Replayer, ()
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the recordings keep alive."""
+        return sum(each.recording.nbytes for each in self._recorded.values())
+
     def _forget(self, owners: object) -> None:
-        self._recorded: dict[Hashable, _Recorded] = {}  # one for each shape of a step
+        self._recorded: dict[Hashable, _Recorded] = {}  # for each shape of a step, the latest used last
         self._snapshot: Snapshot | None = None
         self._steps_run: Counter[Hashable] = Counter()
         self._owners = owners
@@ -88,7 +94,8 @@ class Replayer:
                 for b in step.batches
             ),
         )
-        if (recorded := self._recorded.get(form)) is not None:
+        if (recorded := self._recorded.pop(form, None)) is not None:
+            self._recorded[form] = recorded
             for own, new in zip(recorded.inputs, inputs, strict=True):
                 own.copy_(new)
             recorded.recording.replay()
@@ -107,10 +114,12 @@ class Replayer:
         hidden, shared = hidden.clone(), [each.cloned() for each in shared]
         for batch in step.batches:
             batch.own_tensors()
-        recording = Recording()
+        recording = Recording(MOST_BYTES)
         output = recording.record(lambda: run(hidden, shared))
         if recording.complete:
             self._snapshot = self._snapshot or Snapshot(modules, pages)
             noted = [batch.notes for batch in step.batches]
             self._recorded[form] = _Recorded(recording, _inputs(step, hidden, shared), output, noted)
+            while self.nbytes > MOST_BYTES:
+                del self._recorded[next(iter(self._recorded))]
         return output.clone()

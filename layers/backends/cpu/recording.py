@@ -4,6 +4,7 @@ It is to the CPU what a CUDA graph is to a GPU: the same launches over the same 
 alive every tensor that the step made or showed to PyTorch. Whoever replays it vouches for the others.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from layers.tracing import current_recording
 _Result = TypeVar("_Result")
 _aten = torch.ops.aten
 _WITHOUT_VALUES = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.promote_types)
+_OPERATOR_BYTES = 1024  # about what the objects that stand for one operator and its tensors take
 _UNREPEATABLE = {
     torch.Tag.nondeterministic_seeded,
     torch.Tag.data_dependent_output,
@@ -26,13 +28,17 @@ _UNREPEATABLE = {
 
 
 class Recording(TorchDispatchMode):
-    """`complete` turns false once the step does something that would not come out the same again."""
+    """`complete` turns false once the step does something that would not come out the same again.
+
+    It also does once `nbytes`, the memory that the recording keeps alive, passes `most_bytes`.
+    """
 
     admits_raw_kernels = True
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: float = math.inf) -> None:
         super().__init__()
         self.complete = True
+        self.nbytes, self._most_bytes = 0, most_bytes
         self._steps: list[Callable[[], object]] = []
         self._launches: list[Any] = []  # since the last step; they become one native call
         self._tensors: list[object] = []
@@ -80,9 +86,14 @@ class Recording(TorchDispatchMode):
         if not self.complete or self._inside_a_step:
             return result
         self._tensors += result, args
-        if func.overloadpacket in _WITHOUT_VALUES or _is_view(func, args, result):
-            return result
-        if not _is_repeatable(func, args):
+        is_view = func.overloadpacket not in _WITHOUT_VALUES and _is_view(func, args, result)
+        made = [] if is_view or func._schema.is_mutable else _each(result)
+        self.nbytes += _OPERATOR_BYTES + sum(x.nbytes for x in made if isinstance(x, Tensor))
+        if self.nbytes > self._most_bytes:
+            self.complete = False
+        elif is_view or func.overloadpacket in _WITHOUT_VALUES:
+            pass
+        elif not _is_repeatable(func, args):
             self.complete = False
         elif func._schema.is_mutable:
             self._add_step(partial(func, *args, **kwargs))
