@@ -15,6 +15,7 @@ class DecoderCache(Cache):
         """`needs` are each layer's."""
         super().__init__(Ledger(needs, rollback, max_length))
         self.replayer = Replayer()
+        self.in_stream = False  # while the model runs a step of `stream`
 
     def __repr__(self) -> str:
         return f"DecoderCache(length={self.length}, layers={len(self.ledger.forms)}, nbytes={self.nbytes})"

@@ -10,7 +10,7 @@ from layers import checks
 from layers.cache.batch import LayerCache
 from layers.cache.ledger import Step
 from layers.cache.pages import Needs
-from layers.fusion import transparent
+from layers.fusion import is_as_written, transparent
 from layers.linear import Linear
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
@@ -117,14 +117,8 @@ class Decoder(nn.Module):
         return self.finish(cache.cache.replayer.run(roots, cache.step, hidden, contexts, run_layers))
 
     def context(self, kind: int | None, token_ids: Tensor, positions: Tensor, step: Step | None) -> Shared:
-        rotary = self.rotary_emb
-        if step is None or not step.is_trial or rotary.scaling.is_steady(None):
-            return Angles.gather(rotary, positions, kind, self.keep_first)
-        # The rule follows the length, so each guess gets the angles of the step that it stands in for.
-        columns = [Angles.gather(rotary, own, kind, self.keep_first) for own in positions.split(1, dim=1)]
-        rows = zip(*map(Angles.tensors, columns), strict=True)
-        cos, sin, *kept = (torch.cat(own, dim=1) for own in rows)
-        return Angles(rotary, (cos, sin), (kept[0], kept[1]) if kept else None)
+        following = None if step is None else step.following
+        return Angles.gather(self.rotary_emb, positions, kind, self.keep_first, following)
 
     def finish(self, hidden: Tensor) -> Tensor:
         return hidden if self.norm is None else self.norm(hidden)
@@ -209,7 +203,18 @@ class CausalLM(nn.Module):
 
     def _logits(self, input_ids: Tensor, planned: Planned, keep: int) -> Tensor:
         hidden = self.model(input_ids.long(), planned.step.positions, planned, None)
-        return self.lm_head(planned.step.last_tokens(hidden, keep))
+        return self._project(planned.step.last_tokens(hidden, keep), planned.cache)
+
+    def _project(self, hidden: Tensor, cache: DecoderCache) -> Tensor:
+        """The output head. Under `stream` a logit that overflowed becomes NaN, which the sampler refuses.
+
+        An infinity is then left to the hooks, as their way to force a token. One from a head that has been
+        hooked or replaced is taken as such, unless it is in float16.
+        """
+        logits = self.lm_head(hidden)
+        if cache.in_stream and (logits.dtype == torch.float16 or is_as_written(self.lm_head)):
+            return logits.where(logits != torch.inf, torch.nan)
+        return logits
 
     def _logits_padded_at_the_end(self, input_ids: Tensor, mask: Tensor, keep: int) -> Tensor:
         """Padding that is moved behind a row's real tokens cannot reach them, and so needs no mask."""
@@ -226,7 +231,7 @@ class CausalLM(nn.Module):
             hidden[mask] = (
                 self.model(tokens, step.positions, Planned(step, cache), None).flatten(0, 1).to(dtype)
             )
-        logits = self.lm_head(hidden[:, -keep:])
+        logits = self._project(hidden[:, -keep:], cache)
         cache.ledger.commit(step)
         return logits
 

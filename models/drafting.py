@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from time import perf_counter_ns
 from typing import Any
@@ -68,8 +69,8 @@ class Drafter:
         offers = sorted(self._offers(most, stops, abreast), key=lambda offer: -offer[0])
         count = self._pace.worth_feeding([chance for chance, _ in offers]) if offers else 0
         self._in_step = count - count % len(most) if abreast else count
-        rows = [row for _, row in offers[: self._in_step]]
-        return {row: self._texts[row].guessed()[: rows.count(row)] for row in most}
+        counts = Counter(row for _, row in offers[: self._in_step])
+        return {row: self._texts[row].guessed()[: counts[row]] for row in most}
 
     def feeding(self, tokens: int) -> None:
         self._step, self._fed = (tokens, self._now()), self._fed + self._in_step

@@ -11,7 +11,7 @@ from models.drafting import MOST_GUESSES, Drafter, check_draft
 from models.feeding import Feeder, last_logits
 from models.guessers import DraftModel, Lookup
 from models.sampling import Sampler
-from models.scheduler import Request, Scheduler, Step
+from models.scheduler import Request, Scheduler, Step, expected_length
 
 Draft = CausalLM | Literal["lookup"] | None
 
@@ -59,7 +59,7 @@ def stream(
     if cache is not None:
         check_cache(cache, model)
         cache.ledger.check_step(list(map(len, rows)))
-    length = max(map(len, rows)) + max_new_tokens if compile else None
+    length = expected_length(max(map(len, rows)), max_new_tokens) if compile else None
     count = batch_size if cache is None else len(rows)
     drafter = drafter_for(model, draft, sampler, count, length)
     feeder = feeder_for(model, cache or new_cache(model, length, drafter is not None), count, compile)
@@ -70,16 +70,15 @@ def stream(
 
 
 def new_cache(model: CausalLM, compiled_length: int | None, drafted: bool, rollback: int = 0) -> DecoderCache:
-    """Of fixed size if there is a `compiled_length`, which no prompt with its answer exceeds."""
-    # A power of two, so that prompts of similar lengths share a graph.
-    size = compiled_length and 1 << compiled_length.bit_length()
-    cache = model.new_cache(rollback=rollback, max_length=size)
+    """Makes a cache. With a `compiled_length` every row starts with that much room, as graphs need."""
+    cache = model.new_cache(rollback=rollback)
+    cache.ledger.level = compiled_length
     cache.ledger.spare = MOST_GUESSES if drafted else 0
     return cache
 
 
 def feeder_for(model: CausalLM, cache: DecoderCache, rows: int, compile: bool) -> Feeder:
-    if compile and cache.ledger.max_length is None:
+    if compile and cache.ledger.max_length is None and cache.ledger.level is None:
         raise ValueError("compile=True needs a cache of fixed size: make it with new_cache(max_length=...)")
     return Feeder(model, cache, rows, compiled_decode(model.device) if compile else last_logits)
 

@@ -91,7 +91,9 @@ class DraftModel:
 
     def guess(self, texts: Mapping[int, Text]) -> list[Guess]:
         feeder = self._feeder
-        parts = {row: self._rewind_for(row, text) for row, text in texts.items()}
+        kept = {row: self._usable(row, text) for row, text in texts.items()}
+        feeder.cache.ledger.cut({row: count for row, count in kept.items() if count < len(self._held[row])})
+        parts = {row: self._lacking(row, text, kept[row]) for row, text in texts.items()}
         logits = (feeder.decode if sum(map(len, parts.values())) == len(parts) else feeder.read)(parts)
         if lacking := self._vocab_size - logits.shape[1]:  # negative if the draft has the longer padding
             logits = F.pad(logits, (0, lacking), value=-torch.inf)
@@ -110,11 +112,9 @@ class DraftModel:
         text.compared = min(shared, len(text.tokens))
         return 0 if ledger.has_window and shared < self._peaks[row] - ledger.rollback else shared
 
-    def _rewind_for(self, row: int, text: Text) -> Sequence[int]:
-        """Gives the tokens that the row then lacks, and counts them as held."""
-        held, kept = self._held[row], self._usable(row, text)
-        if kept < len(held):
-            self._feeder.cache.ledger.cut(row, kept)
+    def _lacking(self, row: int, text: Text, kept: int) -> Sequence[int]:
+        """Gives the tokens that follow the row's first `kept`, and counts them as held."""
+        held = self._held[row]
         held[kept:] = new = text.since(kept)
         self._peaks[row] = max(self._peaks[row] if kept else 0, len(held))
         self._feeder.expected[row] = text.expected

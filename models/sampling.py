@@ -79,11 +79,11 @@ class Sampler:
             rows = zip(histories, logits.cpu().float().split(1), ahead or repeat(None), strict=False)
             return torch.tensor([self._choose_for(*row) for row in rows], device="cpu")
         best, tokens = logits.max(dim=-1)
-        return tokens.where(~best.isnan(), NO_TOKEN)
+        return tokens.where(best > -torch.inf, NO_TOKEN)  # which NaN is not
 
     def _choose_for(self, history: History, scores: Tensor, ahead: Sequence[int] | None) -> int:
         # An infinity may be a hook's way to force a token, but it cannot be sampled from.
-        if scores.max().isnan() or not (self._greedy or scores.max().isfinite()):
+        if not (scores.max() > -torch.inf if self._greedy else scores.max().isfinite()):
             return NO_TOKEN
         seen = [*history.seen, *(ahead or ())] if self._penalizes else []
         scores = self._processors(torch.tensor([seen], dtype=torch.long, device="cpu"), scores)  # type: ignore[arg-type]

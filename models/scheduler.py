@@ -1,9 +1,10 @@
 """Runs many prompts through the rows of one cache: which prompt has which row, and what each round does."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, count, islice
-from typing import Literal, NamedTuple
+from heapq import heappop, heappush
+from itertools import accumulate, chain, count
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from models.parallel import agree_on
 from models.sampling import NO_TOKEN, History, Sampler
 
 _RESERVED_TOKENS = 1024  # of an answer, which may well end long before max_new_tokens
+
+_Item = TypeVar("_Item")
 
 
 class Step(NamedTuple):
@@ -45,6 +48,22 @@ class _Running:
 _Turn = tuple[list[_Running], Tensor]
 
 
+def expected_length(prompt_tokens: int, max_new_tokens: int) -> int:
+    """How many tokens of a prompt and its answer are worth making room for at once."""
+    return prompt_tokens + min(max_new_tokens, _RESERVED_TOKENS)
+
+
+def arrived(waiting: Iterator[_Item], most: int, ready: Callable[[], bool], wait: bool) -> Iterator[_Item]:
+    """Up to `most` items, for as long as `ready` says that the next takes no waiting.
+
+    With `wait`, the first one is waited for.
+    """
+    for number in range(most):
+        if not ((wait and number == 0) or ready()) or (item := next(waiting, None)) is None:
+            return
+        yield item
+
+
 class Scheduler:
     """Each round feeds every running request all its pending tokens, and then chooses one more for each.
 
@@ -60,19 +79,25 @@ class Scheduler:
         self._feeder, self._sampler, self._stops, self._drafter = feeder, sampler, stops, drafter
         self._ledger, self._batch_size, self._recycled = feeder.cache.ledger, batch_size, recycled
         self._running: dict[int, _Running] = {}  # by request number
-        # No row may get ahead where that would show: in a caller's cache, or in the others' rotary angles.
-        self._abreast = not recycled or not feeder.model.model.rotary_emb.scaling.is_steady(None)
+        self._free_rows = list(range(len(feeder.expected)))  # a heap
+        self._finished_rows: list[int] = []  # are emptied together, since that takes as long as for one
+        self._abreast = not recycled  # no row may get ahead where that would show
 
     def finish(self, number: int) -> None:
         """Ends a request, also from outside and between two of its steps."""
         if (request := self._running.pop(number, None)) is not None and self._recycled:
-            self._ledger.cut(request.row, 0)
+            self._finished_rows.append(request.row)
 
-    def steps(self, requests: Iterable[Request]) -> Iterator[Step]:
-        """Takes each request only when there is a row for it. `Step.row` counts the requests."""
+    def steps(self, requests: Iterable[Request], ready: Callable[[], bool] = lambda: True) -> Iterator[Step]:
+        """Takes each request only when there is a row for it. `Step.row` counts the requests.
+
+        `ready` says whether the next request can be had at once. It is waited for only if none is running.
+        """
         waiting, previous = enumerate(requests), None
         while True:
-            for number, new in islice(waiting, self._batch_size - len(self._running)):
+            self._empty_finished_rows()
+            room = self._batch_size - len(self._running)
+            for number, new in arrived(waiting, room, ready, wait=not self._running):
                 self._admit(number, new)
             if not self._running:
                 return
@@ -84,12 +109,17 @@ class Scheduler:
                     if request.number in self._running:
                         yield self._advance(request, token)
 
+    def _empty_finished_rows(self) -> None:
+        self._ledger.cut(dict.fromkeys(self._finished_rows, 0))
+        for row in self._finished_rows:
+            self._feeder.expected[row] = 0
+            heappush(self._free_rows, row)
+        self._finished_rows.clear()
+
     def _admit(self, number: int, request: Request) -> None:
-        row, expected = number, self._feeder.expected
-        if self._recycled:
-            row = min(set(range(len(expected))) - {other.row for other in self._running.values()})
-        held = self._feeder.lengths()[row]
-        expected[row] = held + len(request.prompt) + min(request.max_new_tokens, _RESERVED_TOKENS)
+        row, expected = heappop(self._free_rows) if self._recycled else number, self._feeder.expected
+        held = 0 if self._recycled else self._feeder.length(row)
+        expected[row] = held + expected_length(len(request.prompt), request.max_new_tokens)
         text = request.earlier, request.prompt
         history = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
         self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, history)
@@ -110,7 +140,7 @@ class Scheduler:
 
     def _most_guesses(self, request: _Running) -> int:
         limit = self._ledger.limit
-        room = request.left if limit is None else limit - self._feeder.lengths()[request.row]
+        room = request.left if limit is None else limit - self._feeder.length(request.row)
         return min(request.left, room) - 1
 
     def _turns(self, running: list[_Running], parts: dict[int, Sequence[int]]) -> Iterator[_Turn]:

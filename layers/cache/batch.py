@@ -1,6 +1,6 @@
 """One step, as the layers of one kind see it: tensors that say where its tokens go and what they can see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -39,6 +39,7 @@ class Batch:
     """
 
     table: PageTable
+    all_lengths: Sequence[int] | None  # of every row of the cache after the step, if the host knows them
     paging: Paging  # of the R rows in the step, as they are after it
     tokens: int  # along the second axis. For a `Grouped` kind these and the paging count entries
     staged: bool
@@ -77,7 +78,7 @@ class Batch:
     def store_mask(self, bits: Pages, real: Tensor) -> None:
         """Keeps which of the step's tokens are `real`. Those before the first mask all were."""
         new, fresh = real[:, :, None, None], len(bits.stored) == 0
-        bits.admit(new, new, self.table)
+        bits.admit(new, new, self.table, self.all_lengths)
         if fresh:
             bits.stored[0].fill_(True)
         self.mask = self._write(Keys(*bits.pair(bits.stored), None, self.paging), new, None, "reference").key[
@@ -88,14 +89,15 @@ class Batch:
     def extend(self, pages: Pages, key: Tensor, value: Tensor, backend: str | None) -> Keys:
         """Stores the step's keys and values, and gives all that its queries can see."""
         self._check_planned(key)
-        pages.admit(key, value, self.table)
+        pages.admit(key, value, self.table, self.all_lengths)
         if self.staged:
             self.note(lambda batch, *own: batch.extend(pages, *own, backend), key, value)
         kept = None
         if self.kept_positions is not None:
+            held = pages.kept_for(self.kept_positions.shape[1])
             if self.adds_kept:
-                self._keep(pages.kept, (key, value), self.kept_positions)
-            kept = Kept(*pages.pair(pages.kept), self.kept_positions, self.rows)
+                self._keep(held, (key, value), self.kept_positions)
+            kept = Kept(*pages.pair(held), self.kept_positions, self.rows)
         keys = Keys(*pages.pair(pages.stored), self.stored_mask, self.paging, kept)
         return self._write(keys, key, None if pages.values_in_keys else value, backend)
 
@@ -103,7 +105,7 @@ class Batch:
         """Stores `[B, S, C]` in a ring, and gives it beside the earlier tokens that the ring holds."""
         self._check_planned(recent)
         new = recent[:, :, None]
-        pages.admit(new, new, self.table)
+        pages.admit(new, new, self.table, self.all_lengths)
         keys = Keys(*pages.pair(pages.stored), None, self.paging)
         if self.staged:
             self.note(lambda batch, own: batch.remember(pages, own), recent)

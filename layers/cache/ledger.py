@@ -16,11 +16,14 @@ from layers.backends.calls import Paging
 from layers.backends.page_format import page_format
 from layers.cache.batch import Batch, LayerCache
 from layers.cache.columns import Columns
-from layers.cache.pages import Grouped, Kind, Needs, Pages, entries_for
+from layers.cache.pages import Grouped, Kind, Moves, Needs, Pages, entries_for
 from layers.cache.recurrent import Progress, States, advanced
-from layers.cache.rows import Share, StepRows
-from layers.cache.sequences import Sequences
+from layers.cache.rows import StepRows
+from layers.cache.sequences import Sequences, Share
 from layers.cache.table import PageTable
+
+_FIRST_KEPT = 256  # places for kept tokens; a larger `keep_first` is grown into, since it may never fill
+_MOST_FIXED_KEPT = 2**16  # in a cache of fixed size, which has all its places from the start
 
 Writes = Sequence[Callable[[], object]]
 Form = int | tuple["Form", ...]  # a layer's `Needs`, with the number of each pages in their place
@@ -44,16 +47,15 @@ class Step:
     kinds: list[int]  # of each of `after.layers`
     forms: list[Form]  # each layer's
     positions: Tensor | None = None  # of its tokens, [R or 1, S] or packed [1, T]
+    # For a rotary rule that follows the length: how many tokens of its own call come after each token, in
+    # the shape of `positions`. None if the step is one call for all its rows.
+    following: Tensor | int | None = None
 
     def as_trial(self) -> "Step":
         """Makes it one that is never committed whole: see `Ledger.accept`."""
         for batch in self.batches:
             batch.notes = []
         return self
-
-    @property
-    def is_trial(self) -> bool:
-        return self.batches[0].notes is not None
 
     def last_tokens(self, hidden: Tensor, count: int) -> Tensor:
         """`[R, count, ...]`, or all if `count` is 0. Of packed rows, any other `count` takes one."""
@@ -90,6 +92,9 @@ class Ledger:
         self.max_length = None if max_length is None else checks.integer("max_length", max_length)
         self._kinds = list(dict.fromkeys(pages.kind for pages in layers))
         self._kind_numbers = [self._kinds.index(pages.kind) for pages in layers]
+        self._keep_first = max([kind.keep_first for kind in self._kinds])
+        if self.max_length is not None:
+            checks.integer("keep_first of a cache with a max_length", self._keep_first, 0, _MOST_FIXED_KEPT)
         self._recurrent = {pages.kind for pages in layers if isinstance(pages, States)}
         # States and groups are planned from lengths on the host.
         self._reads_lengths = bool(self._recurrent) or any(isinstance(kind, Grouped) for kind in self._kinds)
@@ -98,6 +103,9 @@ class Ledger:
         self.limit = self.max_length if any(kind.window is None for kind in self._kinds) else None
         self.expected: Sequence[int] = ()  # for each row, a length worth making room for at once
         self.spare = 0  # see `PageTable`; it counts only before the first step
+        # If set, all rows hold room for the same power of two above this, which doubles when one outgrows
+        # it. So a graph seldom meets a new shape.
+        self.level: int | None = None
         self._held: tuple[State | None, Writes] = None, ()
 
     def state(self) -> State | None:
@@ -116,6 +124,11 @@ class Ledger:
     def length(self) -> int:
         state = self.state()
         return 0 if state is None else state.columns.length(state.sequences.read())
+
+    def has_mask(self) -> bool:
+        """Whether a step has had one, so that rows of one length may be at different positions."""
+        state = self.state()
+        return state is not None and state.sequences.real is not None
 
     def nbytes(self) -> int:
         state = self.state()
@@ -158,17 +171,22 @@ class Ledger:
         self._check_rows(before.lengths.shape[0], tokens.shape if share is None else [rows])
         if before.lengths.device != tokens.device:
             raise ValueError(f"the cache is on {before.lengths.device}, got {checks.describe(tokens)}")
-        if share is not None and list(share.rows) == list(range(rows)) and tokens.shape[0] == rows:
+        if share is not None and tokens.shape[0] == rows and list(share.rows) == list(range(rows)):
             share = None
         on_host = self.max_length is None or self._reads_lengths or not torch.compiler.is_compiling()
-        after = before.advanced(count if share is None else _counts_by_row(share, rows), mask, on_host)
+        before = before.with_room_to_keep(count, self._keep_first)
+        after = before.advanced(count if share is None else share, mask, on_host)
 
         tables, fits = state.tables, None
         if after.known is not None:
-            self._check_room(max(after.known), count)
-            kinds = zip(self._kinds, tables, strict=True)
-            expected = self.expected if len(self.expected) == rows else None
-            tables = tuple([_with_room(kind, table, after.known, expected) for kind, table in kinds])
+            lengths = {row: after.known[row] for row in (range(rows) if share is None else share.rows)}
+            self._check_room(max(lengths.values()), count)
+            tables = tuple(
+                [
+                    table if _has_room(kind, table, lengths) else self._with_room(kind, table, after.known)
+                    for kind, table in zip(self._kinds, tables, strict=True)
+                ]
+            )
         elif self.limit is not None:
             fits = after.lengths.max() <= self.limit
             torch._assert_async(fits, "the cache is full: it has reached its max_length")
@@ -209,6 +227,11 @@ class Ledger:
         step.after = step.after._replace(columns=state.columns.padded(state.sequences.read(), real))
         return tokens, step
 
+    def grows(self, step: Step) -> bool:
+        """Whether the layers will allocate storage in this step."""
+        state = self.state()
+        return state is None or _sizes(state) != _sizes(step.after)
+
     def commit(self, step: Step) -> None:
         self._held = step.after, [write for batch in step.batches for write in batch.at_commit]
         self.state()
@@ -236,18 +259,20 @@ class Ledger:
         if (state := self.state()) is not None:
             self._held = state._replace(columns=state.columns.marked(state.sequences.read())), ()
 
-    def cut(self, row: int, length: int) -> None:
-        """Shortens one row of a cache that never had a mask. `length` and `rewind` then mean nothing.
+    def cut(self, lengths: Mapping[int, int]) -> None:
+        """Shortens some rows of a cache that never had a mask. `length` and `rewind` then mean nothing.
 
-        With a window, the caller stays within `rollback` of the row's greatest length, or empties the row.
+        With a window, the caller stays within `rollback` of a row's greatest length, or empties the row.
         """
-        if (state := self.state()) is None:
+        if (state := self.state()) is None or not lengths:
             return
-        lengths = tuple(length if other == row else n for other, n in enumerate(state.sequences.read()))
-        if length == 0:
-            progress = (*state.progress[:row], Progress(), *state.progress[row + 1 :])
-            state = state._replace(tables=tuple(own.released(row) for own in state.tables), progress=progress)
-        self._held = state._replace(sequences=state.sequences.cut_to(lengths, None)), ()
+        if emptied := {row for row, length in lengths.items() if length == 0}:
+            progress = tuple(Progress() if row in emptied else own for row, own in enumerate(state.progress))
+            state = state._replace(progress=progress)
+            if self.max_length is None and self.level is None:
+                state = state._replace(tables=tuple(own.released(emptied) for own in state.tables))
+        known = tuple(lengths.get(row, length) for row, length in enumerate(state.sequences.read()))
+        self._held = state._replace(sequences=state.sequences.cut_to(known, None)), ()
 
     def rewind(self, n: int) -> None:
         state, length = self.state(), self.length()
@@ -285,23 +310,34 @@ class Ledger:
         return {**vars(self), "_held": (state and self._selected(state, range(len(self.lengths()))), ())}
 
     def _selected(self, state: State, rows: Sequence[int]) -> State:
-        index = state.sequences.lengths.new_tensor(rows)
-        tables, sources = zip(*(table.selected(rows) for table in state.tables), strict=True)
+        to_tensor, known = state.sequences.lengths.new_tensor, state.sequences.read()
+        index, tables, moves = to_tensor(rows), tuple(table.selected(rows) for table in state.tables), []
+        for kind, old, new in zip(self._kinds, state.tables, tables, strict=True):
+            lengths = [entries_for(kind, known[row]) for row in rows]
+            sources, targets = old.in_use(rows, lengths), new.in_use(range(len(rows)), lengths)
+            moves.append(Moves(to_tensor(sources), to_tensor(targets), new.pages))
         layers = zip(state.layers, self._kind_numbers, strict=True)
         return State(
             state.sequences.selected(rows, lambda tensor: tensor[index]),
-            state.columns.selected(state.sequences.read(), rows),
+            state.columns.selected(known, rows),
             tables,
-            tuple(bits.selected(own, index) for bits, own in zip(state.masks, sources, strict=True)),
-            tuple(pages.selected(sources[kind], index) for pages, kind in layers),
+            tuple(bits.selected(own, index) for bits, own in zip(state.masks, moves, strict=True)),
+            tuple(pages.selected(moves[kind], index) for pages, kind in layers),
             tuple(state.progress[row] for row in rows),
         )
+
+    def _with_room(self, kind: Kind | Grouped, table: PageTable, lengths: Sequence[int]) -> PageTable:
+        if self.level is not None:
+            return table.levelled(entries_for(kind, 1 << max(self.level, *lengths).bit_length()))
+        expected = self.expected if len(self.expected) == len(lengths) else [0] * len(lengths)
+        return table.with_room(*[[entries_for(kind, n) for n in own] for own in (lengths, expected)])
 
     def _empty(self, rows: int, device: torch.device) -> State:
         kinds, size = self._kinds, page_format(self.layers[0].backend, device).size
         most = [self.max_length and entries_for(kind, self.max_length) for kind in kinds]
+        kept = self._keep_first if self.max_length else min(self._keep_first, _FIRST_KEPT)
         return State(
-            Sequences.empty(rows, max([kind.keep_first for kind in kinds]), device),
+            Sequences.empty(rows, kept, device),
             Columns(((0, (0,) * rows),)),
             tuple(
                 [
@@ -325,15 +361,9 @@ class Ledger:
             )
 
 
-def _with_room(
-    kind: Kind | Grouped, table: PageTable, lengths: Sequence[int], expected: Sequence[int] | None
-) -> PageTable:
-    if isinstance(kind, Grouped):
-        lengths = [entries_for(kind, length) for length in lengths]
-        expected = expected and [entries_for(kind, length) for length in expected]
-    return table.with_room(lengths, expected)
+def _has_room(kind: Kind | Grouped, table: PageTable, lengths: Mapping[int, int]) -> bool:
+    return all(table.has_room(row, entries_for(kind, length)) for row, length in lengths.items())
 
 
-def _counts_by_row(share: Share, rows: int) -> list[int]:
-    counts = dict(zip(*share, strict=True))
-    return [counts.get(row, 0) for row in range(rows)]
+def _sizes(state: State) -> list[int]:
+    return [state.sequences.kept.shape[1], *[table.pages for table in state.tables]]

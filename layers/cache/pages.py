@@ -1,9 +1,11 @@
 """The storage of one attention layer. It knows nothing of rows' lengths, so a failed step cannot spoil it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layers import checks
@@ -30,6 +32,14 @@ class Grouped:
 
 def entries_for(kind: Kind | Grouped, tokens: int) -> int:
     return -(-tokens // kind.rate) if isinstance(kind, Grouped) else tokens
+
+
+class Moves(NamedTuple):
+    """Which pages go where in new storage. The others hold no token, and are neither read nor written."""
+
+    sources: Tensor
+    targets: Tensor
+    pages: int  # of the new storage
 
 
 @dataclass(eq=False)
@@ -60,8 +70,11 @@ class Pages:
         """The keys and the values, of `stored` or of `kept`."""
         return tensors[0], tensors[0][..., : self.value_size] if self.values_in_keys else tensors[1]
 
-    def admit(self, key: Tensor, value: Tensor, table: PageTable) -> None:
-        """Checks that these tokens are like the earlier ones, and makes room for all of `table`."""
+    def admit(self, key: Tensor, value: Tensor, table: PageTable, lengths: Sequence[int] | None) -> None:
+        """Checks that these tokens are like the earlier ones, and makes room for all of `table`.
+
+        `lengths` are those of all its rows. Only a table of fixed size may go without them.
+        """
         if not self.stored:
             self._allocate(key, value, table)
             return
@@ -74,30 +87,42 @@ class Pages:
                 + f"got key {checks.describe(key)} and values of {value.shape[3]}"
             )
         if pages < table.pages:
-            grown = tuple([self._new_pages(x, table.pages, table.page_size, x.dtype) for x in self.stored])
-            for new, old in zip(grown, self.stored, strict=True):
-                new[:pages] = old
-            self.stored = grown
+            assert lengths is not None
+            used = table.in_use(range(len(lengths)), [entries_for(self.kind, n) for n in lengths])
+            index = held.new_tensor([page for page in used if page < pages], dtype=torch.long)
+            self.stored = self._moved(Moves(index, index, table.pages))
         elif not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()) and held.is_inference():
             # A graph made them in inference mode. An alias from outside it may be written to.
             self.kept = tuple(map(_alias, self.kept))
             self.stored = tuple(map(_alias, self.stored))
 
-    def selected(self, sources: Tensor, rows: Tensor) -> "Pages":
-        """A copy of the pages `sources`, and of the kept tokens of `rows`."""
+    def kept_for(self, count: int) -> tuple[Tensor, ...]:
+        """The first `count` places of `kept`, which grows to have them."""
+        lacking = count - self.kept[0].shape[1]
+        if lacking > 0:
+            abandon_recording()
+            with outside_inference_mode():
+                self.kept = tuple([F.pad(x, (0, 0, 0, 0, 0, lacking)) for x in self.kept])
+        # There are more places if a step that added some has failed.
+        return self.kept if lacking >= 0 else tuple([x[:, :count] for x in self.kept])
+
+    def selected(self, moves: Moves, rows: Tensor) -> "Pages":
+        """A copy of the pages that `moves` names, and of the kept tokens of `rows`."""
         with outside_inference_mode():
-            stored = [
-                self._new_pages(x, len(sources), x.shape[1], x.dtype).copy_(x[sources]) for x in self.stored
-            ]
-            return replace(self, stored=tuple(stored), kept=tuple(x[rows] for x in self.kept))
+            return replace(self, stored=self._moved(moves), kept=tuple(x[rows] for x in self.kept))
+
+    def _moved(self, moves: Moves) -> tuple[Tensor, ...]:
+        stored = tuple([self._new_pages(x, moves.pages, x.shape[1], x.dtype) for x in self.stored])
+        for new, old in zip(stored, self.stored, strict=True):
+            new[moves.targets] = old[moves.sources]
+        return stored
 
     def _allocate(self, key: Tensor, value: Tensor, table: PageTable) -> None:
         likes, dtype = (key,) if self.values_in_keys else (key, value), self.dtype or key.dtype
         self.value_size = value.shape[3]
         if self.kind.keep_first:
-            shape = table.tensor.shape[0], self.kind.keep_first
-            with outside_inference_mode():
-                self.kept = tuple([x.new_zeros((*shape, *x.shape[2:]), dtype=dtype) for x in likes])
+            rows = table.tensor.shape[0]
+            self.kept = tuple([x.new_zeros((rows, 0, *x.shape[2:]), dtype=dtype) for x in likes])
         self.stored = tuple([self._new_pages(x, table.pages, table.page_size, dtype) for x in likes])
 
     def _new_pages(self, like: Tensor, pages: int, page_size: int, dtype: torch.dtype) -> Tensor:

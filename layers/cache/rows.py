@@ -1,8 +1,6 @@
 """Which rows of a cache take part in a step, and with how many tokens."""
 
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +9,9 @@ from layers.backends.calls.attention import packed_positions
 from layers.backends.tables import OwnPaging
 from layers.cache.batch import Batch
 from layers.cache.pages import Grouped, Kind, entries_for
-from layers.cache.sequences import Sequences
+from layers.cache.sequences import Sequences, Share
 from layers.cache.table import PageTable
 from layers.tracing import readable
-
-
-class Share(NamedTuple):
-    """The part of a step that only some rows of a cache take, with `counts` tokens each."""
-
-    rows: Sequence[int]
-    counts: Sequence[int]
 
 
 class StepRows:
@@ -60,7 +51,8 @@ class StepRows:
         device, on_host = table.tensor.device, None if table.tensor.is_cpu else (lengths, totals)
         totals = None if totals is None else totals.to(device)
         paging = OwnPaging(self.pick(table.tensor), table.page_size, lengths.to(device), totals, on_host)
-        return Batch(table, paging, counts[0] if level else sum(counts), False, self.index, None, False, None)
+        entries = counts[0] if level else sum(counts)
+        return Batch(table, self.after.known, paging, entries, False, self.index, None, False, None)
 
     def batch(self, kind: Kind | Grouped, table: PageTable, fits: Tensor | None) -> Batch:
         if isinstance(kind, Grouped):
@@ -71,9 +63,8 @@ class StepRows:
         else:
             staged = any(table.overwrites(end - n, n) for end, n in zip(self.known, self.counts, strict=True))
         kept = self.pick(self.after.kept[:, : kind.keep_first]) if kind.keep_first else None
-        return Batch(
-            table, paging, self.tokens, staged, self.index, kept, self._adds_kept(kind.keep_first), fits
-        )
+        adds_kept = self._adds_kept(kind.keep_first)
+        return Batch(table, self.after.known, paging, self.tokens, staged, self.index, kept, adds_kept, fits)
 
     def _adds_kept(self, count: int) -> bool:
         real = self.before.real

@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 
 
+class Share(NamedTuple):
+    """The part of a step that only some rows of a cache take, with `counts` tokens each."""
+
+    rows: Sequence[int]
+    counts: Sequence[int]
+
+
 class Sequences(NamedTuple):
     lengths: Tensor  # [B], masked tokens included
     known: tuple[int, ...] | None  # the same on the host; None after a compiled step, which must not read it
     real: Tensor | None  # [B], without the masked tokens; None until a step has had a mask
     # [B, K]: where each row's first real tokens are. Those still to come are where they will be if no
-    # more is masked, so only a mask or a rewind changes this.
+    # more is masked, so only a mask or a rewind changes this. K grows with the longest row, up to
+    # `keep_first`.
     kept: Tensor
 
     @staticmethod
@@ -27,14 +35,28 @@ class Sequences(NamedTuple):
         """`[B]`: masked tokens take no position."""
         return self.lengths if self.real is None else self.real
 
-    def advanced(self, counts: int | Sequence[int], mask: Tensor | None, on_host: bool) -> "Sequences":
-        """With `counts` more tokens in every row, or in each. A `mask` is `[B, counts]`."""
-        known = None
-        if on_host and isinstance(counts, int):
-            known = tuple([length + counts for length in self.read()])
-        elif not isinstance(counts, int):
-            known = tuple([length + count for length, count in zip(self.read(), counts, strict=True)])
-        added = counts if isinstance(counts, int) else self.lengths.new_tensor(counts)
+    def with_room_to_keep(self, count: int, most: int) -> "Sequences":
+        """With a place in `kept` for each row's next `count` tokens, but for `most` tokens at most."""
+        width = held = self.kept.shape[1]
+        while width < most and width < max(self.read()) + count:
+            width = min(2 * width, most)
+        if width == held:
+            return self
+        ranks = torch.arange(held, width, device=self.kept.device)
+        more = (self.lengths - self.next_positions())[:, None] + ranks
+        return self._replace(kept=torch.cat((self.kept, more), dim=1))
+
+    def advanced(self, counts: int | Share, mask: Tensor | None, on_host: bool) -> "Sequences":
+        """With `counts` more tokens in every row, or in some. A `mask` is `[B, counts]`."""
+        added: Tensor | int
+        if isinstance(counts, int):
+            added, known = counts, tuple([length + counts for length in self.read()]) if on_host else None
+        else:
+            # Only the step's own rows take any Python, since there may be thousands of others.
+            lengths, added = list(self.read()), torch.zeros_like(self.lengths)
+            for row, count in zip(*counts, strict=True):
+                lengths[row] += count
+            known, added[added.new_tensor(counts.rows)] = tuple(lengths), added.new_tensor(counts.counts)
         if mask is None:
             return Sequences(
                 self.lengths + added, known, None if self.real is None else self.real + added, self.kept

@@ -1,6 +1,6 @@
 """Which pages each row of a cache owns. Layers with the same window share one table."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 _FIRST_SLOTS = 256  # without a window
 _FIRST_WINDOW_SLOTS = 8192  # a larger window is grown into, since it may never fill
+_MOST_FIXED_SLOTS = 2**26  # of all rows; more would fit in no memory, and merely listing them takes long
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,15 @@ class PageTable:
     ) -> "PageTable":
         tensor = torch.zeros(rows, 1, dtype=torch.int32, device=device)
         table = PageTable(window, rollback, spare, max_length, page_size, tensor, ((),) * rows)
-        return table if max_length is None else table._grown([table.most_pages or 0] * rows)
+        if max_length is None:
+            return table
+        slots = (table.most_pages or 0) * page_size
+        if rows * slots > _MOST_FIXED_SLOTS:
+            raise ValueError(
+                f"a cache with a max_length is allocated at once, for at most {_MOST_FIXED_SLOTS:,} tokens; "
+                f"got {rows} rows of {slots:,}"
+            )
+        return table.levelled(slots)
 
     @property
     def most_pages(self) -> int | None:
@@ -52,34 +61,50 @@ class PageTable:
         ring = self.most_pages * self.page_size
         return count > ring - self.window - self.rollback + 1 and (length is None or length + count > ring)
 
-    def with_room(self, lengths: Sequence[int], expected: Sequence[int] | None) -> "PageTable":
-        """For rows of these `lengths`. One that must grow does so by half, or to the length `expected`."""
-        most, size = self.most_pages, self.page_size
+    def has_room(self, row: int, length: int) -> bool:
+        count = len(self.rows[row])
+        return length <= count * self.page_size or count == self.most_pages
+
+    def with_room(self, lengths: Sequence[int], expected: Sequence[int]) -> "PageTable":
+        """For rows of these `lengths`. One that must grow does so by half, or to the length `expected`.
+
+        Rows that are still to begin get their pages too, so that they do not each rebuild the table.
+        """
         first = _FIRST_SLOTS if self.window is None else _FIRST_WINDOW_SLOTS
-        wanted = {}
-        for row, (own, length) in enumerate(zip(self.rows, lengths, strict=True)):
-            if length > len(own) * size and len(own) != most:
-                slots = max(first, length + length // 2)
-                if expected is not None and expected[row] >= length:
-                    slots = expected[row] if not own else max(slots, expected[row])
-                wanted[row] = min(-(-slots // size), most or slots)
-        if not wanted:
-            return self
-        return self._grown([wanted.get(row, len(own)) for row, own in enumerate(self.rows)])
+        counts = []
+        for row, (own, length, goal) in enumerate(zip(self.rows, lengths, expected, strict=True)):
+            if not own and goal >= length:
+                counts.append(self._pages_for(goal))
+            elif self.has_room(row, length):
+                counts.append(len(own))
+            else:
+                counts.append(self._pages_for(max(first, length + length // 2, goal)))
+        return self._grown(counts)
 
-    def released(self, row: int) -> "PageTable":
-        if self.max_length is not None:
-            return self
-        rows = tuple(() if other == row else own for other, own in enumerate(self.rows))
-        return replace(self, rows=rows, free=tuple(sorted(self.free + self.rows[row])))
+    def levelled(self, slots: int) -> "PageTable":
+        """With room for this many tokens in every row."""
+        return self._grown([max(len(own), self._pages_for(slots)) for own in self.rows])
 
-    def selected(self, rows: Sequence[int]) -> tuple["PageTable", Tensor]:
-        """The table over new storage without free pages, and for each of its pages the old one."""
+    def released(self, rows: Collection[int]) -> "PageTable":
+        free = sorted(chain(self.free, *[self.rows[row] for row in rows]))
+        left = tuple(() if row in rows else own for row, own in enumerate(self.rows))
+        return replace(self, rows=left, free=tuple(free))
+
+    def selected(self, rows: Sequence[int]) -> "PageTable":
+        """The table of these rows, over new storage without free pages."""
         counts = [len(self.rows[row]) for row in rows]
         ends = accumulate(counts)
         renumbered = [tuple(range(end - count, end)) for end, count in zip(ends, counts, strict=True)]
-        sources = self.tensor.new_tensor([*chain.from_iterable(self.rows[row] for row in rows)])
-        return self._with(renumbered, (), sum(counts)), sources
+        return self._with(renumbered, (), sum(counts))
+
+    def in_use(self, rows: Sequence[int], lengths: Sequence[int]) -> list[int]:
+        """The pages that hold the tokens of these rows, which have these lengths."""
+        counts = zip(rows, lengths, strict=True)
+        return [page for row, length in counts for page in self.rows[row][: self._pages_for(length)]]
+
+    def _pages_for(self, slots: int) -> int:
+        pages = -(-slots // self.page_size)
+        return min(pages, self.most_pages or pages)
 
     def _grown(self, counts: Sequence[int]) -> "PageTable":
         lacking = sum(counts) - sum([len(own) for own in self.rows]) - len(self.free)
@@ -87,11 +112,11 @@ class PageTable:
         if lacking > 0:  # growing copies the storage, so rows that come one by one must not each cause it
             pages += max(lacking, pages // 4)
             pages = min(pages, len(counts) * (self.most_pages or pages))
-        free, rows = (*self.free, *range(self.pages, pages)), []
+        free, taken, rows = (*self.free, *range(self.pages, pages)), 0, []
         for own, count in zip(self.rows, counts, strict=True):
-            rows.append(own + free[: count - len(own)])
-            free = free[count - len(own) :]
-        return self._with(rows, free, pages)
+            rows.append(own + free[taken : taken + count - len(own)])
+            taken += count - len(own)
+        return self._with(rows, free[taken:], pages)
 
     def _with(self, rows: Sequence[tuple[int, ...]], free: tuple[int, ...], pages: int) -> "PageTable":
         # It never narrows, since a recorded or compiled step holds its shape.

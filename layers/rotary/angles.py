@@ -24,13 +24,28 @@ class Angles(NamedTuple):
     kept_rows: tuple[Tensor, Tensor] | None = None
 
     @staticmethod
-    def gather(rotary: RotaryBase, positions: Tensor, window: int | None, keep_first: int) -> "Angles":
-        """With kept tokens, also the angles that place a query as if they stood just before its window."""
-        if window is None or keep_first == 0:
+    def gather(
+        rotary: RotaryBase, positions: Tensor, window: int | None, keep_first: int,
+        following: Tensor | int | None = None,
+    ) -> "Angles":  # fmt: skip
+        """With kept tokens, also the angles that place a query as if they stood just before its window.
+
+        A rule that follows the length takes all of `positions`, `[B, S]`, as one call. With `following`, each
+        token instead gets the frequencies of a call that ends so many positions after it.
+        """
+        wanted = [positions]
+        if window is not None and keep_first:
+            wanted.append(positions.clamp(max=window + keep_first - 1))
+        # A token's positions go into one call, so that such a rule gives them the same frequencies.
+        if following is not None:
+            calls = torch.stack((*wanted, positions + following), dim=-1)
+            rows = torch.vmap(rotary.cos_sin)(calls.flatten(0, 1))
+            cos, sin = (x.unflatten(0, positions.shape).movedim(2, 0).contiguous() for x in rows)
+        elif len(wanted) > 1:
+            cos, sin = rotary.cos_sin(torch.stack(wanted))
+        else:
             return Angles(rotary, rotary.cos_sin(positions))
-        # One call for both, so that a rule that follows the length gives them the same frequencies.
-        cos, sin = rotary.cos_sin(torch.stack((positions, positions.clamp(max=window + keep_first - 1))))
-        return Angles(rotary, (cos[0], sin[0]), (cos[1], sin[1]))
+        return Angles(rotary, (cos[0], sin[0]), (cos[1], sin[1]) if len(wanted) > 1 else None)
 
     def explain(self, query: Tensor, key: Tensor) -> str:
         """Names the operator that `apply` would use."""

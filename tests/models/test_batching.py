@@ -1,13 +1,16 @@
 """Rows of their own lengths in `stream`: each equals its solo run, and none pays for another."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import models
-from models import feeding
-from tests.checkpoints import VOCAB, assert_same_logits
+from models import compilation, feeding
+from tests.checkpoints import VOCAB, assert_same_logits, padded_batch, small_model
+from tests.models.test_generation import greedy
 
 PROMPTS = st.lists(st.integers(2, VOCAB - 1), min_size=1, max_size=40)
 MODELS = [("qwen2", {}), ("qwen3_moe", {"keep_first": 2}), ("deepseek_v3", {"window": 7, "keep_first": 3})]
@@ -40,6 +43,56 @@ def test_each_row_equals_its_solo_run(saved, monkeypatch, family, options, turns
         model, [answer[-1:] + second for _, answer, second in rows], cache=cache, **call
     )
     assert continued == [solo(model, first + answer + second, 6, stops) for first, answer, second in rows]
+
+
+RULES = {
+    "dynamic": {"rope_type": "dynamic", "factor": 8.0},
+    "longrope": {
+        "rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [9.0] * 6, "factor": 4.0,
+        "original_max_position_embeddings": 12,
+    },
+}  # fmt: skip
+
+
+@pytest.fixture(params=RULES)
+def following(request, tmp_path):
+    """A transformers model whose rule follows the length past 12 tokens, saved in `tmp_path`."""
+    peer = small_model("mistral", max_position_embeddings=12, rope_parameters=dict(RULES[request.param]))
+    peer.save_pretrained(tmp_path)
+    return peer.requires_grad_(False)
+
+
+def solo_in_transformers(peer, prompt, count):
+    return greedy(copy.deepcopy(peer), prompt, count)  # its rule remembers the longest call
+
+
+@pytest.mark.parametrize(("chunk", "batch_size"), [(512, None), (7, None), (7, 2)])
+def test_a_rule_that_follows_the_length_follows_each_row(following, tmp_path, monkeypatch, chunk, batch_size):
+    monkeypatch.setattr(feeding, "PREFILL_CHUNK", chunk)
+    prompts = [padded_batch(length)[0][0].tolist() for length in (3, 40, 11, 12, 25)]
+    answers = models.generate(models.load(tmp_path), prompts, max_new_tokens=12, batch_size=batch_size)
+    assert answers == [solo_in_transformers(following, prompt, 12) for prompt in prompts]
+
+
+def test_such_a_rule_follows_each_row_in_a_graph_and_after_a_mask(following, tmp_path, monkeypatch):
+    monkeypatch.setattr(compilation, "compiler_options", lambda device: {"backend": "eager"})
+    model, (ids, mask, _) = models.load(tmp_path), padded_batch(2, 11)
+    cache = model.new_cache(max_length=32)
+    model(ids[:, :-1], attention_mask=mask[:, :-1], cache=cache)
+    expected = [solo_in_transformers(following, own[own > 0].tolist(), 14) for own in ids]
+    call = {"prompts": ids[:, -1:].tolist(), "max_new_tokens": 14}
+    assert models.generate(model, cache=cache.clone(), **call) == expected
+    assert models.generate(model, cache=cache, compile=True, **call) == expected
+
+
+def test_such_a_rule_reads_a_long_prompt_in_chunks(following, tmp_path, monkeypatch):
+    monkeypatch.setattr(feeding, "PREFILL_CHUNK", 8)
+    model, ids, seen = models.load(tmp_path, keep_first=2), padded_batch(61)[0], []
+    expected = model(ids)[:, -1:]
+    model.register_forward_hook(lambda module, inputs, logits: seen.append((inputs[0].numel(), logits)))
+    models.generate(model, ids.tolist(), max_new_tokens=1)
+    assert [count for count, _ in seen] == [8] * 7 + [5]
+    assert_same_logits(seen[-1][1], expected)
 
 
 def test_no_token_is_padding_and_the_next_prompt_takes_a_finished_row(saved):
@@ -101,6 +154,27 @@ def test_logits_that_overflow_are_an_error(saved, options):
     model.model.layers[0].mlp.down_proj.weight *= 1e6
     with pytest.raises(FloatingPointError, match=r"torch\.float16; try a dtype of bfloat16 or float32"):
         models.generate(model, [[3, 4]], max_new_tokens=2, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2}, {"temperature": 1.0}])
+@pytest.mark.parametrize("prompts", [[[3, 4]], [[3, 4], [5, 6, 7]]])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("tokens", "sign"), [([7], 1), ([7, 9], 1), (range(VOCAB), -1)])
+def test_logits_that_overflow_to_infinity_are_an_error(saved, tokens, sign, dtype, prompts, options):
+    model = models.load(saved("llama")[1], dtype=dtype)
+    model.model.norm.register_forward_hook(lambda *call: call[2].abs())
+    model.register_forward_hook(lambda *call: call[2].clone())
+    model.lm_head.weight[list(tokens)] = sign * torch.finfo(dtype).max / 2
+    logits = model(torch.tensor(prompts[:1]), cache=model.new_cache())
+    assert (logits[..., list(tokens)] == sign * torch.inf).all() and not logits.isnan().any()
+    with pytest.raises(FloatingPointError, match=f"not finite in {dtype}"):
+        models.generate(model, prompts, max_new_tokens=2, **options)
+
+
+def test_a_hook_on_the_head_may_force_a_token_with_an_infinity(saved):
+    model = models.load(saved("llama")[1])
+    model.lm_head.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.tensor(7), torch.inf))
+    assert models.generate(model, [[3, 4]], max_new_tokens=3) == [[7, 7, 7]]
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2}])

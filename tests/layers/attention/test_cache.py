@@ -147,6 +147,16 @@ def test_storage_grows_in_amortised_steps(window):
     assert_matches(output[:, -2:], expected(layer, tensors[0][:, -2:], *tensors[1:], key_mask=mask))
 
 
+def test_places_for_kept_tokens_grow_through_masks_and_a_failed_step(backend, monkeypatch):
+    monkeypatch.setattr("layers.cache.ledger._FIRST_KEPT", 2)
+    layer, tensors, mask = layer_of(3, backend, keep_first=21), qkv(50, batch=2), torch.rand(2, 50) < 0.7
+    cache = layer.new_cache()
+    first = feed(layer, cache, [x[:, :3] for x in tensors], [1, 2], mask[:, :3])
+    layer(*tensors, cache=cache.ledger.plan(tensors[1]).layer(0))  # which is never committed
+    rest = feed(layer, cache, [x[:, 3:] for x in tensors], [1, 1, 9, 1, 30, 5], mask[:, 3:])
+    assert_matches(torch.cat((first, rest), dim=1), expected(layer, *tensors, key_mask=mask))
+
+
 @pytest.mark.parametrize("name", ["reference", "cpu"])
 @pytest.mark.parametrize("window", [None, 512])
 def test_a_decode_step_copies_no_history(name, window):
