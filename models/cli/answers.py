@@ -2,9 +2,10 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import count
 from typing import Any
 
 from models.cache import DecoderCache
@@ -14,7 +15,9 @@ from models.cli.text import TextStream
 from models.drafting import Drafter
 from models.feeding import PREFILL_CHUNK
 from models.generation import drafter_for, feeder_for, new_cache
-from models.scheduler import Request, Scheduler, Step
+from models.scheduler import Request, Scheduler, Step, arrived, expected_length
+
+_MOST_ROWS_AHEAD = 256  # of the cache, for prompts that have not arrived yet and may never
 
 
 @dataclass
@@ -65,7 +68,8 @@ class Answering:
         self._engine, self._show, self._interrupted, self._keep = engine, show, interrupted, keep
         self._open: dict[int, tuple[Answer, TextStream, float]] = {}  # with the time that each began
         self._failure: Exception | None = None
-        self._is_reading = False
+        self._is_reading = self._has_ended = False
+        self._waited = 0.0  # seconds for prompts, since the last token
         self.rates = Rates()
 
     def run(
@@ -75,26 +79,34 @@ class Answering:
         longest: int,
         cache: DecoderCache | None = None,
         drafter: Drafter | None = None,
+        ready: Callable[[], bool] = lambda: True,
     ) -> Iterator[Answer]:
-        """Takes a prompt only when there is a place for it. `longest` sizes the cache for `--compile`.
+        """Takes a prompt only when there is a place for it.
+
+        `ready` says whether the next prompt can be had at once. It is waited for only if no other is running.
+        With `--compile` the cache starts out with room for a prompt of `longest` tokens.
 
         With a `cache` there is one prompt, which starts with the tokens that the cache holds. A `drafter` may
         then know them too, from earlier runs.
         """
         engine, waiting = self._engine, self._until_one_fails(prompts)
-        if first := list(islice(waiting, batch_size)):
-            cached, rows = 0 if cache is None else cache.length, len(first)
+        if first := deque(arrived(waiting, batch_size, ready, wait=True)):
+            cached, tokens = 0 if cache is None else cache.length, sum(map(len, first))
+            rows = len(first) if self._has_ended else max(len(first), min(batch_size, _MOST_ROWS_AHEAD))
             model, compile, recycled = engine.model, engine.arguments.compile, cache is None
             if cache is None:
-                length = longest + engine.budget(longest) if compile else None
+                longest = max(longest, *map(len, first))
+                length = expected_length(longest, engine.budget(longest)) if compile else None
                 drafter = drafter_for(model, engine.draft, engine.sampler, rows, length)
                 cache = new_cache(model, length, drafter is not None)
             scheduler = Scheduler(
                 feeder_for(model, cache, rows, compile), engine.sampler, engine.stop_tokens,
                 batch_size=rows, recycled=recycled, drafter=drafter,
             )  # fmt: skip
-            steps = scheduler.steps(self._requests(chain(first, waiting), cached))
-            for step in self._timed(steps, sum(map(len, first)) - cached):
+            requests = self._requests(first, waiting, cached)
+            for step in self._timed(
+                scheduler.steps(requests, lambda: bool(first) or ready()), tokens - cached
+            ):
                 if self._take(step):
                     scheduler.finish(step.row)
                 while self._open and self._open[oldest := next(iter(self._open))][0].finish_reason:
@@ -110,10 +122,17 @@ class Answering:
             yield from prompts
         except ValueError as error:
             self._failure = error
+        self._has_ended = True
 
-    def _requests(self, prompts: Iterable[Sequence[int]], cached: int) -> Iterator[Request]:
+    def _requests(
+        self, first: deque[Sequence[int]], waiting: Iterator[Sequence[int]], cached: int
+    ) -> Iterator[Request]:
         engine, arguments = self._engine, self._engine.arguments
-        for number, tokens in enumerate(prompts):
+        for number in count():
+            start = time.perf_counter()
+            if (tokens := first.popleft() if first else next(waiting, None)) is None:
+                return
+            self._waited += time.perf_counter() - start
             answer = Answer(tokens[cached:] if cached else tokens)
             text = TextStream(engine.tokenizer, arguments.stop, tokens if arguments.raw else ())
             self._open[number] = answer, text, time.perf_counter()
@@ -128,7 +147,7 @@ class Answering:
         while step is not None:
             if self._is_reading or step.row <= previous_row:  # a new round
                 reading, self._is_reading = self._is_reading, False
-            seconds = time.perf_counter() - start
+            seconds, self._waited = time.perf_counter() - start - self._waited, 0.0
             rates.written += 1
             if reading:
                 rates.reading_seconds += seconds

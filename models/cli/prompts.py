@@ -1,6 +1,7 @@
 """Reads what the user sends: prompts from the flags, a file or standard input, and the texts of `--file`."""
 
 import argparse
+import codecs
 import contextlib
 import io
 import os
@@ -8,6 +9,8 @@ import re
 import select
 import stat
 import sys
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -15,8 +18,10 @@ from typing import Any, NamedTuple, TextIO
 # In characters. The first is about two million tokens, which is past every supported model's context.
 MOST_CHARACTERS, MOST_WITH_WINDOW = 8_000_000, 1_000_000_000
 _BLOCK = 2**20
+_LINES_BLOCK = 2**13  # bytes of a `--prompt-file` that are read at once
 # Bad bytes get through the decoder, so that the error can say where they are.
 _DECODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": None}
+_LINE_END = re.compile("\r\n|\r|\n")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
@@ -29,7 +34,7 @@ class Prompt(NamedTuple):
 
 
 class Prompts:
-    """Iterates over the prompts, holding one line of a `--prompt-file` at a time.
+    """Iterates over the prompts, holding only a few lines of a `--prompt-file` at a time.
 
     Attributes:
         documents: What `--file` puts before each prompt.
@@ -39,6 +44,7 @@ class Prompts:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._file: Path | None = arguments.prompt_file
         self._limit = limit_for(arguments)
+        self._lines: _Lines | None = None
         self._given = [Prompt(text) for text in arguments.prompt or ()]
         paths = [path for path in (*arguments.file, self._file) if path is not None]
         self._reads_stdin = arguments.chat or any(path == "-" or _is_stdin(path) for path in paths)
@@ -55,7 +61,14 @@ class Prompts:
         self.count = None if piped else sum(1 for _ in self)  # which also checks every line
 
     def __iter__(self) -> Iterator[Prompt]:
-        return iter(self._given) if self._file is None else _read_lines(self._file, self._limit)
+        if self._file is None:
+            return iter(self._given)
+        self._lines = _Lines(self._file, self._limit)
+        return self._lines
+
+    def is_ready(self) -> bool:
+        """Whether the latest iterator can give its next prompt, or its end, without waiting for a pipe."""
+        return self._lines is None or self._lines.is_ready()
 
     def leave_stdin_unread(self) -> bool:
         """Whether standard input is a pipe or file that may hold text. Nothing is taken from it."""
@@ -69,6 +82,67 @@ class Prompts:
                 return poll.poll(0) != [(descriptor, select.POLLHUP)]  # which is closed and empty
             return stat.S_ISREG(status.st_mode) and os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
         return False
+
+
+class _Lines(Iterator[Prompt]):
+    """The lines of a file that are not blank. It splits them itself, since `readline` can only wait."""
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self._path, self._limit = path, limit
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._decoder = codecs.getincrementaldecoder(_DECODING["encoding"])(_DECODING["errors"])
+        self._whole: deque[Prompt | ValueError] = deque()  # an error waits for its turn
+        self._begun: list[str] = []  # the blocks of a line whose end has not come
+        self._number, self._size = 1, 0  # of that line
+        self._after_return = self._found = False
+
+    def __next__(self) -> Prompt:
+        while not (self._whole or self._file.closed):
+            self._read()
+        if not self._whole:
+            raise StopIteration
+        if isinstance(line := self._whole.popleft(), ValueError):
+            raise line
+        return line
+
+    def is_ready(self) -> bool:
+        while not (self._whole or self._file.closed):
+            if not select.select([self._file], [], [], 0)[0]:
+                return False
+            self._read()
+        return True
+
+    def _read(self) -> None:
+        """Takes what has arrived, and waits only if nothing has."""
+        data = self._file.read(_LINES_BLOCK)
+        text = self._decoder.decode(data, final=not data)
+        # A CR ends its line at once, so the LF of a pair may come with the next block.
+        *ended, rest = _LINE_END.split(text.removeprefix("\n" if self._after_return else ""))
+        self._after_return = text.endswith("\r")
+        try:
+            for block in ended:
+                self._add(block, ends_line=True)
+            self._add(rest, ends_line=not data)
+            if not (data or self._found):
+                raise ValueError(f"{self._path} holds no prompt")
+        except ValueError as error:
+            self._whole.append(error)
+            self._file.close()
+        if not data:
+            self._file.close()
+
+    def _add(self, block: str, ends_line: bool) -> None:
+        origin = f"line {self._number} of {self._path}"
+        self._begun.append(checked_text(block, origin))
+        self._size += len(block)
+        _check_size(self._size, origin, self._limit)
+        if ends_line:
+            text = "".join(self._begun).removeprefix("\ufeff")
+            self._begun, self._number, self._size = [], self._number + 1, 0
+            if not is_blank(text):
+                self._found = True
+                self._whole.append(Prompt(text, origin))
 
 
 def limit_for(arguments: argparse.Namespace) -> int:
@@ -89,9 +163,7 @@ def read_text(stream: TextIO, origin: str, limit: int, *, line: bool) -> str | N
     while block := stream.readline(_BLOCK) if line else stream.read(_BLOCK):
         blocks.append(checked_text(block, origin))
         size += len(block)
-        if size - block.endswith("\n") > limit:
-            advice = "" if limit == MOST_WITH_WINDOW else "; slide over a longer text with --window"
-            raise ValueError(f"{origin} is longer than the limit of {limit:,} characters{advice}")
+        _check_size(size - block.endswith("\n"), origin, limit)
         if line and block.endswith("\n"):
             break
     if not blocks:
@@ -99,6 +171,12 @@ def read_text(stream: TextIO, origin: str, limit: int, *, line: bool) -> str | N
     blocks[0] = blocks[0].removeprefix("\ufeff")
     blocks[-1] = blocks[-1].removesuffix("\n")
     return "".join(blocks)
+
+
+def _check_size(size: int, origin: str, limit: int) -> None:
+    if size > limit:
+        advice = "" if limit == MOST_WITH_WINDOW else "; slide over a longer text with --window"
+        raise ValueError(f"{origin} is longer than the limit of {limit:,} characters{advice}")
 
 
 def checked_text(text: str, origin: str) -> str:
@@ -122,18 +200,6 @@ def _read_whole(path: str, limit: int, what: str = "text") -> str:
     if is_blank(text):
         raise ValueError(f"{origin} holds no {what}")
     return text
-
-
-def _read_lines(path: Path, limit: int) -> Iterator[Prompt]:
-    number, found = 1, False
-    with path.open(**_DECODING) as stream:
-        while (text := read_text(stream, origin := f"line {number} of {path}", limit, line=True)) is not None:
-            number += 1
-            if not is_blank(text):
-                found = True
-                yield Prompt(text, origin)
-    if not found:
-        raise ValueError(f"{path} holds no prompt")
 
 
 def _is_stdin(path: str | Path) -> bool:

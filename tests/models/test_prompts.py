@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 import tracemalloc
 
 import pytest
@@ -17,6 +18,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from models.cli.answers import Answering
 from models.cli.arguments import parse_arguments
 from models.cli.engine import Engine
+from models.cli.output import Stdout
 from models.cli.prompts import MOST_CHARACTERS, Prompt, Prompts
 from models.scheduler import Request, Scheduler
 from tests.checkpoints import small_model
@@ -302,6 +304,66 @@ def test_the_lines_of_a_pipe_are_answered_as_they_are_read(run):
     os.close(reading)
     os.close(writing)
     assert out == "O\n\nO\n" and "line 3 of" in err
+
+
+@pytest.mark.parametrize("flags", [(), ("--compile",), ("--batch-size", 10**9)])
+def test_a_client_gets_each_answer_before_it_writes_again(run, monkeypatch, flags):
+    monkeypatch.setattr("models.compilation.compiler_options", lambda device: {"backend": "eager"})
+    (reading, writing), answers, written = os.pipe(), [], threading.Semaphore(0)
+    monkeypatch.setattr(Stdout, "write", lambda self, text: answers.append(text) or written.release())
+    waits = []
+
+    def client():
+        # A blank line and half a line are no reason to wait, and a later line may be much longer.
+        for data in (b"?\n\n", b"?\r\na", b"a" * 90 + b"?\r"):
+            os.write(writing, data)
+            waits.append(written.acquire(timeout=30))  # which only a deadlock takes
+        os.close(writing)
+
+    thread = threading.Thread(target=client)
+    thread.start()
+    run("--raw", "--stop", "K", "--max-new-tokens", 4, "--prompt-file", f"/dev/fd/{reading}", *flags)
+    thread.join()
+    os.close(reading)
+    assert (waits, answers) == ([True] * 3, ["O\n", "\nO\n", "\nO\n"])
+
+
+def test_a_line_that_arrives_later_joins_the_running_ones(scripted):
+    reading, writing = os.pipe()
+    flags = [
+        "--model",
+        str(scripted),
+        "--raw",
+        "--max-new-tokens",
+        "9",
+        "--prompt-file",
+        f"/dev/fd/{reading}",
+    ]
+    arguments, shown, fed = parse_arguments(flags), [], []
+    engine, prompts = Engine(arguments, None), Prompts(arguments)
+    engine.model.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel()))
+
+    def show(piece):
+        shown.append(piece)
+        if len(shown) == 3:
+            os.write(writing, b"aa\n")
+            os.close(writing)
+
+    os.write(writing, b"a\n")
+    tokens = map(engine.encoder.encode, prompts)
+    answers = Answering(engine, show, lambda: False).run(tokens, 8, 0, ready=prompts.is_ready)
+    assert [answer.text for answer in answers] == ["a" * 9] * 2
+    assert fed == [1] * 3 + [3] + [2] * 5 + [1] * 3
+    os.close(reading)
+
+
+@pytest.mark.parametrize("block", [1, 2, 3, 8192])
+def test_lines_are_those_of_a_text_file_however_the_bytes_arrive(tmp_path, monkeypatch, block):
+    monkeypatch.setattr("models.cli.prompts._LINES_BLOCK", block)
+    (path := tmp_path / "prompts").write_bytes("\ufeffcafé\r\n\r\n绳\r \n\rone\x0ctwo\n\nlast".encode())
+    lines = enumerate(path.read_text("utf-8-sig").split("\n"), 1)
+    expected = [Prompt(line, f"line {number} of {path}") for number, line in lines if line.strip()]
+    assert list(Prompts(parse_arguments(["--prompt-file", str(path)]))) == expected
 
 
 def peak_bytes(work):
