@@ -18,6 +18,7 @@ from models.cli.terminal import turns
 from models.drafting import Drafter
 from models.generation import drafter_for, new_cache
 from models.guessers import shared_length
+from models.scheduler import expected_length
 
 _ROLLBACK = 512  # under a window; a template that rewrites more than this costs a new prefill
 
@@ -34,13 +35,13 @@ class Conversation:
 
     def _cache_for(self, tokens: Sequence[int]) -> DecoderCache:
         """Rewound to what it shares with `tokens`, since a template may respell or drop earlier text."""
-        engine, needed = self._engine, len(tokens) + self._engine.budget(len(tokens))
-        fills_up = engine.arguments.compile and not engine.arguments.window
-        if self._cache is not None and not (fills_up and needed > (self._cache.ledger.max_length or 0)):
+        engine = self._engine
+        if self._cache is not None:
             shared = shared_length(self._cached, tokens[:-1])
             with contextlib.suppress(ValueError):  # too far back for a window
                 self._cache.rewind(self._cache.length - shared)
                 return self._cache
+        needed = expected_length(len(tokens), engine.budget(len(tokens)))
         length = 2 * needed if engine.arguments.compile else None
         self._drafter = drafter_for(engine.model, engine.draft, engine.sampler, 1, length)
         return new_cache(engine.model, length, self._drafter is not None, _ROLLBACK)

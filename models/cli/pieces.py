@@ -1,7 +1,8 @@
 """Text to tokens, a piece at a time, since a tokenizer takes some 200 bytes for each character."""
 
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from tokenizers import Tokenizer
 
@@ -11,7 +12,39 @@ _MARGIN = 2**9  # characters beside a cut, which may change the tokens on its ot
 
 def encode_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
     """The tokens of `text`, with none added. Pieces overlap, so the cuts do not show in the tokens."""
-    start = done = 0  # where the piece starts, and the text that has no tokens yet
+    return (tokens for tokens, _ in _pieces(tokenizer, text, 0, 0))
+
+
+class Reencoder:
+    """`encode_pieces` for a text that changes mostly at its end. It encodes only from the change on."""
+
+    def __init__(self, tokenizer: Tokenizer, renumbered: Mapping[int, int]) -> None:
+        """The tokens that are keys of `renumbered` come out as its values."""
+        self.tokenizer, self._renumbered = tokenizer, renumbered
+        # The last text, and those of its tokens that were asked for, with the character where each starts.
+        self._text, self._tokens, self._starts = "", array("i"), array("q")
+
+    def encode(self, text: str) -> Iterator[Sequence[int]]:
+        starts, old = self._starts, self._text
+        same = bisect_left(range(len(old)), True, key=lambda last: not text.startswith(old[: last + 1]))
+        last = bisect_left(starts, same - _MARGIN) - 1
+        start = done = 0
+        if last > 0 and starts[last] > _MARGIN:
+            done = starts[last]
+            start = starts[bisect_left(starts, done - _MARGIN)]
+        kept = bisect_left(starts, done)
+        del self._tokens[kept:], starts[kept:]
+        self._text = text
+        yield self._tokens[:]
+        for tokens, own in _pieces(self.tokenizer, text, start, done):
+            tokens = [self._renumbered.get(token, token) for token in tokens]
+            self._tokens.extend(tokens)
+            starts.extend(own)
+            yield tokens
+
+
+def _pieces(tokenizer: Tokenizer, text: str, start: int, done: int) -> Iterator[tuple[list[int], list[int]]]:
+    """The tokens from the character `done` on, and where each starts. The first piece begins at `start`."""
     while True:
         encoding = tokenizer.encode(text[start : start + PIECE], add_special_tokens=False)
         starts = [start + offsets[0] for offsets in encoding.offsets]
@@ -20,10 +53,10 @@ def encode_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
             start = done
             continue
         if start + PIECE >= len(text):
-            yield encoding.ids[first:]
+            yield encoding.ids[first:], starts[first:]
             return
         last = bisect_left(starts, start + PIECE - _MARGIN)
-        yield encoding.ids[first:last]
+        yield encoding.ids[first:last], starts[first:last]
         if last == len(starts):
             start = done = start + PIECE
         else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from models.cli.pieces import encode_pieces
+from models.cli.pieces import Reencoder, encode_pieces
 
 _BARRED = re.compile(
     "<[|\N{FULLWIDTH VERTICAL LINE}].+>"
@@ -35,6 +35,7 @@ class ChatTemplate:
         self._marker = uuid.uuid4().hex
         self._controls = self._find_controls()
         self._spelt = _any_of(self._controls)
+        self._conversation: Reencoder | None = None
 
     def _find_controls(self) -> dict[str, int]:
         """The added tokens that give a conversation its structure. Not all are marked as special."""
@@ -57,17 +58,21 @@ class ChatTemplate:
         found = self._spelt.search(text)
         return found[0] if found else None
 
-    def encode(self, messages: Sequence[Message]) -> Iterator[list[int]]:
+    def encode(self, messages: Sequence[Message]) -> Iterator[Sequence[int]]:
         """In pieces. A message that spells a control token gets its letters, not the token."""
         rendered = self._render([self._hide(message) for message in messages])
-        if self._marker not in rendered:
-            return encode_pieces(self._tokenizer.backend_tokenizer, rendered)
-        # The real control tokens go by aliases, for a tokenizer that takes their own names as text.
-        tokenizer, real = self._aliased
-        rendered = self._spelt.sub(lambda found: self._alias(found[0]), rendered)
-        names = {str(number): name for name, number in self._controls.items()}
-        rendered = re.sub(rf"{self._marker}_(\d+)_", lambda found: names[found[1]], rendered)
-        return ([real.get(token, token) for token in piece] for piece in encode_pieces(tokenizer, rendered))
+        tokenizer, real = self._tokenizer.backend_tokenizer, dict[int, int]()
+        if self._marker in rendered:
+            # The real control tokens go by aliases, for a tokenizer that takes their own names as text.
+            tokenizer, real = self._aliased
+            rendered = self._spelt.sub(lambda found: self._alias(found[0]), rendered)
+            names = {str(number): name for name, number in self._controls.items()}
+            rendered = re.sub(rf"{self._marker}_(\d+)_", lambda found: names[found[1]], rendered)
+        if all(message.role != "assistant" for message in messages):  # it may be huge, and have no next turn
+            return ([real.get(token, token) for token in own] for own in encode_pieces(tokenizer, rendered))
+        if self._conversation is None or self._conversation.tokenizer is not tokenizer:
+            self._conversation = Reencoder(tokenizer, real)
+        return self._conversation.encode(rendered)
 
     def accidents(self, has_system: bool, stops: Collection[int | str]) -> Iterator[str]:
         """What is wrong with the rendered prompts, short of an error. `stops` are what ends an answer."""
@@ -113,6 +118,8 @@ class ChatTemplate:
             number = self._controls[found[0]]
             return found[0] if number in message.written else f"{self._marker}_{number}_"
 
+        if not self._spelt.search(message.content):  # a long chat asks for every message at every turn
+            return message
         return message._replace(content=self._spelt.sub(hide, message.content))
 
     def _alias(self, name: str) -> str:

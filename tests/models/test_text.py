@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers, processo
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from models.cli.pieces import PIECE, encode_pieces, encode_raw
+from models.cli.pieces import PIECE, Reencoder, _pieces, encode_pieces, encode_raw
 from models.cli.template import ChatTemplate, Message
 from models.cli.text import TextStream
 from tests.checkpoints import REAL_MODEL
@@ -102,6 +102,35 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(tokenizer, kind, words):
     text = "".join(random.Random(0).choices(words, k=2 * PIECE + 3))
     assert len(list(encode_pieces(backend, text))) > 2
     assert joined(encode_raw(backend, text)) == backend.encode(text).ids
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize("words", [("a", " rope", " ", "\n", "绳", "1", "</s>"), ("a",), ("1",), (" ",)])
+def test_a_changed_text_has_the_tokens_of_the_whole(tokenizer, kind, words):
+    backend = tokenizer.backend_tokenizer if kind == "bytes" else sentencepiece()
+    encoder, chance, text = Reencoder(backend, {}), random.Random(0), ""
+    for _ in range(30):
+        text = text[: max(0, len(text) - chance.choice([0, 0, 1, 40, 1500]))]
+        text += "".join(chance.choices(words, k=chance.choice([0, 1, 301, 900])))
+        if chance.random() < 0.2:  # as when a prompt is refused for its length
+            next(encoder.encode(text + "rope" * 200))
+        assert joined(encoder.encode(text)) == backend.encode(text, add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize("first", ["Hello", "Hello <|im_end|>"])
+def test_a_late_turn_encodes_no_more_than_an_early_one(tokenizer, monkeypatch, first):
+    template, messages, encoded = ChatTemplate(tokenizer, {}), [Message("user", first)], []
+
+    def counting(tokenizer, text, start, done):
+        encoded.append(len(text) - start)
+        return _pieces(tokenizer, text, start, done)
+
+    monkeypatch.setattr("models.cli.pieces._pieces", counting)
+    for turn in range(100):
+        messages += [Message("assistant", f"It is rope {turn}."), Message("user", "And the next one? " * 4)]
+        tokens = joined(template.encode(messages))
+    assert max(encoded) < 2000
+    assert tokens == joined(ChatTemplate(tokenizer, {}).encode(messages))
 
 
 def test_a_sentencepiece_tokenizer_with_byte_fallback():
