@@ -7,10 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention, varlen
 
-from layers.backends.cuda import cards, flex
+from layers.backends.cuda import cards, flex, paged
 
-_ADDED = {"2.11": ("scale", "window_size"), "2.12": ("enable_gqa", "seqused_k", "block_table")}
-_SDPA = F.scaled_dot_product_attention
+_ADDED = {
+    "2.11": ("scale", "window_size"),
+    "2.12": ("enable_gqa", "seqused_k", "block_table"),
+    "2.13": ("num_splits",),
+}
+_MULTIPROCESSORS = 132
+_SDPA, _LAUNCH_ARGUMENTS = F.scaled_dot_product_attention, paged.launch_arguments
 
 
 def _flash(
@@ -66,6 +71,8 @@ class CudaStandIn:
         )
         monkeypatch.setattr(cards, "capability", lambda device: capability)
         monkeypatch.setattr(cards, "has_flash", lambda device: capability >= (8, 0))
+        monkeypatch.setattr(cards, "multiprocessors", lambda device: _MULTIPROCESSORS)
+        monkeypatch.setattr(paged, "launch_arguments", self.launch_arguments)
         monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
         monkeypatch.setattr(flex, "run_kernel", self.flex_attention)
         monkeypatch.setattr(F, "scaled_dot_product_attention", self.sdpa)
@@ -73,6 +80,11 @@ class CudaStandIn:
     def note(self, name):
         if not torch.compiler.is_compiling():
             self.used.add(name)
+
+    def launch_arguments(self, call):
+        """Our own kernel runs, in Triton's interpreter."""
+        self.note("triton paged attention")
+        return _LAUNCH_ARGUMENTS(call)
 
     def sdpa(self, query, key, *others, **options):
         self.note("scaled_dot_product_attention")
@@ -86,7 +98,7 @@ class CudaStandIn:
 
     def varlen_attn(
         self, query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, return_aux=None, scale=None,
-        window_size=(-1, -1), enable_gqa=False, seqused_k=None, block_table=None,
+        window_size=(-1, -1), enable_gqa=False, seqused_k=None, block_table=None, num_splits=None,
     ):  # fmt: skip
         self.note("varlen_attn" if block_table is None else "varlen_attn with a block table")
         size = query.shape[2]
@@ -101,6 +113,13 @@ class CudaStandIn:
         found = kernel(
             query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, *window_size, seqused_k, block_table
         )
+        regrouped = max_q == 1 and query.shape[1] > key.shape[-2] and tuple(window_size) == (-1, -1)
+        if block_table is not None and num_splits != 1 and not regrouped:
+            rows = block_table.shape[0]
+            if max_k > 128 and rows * query.shape[1] * -(-max_q // 64) < 1.6 * _MULTIPROCESSORS:
+                # It splits the keys, and the kernel that joins the parts takes every row for row 0.
+                assert max_q <= query.shape[0], "it writes past the output"
+                found = [torch.full_like(x, torch.nan) if rows > 1 else x for x in found]
         return found if return_aux is not None and return_aux.lse else found[0]
 
     def flex_attention(self, query, key, value, *, score_mod, block_mask, scale, enable_gqa, return_aux):

@@ -1,14 +1,14 @@
+"""Its imports are made late: transformers brings Triton, which must first be told to interpret."""
+
 import functools
 
 import pytest
-
-from models.cli import main
-from tests.checkpoints import small_model
 
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """A family's small random model, and the folder that transformers saved it to. Change neither."""
+    from tests.checkpoints import small_model
 
     @functools.cache
     def save(family):
@@ -22,6 +22,7 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def in_process(capsys):
     """The command's entry point, without the seconds that a new process takes to import torch."""
+    from models.cli import main
 
     def run(*arguments, status=0):
         capsys.readouterr()

@@ -14,6 +14,11 @@ def capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 @constant_in_graphs
 def has_flash(device: torch.device) -> bool:
     return (capability(device) or (0, 0)) >= (8, 0) and torch.backends.cuda.is_flash_attention_available()

@@ -1,45 +1,22 @@
 """Launches the Triton rotation, which gathers the table rows and turns query and key at once."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layers.backends.calls import Rotation
+from layers.backends.cuda import kernels
+from layers.backends.cuda.kernels import power_of_two
 from layers.backends.rotation_op import operand_refusal, with_autograd
-from layers.tracing import constant_in_graphs, raw_memory_refusal, storage_refusal
+from layers.tracing import storage_refusal
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PAIRS_PER_PROGRAM = 1024
 
 
-@functools.cache
-def _source() -> Any:
-    try:
-        from layers.backends.cuda import rotary_kernel
-    except ImportError:
-        return None
-    return rotary_kernel
-
-
-@constant_in_graphs
-def _unavailable(on_cuda: bool) -> str | None:
-    if _source() is None:
-        return "Triton is not installed"
-    return None if on_cuda or _source().INTERPRETED else "the tensors are not on a CUDA device"
-
-
 def refusal(call: Rotation) -> str | None:
-    if reason := _unavailable(call.query.is_cuda) or operand_refusal(call) or raw_memory_refusal():
-        return reason
-    if call.query.dtype not in _DTYPES:
-        return f"it takes float32, bfloat16 and float16, not {call.query.dtype}"
-    return storage_refusal(call.query, call.key, call.cos, call.sin, call.positions)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length() if count else 0
+    reason = kernels.refusal(call.query) or operand_refusal(call)
+    return reason or storage_refusal(call.query, call.key, call.cos, call.sin, call.positions)
 
 
 def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
@@ -68,9 +45,9 @@ def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[T
             call.table.amplitude,
         )
 
-    pair_block = _power_of_two(pairs)
-    head_block = min(_power_of_two(most_heads), max(1, _PAIRS_PER_PROGRAM // pair_block))
-    tail_block = 0 if call.inplace else _power_of_two(call.head_size - 2 * pairs)
+    pair_block = power_of_two(pairs)
+    head_block = min(power_of_two(most_heads), max(1, _PAIRS_PER_PROGRAM // pair_block))
+    tail_block = 0 if call.inplace else power_of_two(call.head_size - 2 * pairs)
     arguments += call.head_size, pairs, head_block, pair_block, tail_block
     arguments += call.interleaved, call.positions is not None, call.inplace
     return (batch * tokens, -(-most_heads // head_block)), arguments, outputs
@@ -79,7 +56,7 @@ def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[T
 def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
     grid, arguments, outputs = launch_arguments(call)
     with torch.cuda.device(call.query.get_device()):  # Triton launches on the current one; -1 is a no-op
-        _source().rotate[grid](*arguments)
+        kernels.source("rotary_kernel").rotate[grid](*arguments)
     return outputs[0], None if call.key is None else outputs[1]
 
 

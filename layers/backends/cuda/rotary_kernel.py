@@ -7,7 +7,6 @@ import triton.language as tl
 
 from layers.backends.calls import FAR_POSITION
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
 _FAR = tl.constexpr(FAR_POSITION)
 _TAU = tl.constexpr(math.tau)
 
@@ -59,8 +58,9 @@ def rotate(
         row = tl.load(positions + row)
     pair = tl.arange(0, PAIR_BLOCK)[None, :]
     inside = (row >= 0) & (row < rows)
-    cos = tl.load(cos_rows + row * 2 * PAIRS + pair, mask=inside & (pair < PAIRS), other=0)
-    sin = tl.load(sin_rows + row * 2 * PAIRS + pair, mask=inside & (pair < PAIRS), other=0)
+    stored = pair < tl.where(inside, PAIRS, 0)
+    cos = tl.load(cos_rows + row * 2 * PAIRS + pair, mask=stored, other=0)
+    sin = tl.load(sin_rows + row * 2 * PAIRS + pair, mask=stored, other=0)
     if LOOKUP:  # noqa: SIM102 - the first test is made at compile time
         if not inside:  # the host cannot check positions without waiting for the device
             frequency = tl.load(frequencies + pair, mask=pair < PAIRS, other=0)

@@ -40,6 +40,8 @@ def _shared_refusal(call: Attention, *needed: str) -> str | None:
         return reason
     if call.query.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 and bfloat16, not {call.query.dtype}"
+    if call.scale == 0:
+        return "it takes a scale above 0"
     size, value_size = packing.head_sizes(call)
     most = 192 if trains else 256  # its backward needs more shared memory than some cards have
     if size != value_size or size % 8 or size > most:
@@ -53,7 +55,7 @@ def _run(
     value: Tensor,
     edges: tuple[Tensor, Tensor],
     most: tuple[int, int],
-    **pages: Tensor,
+    **pages: Any,
 ) -> Tensor:
     """`edges` are the running totals of the queries and of the keys, and `most` their greatest counts."""
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
@@ -67,6 +69,8 @@ def _run(
     if call.query.shape[2] != key.shape[-2]:
         options["enable_gqa"] = True
     query, tokens = call.query.flatten(0, 1).contiguous(), call.query.shape[:2]
+    # Told of at most one query a row, it takes it that every row has one, and lays its log-sum-exp out anew.
+    most = max(2, most[0]), most[1]
     output, lse = varlen_attn(query, key, value, *edges, *most, return_aux=AuxRequest(lse=True), **options)
     return with_extras(
         call, output.unflatten(0, tokens), lse.t().unflatten(0, tokens) if has_extras(call) else None
@@ -96,7 +100,7 @@ def paged_refusal(call: Attention) -> str | None:
     key, value, mask, paging, _ = call.keys
     if paging is None:
         return "the keys are not in pages"
-    if reason := _shared_refusal(call, "block_table"):
+    if reason := _shared_refusal(call, "block_table", "num_splits"):
         return reason
     if paging.page_size % CUDA_PAGE_SIZE:
         return f"its page size is a multiple of {CUDA_PAGE_SIZE}, not {paging.page_size}"
@@ -114,7 +118,7 @@ def _is_aligned(pages: Tensor) -> bool:
     return all(step % 8 == 0 for step in (offset, *pages.stride()[:3]))
 
 
-def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int, int], dict[str, Tensor]]:
+def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int, int], dict[str, Any]]:
     paging, width, queries = tables.paging_of(call), tables.pages_in_reach(call), call.query.shape[1]
     table = tables.table_in_reach(call, width)
     lengths = table.lengths.int()
@@ -122,11 +126,11 @@ def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int,
         query_edges = _even_edges(call, queries)
     else:
         query_edges = paging.totals.int()
-        # Told of at most one query a row, the kernel takes it that every row has one.
-        queries = max(2, *paging.read(0)[1]) if paging.is_on_host() else max(2, queries)
+        queries = max(paging.read(0)[1]) if paging.is_on_host() else queries
     most_keys = max(tables.lengths_in_table(call)) if paging.is_on_host() else width * paging.page_size
     edges = query_edges, F.pad(lengths.cumsum(dim=0, dtype=torch.int32), (1, 0))
-    return edges, (queries, most_keys), {"block_table": table.pages, "seqused_k": lengths}
+    # Where it splits the keys, it writes every row's output to row 0, and may write past the output.
+    return edges, (queries, most_keys), {"block_table": table.pages, "seqused_k": lengths, "num_splits": 1}
 
 
 def attend_pages(call: Attention) -> Tensor:

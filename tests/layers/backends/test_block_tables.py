@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import PagedKV, SlidingWindowAttention
+from layers.backends.cuda import kernels
 from layers.backends.page_format import page_format
 from layers.cache.face import KVCache
 from tests.layers.attention.cases import expected, feed, heads, qkv
@@ -16,6 +17,7 @@ TABLE = {
     "npu": "npu_fused_infer_attention_score with a block table",
     "cuda": "varlen_attn with a block table",
 }
+DECODE = {**TABLE, "cuda": "triton paged attention"}
 IN_RUNS = "these operators on one batch of rows at a time"
 
 
@@ -63,7 +65,7 @@ def test_decode_goes_round_a_ring_without_a_copy(vendor, pages, options):
     sizes = [page - 7, 5, 1, 1, 1, 1, page - 4, 1, 1, 1, 1, 20, 1, page // 2, 1]
     tensors = qkv(sum(sizes), dtype=torch.float16, batch=2)
     operators = check_steps(layer, layer.new_cache(), tensors, sizes, stand_in.used)
-    assert all(TABLE[name] in used for size, used in zip(sizes, operators, strict=True) if size <= 5)
+    assert all(DECODE[name] in used for size, used in zip(sizes, operators, strict=True) if size <= 5)
 
 
 @pytest.mark.parametrize("window", [None, 100])
@@ -115,11 +117,11 @@ def test_an_npu_never_assigns_by_index(install_npu, chip, layout, operator):
 @pytest.mark.parametrize(
     ("rows", "window", "on_npu", "on_cuda"),
     [
-        ([(300, 1), (0, 6), (21, 3)], None, "table", "table"),
-        ([(300, 1), (4, 1)], None, IN_RUNS, "table"),
-        ([(300, 1), (9, 0), (4, 1)], None, IN_RUNS, "table"),
-        ([(263, 5), (3, 2)], 8, "table", "table"),  # its window starts with a page
-        ([(264, 5), (3, 2)], 8, IN_RUNS, IN_RUNS),  # there is a NaN before it
+        ([(300, 1), (0, 17), (21, 3)], None, "table", "table"),
+        ([(300, 1), (4, 1)], None, IN_RUNS, DECODE["cuda"]),
+        ([(300, 17), (9, 0), (4, 1)], None, IN_RUNS, "table"),
+        ([(263, 17), (3, 2)], 8, "table", "table"),  # its window starts with a page
+        ([(264, 17), (3, 2)], 8, IN_RUNS, IN_RUNS),  # there is a NaN before it
     ],
 )
 def test_a_callers_packed_rows(vendor, rows, window, on_npu, on_cuda):
@@ -131,7 +133,19 @@ def test_a_callers_packed_rows(vendor, rows, window, on_npu, on_cuda):
     wanted = on_npu if name == "npu" else on_cuda
     assert first_line(scene.layer.explain(*tensors, **call)) == (TABLE[name] if wanted == "table" else wanted)
     scene.check(scene.layer(*tensors, **call))
-    assert TABLE[name] in stand_in.used
+    assert {TABLE[name], DECODE[name]} & stand_in.used
+
+
+@pytest.mark.parametrize("rows", [[(200, 1), (200, 1)], [(200, 1)], [(200, 20), (150, 3)]])
+@pytest.mark.parametrize("triton", [True, False])
+def test_varlen_attn_never_splits_the_keys(install_cuda, monkeypatch, rows, triton):
+    card, layer = install_cuda(), SlidingWindowAttention(4, 16, num_kv_heads=2, backend="cuda")
+    if not triton:
+        monkeypatch.setattr(kernels, "_is_interpreted", lambda: None)
+    scene = Scene(layer, rows, 256, dtype=torch.float16)
+    tensors, call = scene.arguments()
+    scene.check(layer(*tensors, **call))
+    assert card.used == {(DECODE if triton and rows[0][1] == 1 else TABLE)["cuda"]}
 
 
 def test_rows_that_share_their_pages(vendor):
@@ -158,15 +172,15 @@ def test_any_pages_of_a_caller(vendor):
             pick(2, 6), pick(16, 128), pick(None, None, 5, 300), num_kv_heads=pick(1, 2),
             learned_sinks=pick(False, True), backend=name,
         )  # fmt: skip
-        level = pick(None, 1, 3)
-        rows = [(pick(0, 9, 127, 260), level or pick(1, 0, 4)) for _ in range(pick(1, 2, 3))]
+        level = pick(None, 1, 3, 17)
+        rows = [(pick(0, 9, 127, 260), level or pick(1, 0, 4, 17)) for _ in range(pick(1, 2, 3))]
         rows[0] = rows[0][0], rows[0][1] or 1
         layout = pick(*LAYOUTS, "token-major", "head-major")
         scene = Scene(layer, rows, pick(256, 256, 128, 16), layout, torch.float16)
         tensors, call = scene.arguments(packed=level is None)
         stand_in.used.clear()
         scene.check(layer(*tensors, **call))
-        reached.append(TABLE[name] in stand_in.used)
+        reached.append(bool({TABLE[name], DECODE[name]} & stand_in.used))
 
     check()
     assert 8 <= sum(reached) < len(reached)

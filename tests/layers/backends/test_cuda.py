@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from torch.nn.attention import flex_attention, varlen
 
 from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
-from layers.backends.calls import Rotation
+from layers.backends.calls import Attention, Keys, Paging, Rotation
 from layers.backends.cuda import cards, flex
 from tests import oracles
 from tests.layers.attention.cases import Case, cases, expected, feed, heads, qkv
+from tests.layers.attention.test_paged import Scene
 from tests.oracles import assert_matches, exact, operator_slack, phase_slack
 
 
@@ -27,10 +28,11 @@ def _not_on_an_npu(device):
 def test_triton_computes_the_rows_that_the_table_lacks():
     pytest.importorskip("triton")
     module = AscendRotaryEmbedding(24, 20, 16, scaling={"rope_type": "yarn", "factor": 4.0})
+    table = module.cos_sin(torch.arange(16))
     for positions in (torch.tensor([3, 15, 16, -2, 900]), torch.tensor([2**20, 9_999_999])):
         x = torch.randn(len(positions), 3, 24)
         # As the module calls it when the positions are on the device, unread.
-        call = Rotation(x, x, 24, False, False, module.cos, module.sin, positions, module, False)
+        call = Rotation(x, x, 24, False, False, *table, positions, module, False)
         assert backends.explain(call, "cuda") == "uses triton rotary"
         truth = oracles.rotate(x, positions, module.inv_freq, amplitude=module.amplitude)
         assert_matches(backends.run(call, "cuda")[1], truth, slack=phase_slack(x, positions % 1000))
@@ -43,7 +45,7 @@ def test_triton_with_more_heads_than_one_program_takes():
     assert_matches(torch.cat(results, dim=1), oracles.rotate(x, positions, oracles.frequencies(128)))
 
 
-def test_triton_kernel_compiles_for_sm_90():
+def test_triton_kernels_compile_for_sm_90():
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
@@ -53,7 +55,44 @@ def test_triton_kernel_compiles_for_sm_90():
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert [line.split()[1] for line in result.stdout.splitlines()] == ["True"] * 3
+    shared_bytes = list(map(int, result.stdout.split()))
+    assert len(shared_bytes) == 6 and max(shared_bytes) <= 99 * 1024  # what the smallest cards have
+
+
+def paged_operator(scene, packed):
+    tensors, call = scene.arguments(packed)
+    scene.check(scene.layer(*tensors, **call))
+    return scene.layer.explain(*tensors, **call).split("\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("counts", "sizes", "dtype", "page_size", "options", "rows"),
+    [
+        ((8, 2), (64, 64), torch.bfloat16, 256, {}, [(200, 1), (200, 1)]),
+        ((3, 3), (5, 33), torch.float32, 3, {"window": 150, "softcap": 0.7}, [(300, 3), (0, 3)]),
+        ((2, 1), (80, 80), torch.float32, 1, {"softcap": 50.0, "learned_sinks": True}, [(530, 1), (0, 1)]),
+        ((20, 1), (576, 512), torch.bfloat16, 64, {}, [(140, 1), (9, 0), (0, 1)]),
+        ((4, 2), (192, 128), torch.float16, 16, {"window": 9, "learned_sinks": True}, [(40, 4), (3, 1)]),
+    ],
+)
+def test_triton_reads_any_pages(install_cuda, counts, sizes, dtype, page_size, options, rows):
+    install_cuda()
+    layer = SlidingWindowAttention(counts[0], sizes[0], num_kv_heads=counts[1], backend="cuda", **options)
+    scene = Scene(layer, rows, page_size, dtype=dtype, value_size=sizes[1])
+    packed = len({new for _, new in rows}) > 1
+    assert paged_operator(scene, packed) == "uses triton paged attention"
+
+
+def test_triton_does_not_read_a_page_that_is_not_there(install_cuda):
+    install_cuda()
+    query, key, value = qkv(8, batch=2)
+    paging = Paging(torch.tensor([[0], [2]], dtype=torch.int32), 8, torch.tensor([8, 8]))
+    call = Attention(
+        query[:, -1:], Keys(key, value, None, paging), None, True, 0.25, None, 0, None, None, None
+    )
+    output = backends.run(call, "cuda")
+    assert_matches(output[:1], oracles.attend(query[:1, -1:], key[:1], value[:1]))
+    assert output[1].isnan().all()
 
 
 def flex_case(length, queries, window=40, masked=False, bounds=None, **options):
@@ -152,17 +191,18 @@ def test_gradients(install_cuda, dtype, options, operator):
     [
         ("2.10", 4, "takes no scale, window_size"),
         ("2.11", 2, "takes no enable_gqa"),
-        ("2.11", 4, "takes no block_table\n  not scaled_dot"),
-        ("2.12", 2, "uses varlen_attn with a block table"),
+        ("2.11", 4, "takes no block_table, num_splits\n  not scaled_dot"),
+        ("2.12", 2, "takes no num_splits\n  not scaled_dot"),
+        ("2.13", 2, "uses varlen_attn with a block table"),
     ],
 )
 def test_what_a_version_of_torch_lacks_is_a_refusal(install_cuda, version, kv_heads, line):
     if install_cuda(version=version) is None:
         pytest.skip("needs the stand-in")
     layer = SlidingWindowAttention(4, 16, 4, num_kv_heads=kv_heads, backend="cuda")
-    tensors = [heads(1, 9, count, 16, torch.float16) for count in (4, kv_heads, kv_heads)]
+    tensors = [heads(1, 20, count, 16, torch.float16) for count in (4, kv_heads, kv_heads)]
     assert line in layer.explain(*tensors, cache=layer.new_cache())
-    output = feed(layer, layer.new_cache(), tensors, [6, 1, 2])
+    output = feed(layer, layer.new_cache(), tensors, [17, 1, 2])
     assert_matches(output, expected(layer, *tensors), slack=operator_slack("cuda", tensors[2]))
 
 
@@ -171,7 +211,9 @@ def test_decode_builds_no_cudnn_plan_for_each_length(install_cuda):
         pytest.skip("needs the stand-in")
     layer = SlidingWindowAttention(4, 16, 6, num_kv_heads=2, keep_first=1, backend="cuda")
     tensors = qkv(9, dtype=torch.float16)
-    output = feed(layer, layer.new_cache(), tensors, [1] * 9)
+    output = torch.cat(
+        [layer(tensors[0][:, n, None], *(x[:, : n + 1] for x in tensors[1:])) for n in range(9)], 1
+    )
     assert_matches(output, expected(layer, *tensors), slack=operator_slack("cuda", tensors[2]))
     assert (card.used, card.plans) == ({"scaled_dot_product_attention"}, set())
     assert torch.backends.cuda.cudnn_sdp_enabled()
@@ -195,7 +237,7 @@ def test_varlen_attention(install_cuda, window, causal, queries, bounds):
 
 
 @pytest.mark.skipif(
-    "block_table" not in inspect.signature(varlen.varlen_attn).parameters, reason="torch < 2.12"
+    "num_splits" not in inspect.signature(varlen.varlen_attn).parameters, reason="torch < 2.13"
 )
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_real_varlen_attn_takes_our_arguments(monkeypatch, paged):

@@ -1,0 +1,48 @@
+"""What the launches of our Triton kernels share. Triton is imported on first use."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers.tracing import constant_in_graphs, raw_memory_refusal
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@functools.cache
+def source(name: str) -> Any:
+    """Gives the module of that name in this folder, which holds Triton source."""
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+@functools.cache
+def _is_interpreted() -> bool | None:
+    """Says whether Triton runs its kernels on the CPU, or gives None if it is not installed."""
+    try:
+        import triton
+    except ImportError:
+        return None
+    return triton.knobs.runtime.interpret
+
+
+@constant_in_graphs
+def _device_refusal(device: torch.device) -> str | None:
+    if _is_interpreted() is None:
+        return "Triton is not installed"
+    runs = device.type == "cuda" or (device.type == "cpu" and _is_interpreted())
+    return None if runs else "the tensors are not on a CUDA device"
+
+
+def refusal(tensor: Tensor) -> str | None:
+    """Says why no Triton kernel of ours can take a tensor on this device and of this dtype."""
+    if reason := _device_refusal(tensor.device) or raw_memory_refusal():
+        return reason
+    return None if tensor.dtype in _DTYPES else f"it takes float32, bfloat16 and float16, not {tensor.dtype}"
+
+
+def power_of_two(count: int) -> int:
+    """Rounds up to the size of a block. Zero stays zero."""
+    return 1 << (count - 1).bit_length() if count else 0

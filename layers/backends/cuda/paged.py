@@ -1,0 +1,120 @@
+"""Launches the Triton attention for a few queries a row, which reads any pages where they lie."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers.backends import packing
+from layers.backends.attention_op import opaque_in_graphs
+from layers.backends.calls import NOWHERE, Attention, Places
+from layers.backends.cuda import cards, kernels
+from layers.backends.cuda.kernels import power_of_two
+from layers.backends.extras import has_extras, with_extras
+from layers.backends.tables import once_per_step, paging_of
+from layers.tracing import storage_refusal
+
+_MOST_QUERIES = 16  # of a row. Each reads the keys anew, which only a short run of draft tokens can afford
+_LEAST_BLOCK = 16  # of either side of a product
+_TILE_BYTES = 40 * 1024  # of the keys and values of one block of tokens; two fit any card's shared memory
+_LEAST_SPLIT, _MOST_SPLITS = 128, 64  # keys in a split, and splits of one query's keys
+_JOINED_CHANNELS = 128
+
+
+def _block(size: int) -> int:
+    return max(_LEAST_BLOCK, power_of_two(size))
+
+
+def _channel_blocks(call: Attention) -> tuple[int, int, int]:
+    """Gives the blocks for the leading channels of a key, for its other channels, and for a value."""
+    size, value_size = packing.head_sizes(call)
+    leading = max(_LEAST_BLOCK, 1 << (size.bit_length() - 1))
+    return leading, _block(size - leading) if size > leading else 0, _block(value_size)
+
+
+def _token_bytes(call: Attention) -> int:
+    return sum(_channel_blocks(call)) * max(call.query.itemsize, call.keys.key.itemsize)
+
+
+def _has_few_queries(call: Attention) -> bool:
+    paging, tokens = paging_of(call), call.query.shape[1]
+    if paging.totals is None:
+        return tokens <= _MOST_QUERIES
+    return max(paging.read(0)[1]) <= _MOST_QUERIES if paging.is_on_host() else tokens <= len(paging.lengths)
+
+
+def refusal(call: Attention) -> str | None:
+    query, (key, value, mask, paging, _) = call.query, call.keys
+    if paging is None:
+        return "the keys are not in pages"
+    reason = kernels.refusal(query) or kernels.refusal(key) or storage_refusal(query, key, value, mask)
+    if reason := reason or packing.option_refusal(call, softcap=True, kept=True, sinks=True):
+        return reason
+    if (cards.capability(query.device) or (0, 0)) < (8, 0):
+        return "it needs a CUDA device of compute capability 8.0 or above"
+    if call.needs_gradient():
+        return "it has no backward"
+    if not _has_few_queries(call):
+        return f"it takes up to {_MOST_QUERIES} queries a row"
+    if key.itemsize > query.itemsize or (key.itemsize == query.itemsize and key.dtype != query.dtype):
+        return f"it would round pages of {key.dtype} to the query's {query.dtype}"
+    if _LEAST_BLOCK * _token_bytes(call) > _TILE_BYTES:
+        return f"heads of {packing.head_sizes(call)} in {query.dtype} do not fit in shared memory"
+    return None
+
+
+def _splits(call: Attention, programs: int) -> int:
+    """Chooses into how many parts each query's keys are split, so that a small batch fills the card."""
+    wanted = -(-2 * cards.multiprocessors(call.query.device) // programs)
+    return power_of_two(min(wanted, -(-call.keys_in_reach() // _LEAST_SPLIT), _MOST_SPLITS))
+
+
+def _rows_and_lengths(call: Attention) -> tuple[Tensor | None, Tensor, int]:
+    """Gives the kernel's `rows`, `lengths` and `queries`. Each packed token counts as a row of its own."""
+    paging, tokens = paging_of(call), call.query.shape[1]
+    if paging.totals is None:
+        return None, paging.lengths, tokens
+    rows, positions = Places.of(paging, tokens)
+    return rows, positions + 1, 1
+
+
+def launch_arguments(call: Attention) -> tuple[tuple[int, int, int], list[Any]]:
+    """Gives the grid, and the arguments of the kernel in order, which hold its two new outputs."""
+    query, (key, value, mask, _, _), paging = call.query.contiguous(), call.keys, paging_of(call)
+    batch, tokens, heads, size = query.shape
+    kv_heads, value_size = value.shape[2:]
+    group = heads // kv_heads
+    grid = batch * tokens, kv_heads * -(-group // _LEAST_BLOCK)
+    splits = once_per_step(paging, ("splits", call.window, grid), lambda: _splits(call, grid[0] * grid[1]))
+    rows, lengths, queries = once_per_step(paging, "token rows", lambda: _rows_and_lengths(call))
+
+    dtype = torch.float32 if splits > 1 or has_extras(call) else query.dtype
+    output = query.new_empty((batch, tokens, heads, splits * value_size), dtype=dtype)
+    log_sums = query.new_empty((batch, tokens, heads * splits), dtype=torch.float32)
+    token_block = min(128, power_of_two(_TILE_BYTES // _token_bytes(call) + 1) // 2)
+    return (*grid, splits), [
+        query, output, log_sums, key, *key.stride()[:3], value, *value.stride()[:3],
+        None if mask is None else mask.contiguous(), paging.table.contiguous(), rows, lengths,
+        key.shape[0], paging.table.shape[1], queries, call.window or NOWHERE, call.scale, call.softcap or 0.0,
+        paging.page_size, heads, group, size, value_size, _LEAST_BLOCK, token_block, *_channel_blocks(call),
+        call.softcap is not None,
+    ]  # fmt: skip
+
+
+def _attend(call: Attention) -> Tensor:
+    query, source = call.query, kernels.source("paged_kernel")
+    grid, arguments = launch_arguments(call)
+    output, log_sums = parts = arguments[1:3]
+    with torch.cuda.device(query.get_device()):  # Triton launches on the current one; -1 is a no-op
+        source.attend[grid](*arguments, num_stages=2)
+        if (splits := grid[2]) > 1:
+            size, dtype = call.keys.value.shape[3], torch.float32 if has_extras(call) else query.dtype
+            output = query.new_empty((*query.shape[:3], size), dtype=dtype)
+            log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
+            source.join[log_sums.numel(), -(-size // _JOINED_CHANNELS)](
+                *parts, output, log_sums, splits, size, _JOINED_CHANNELS
+            )
+    return with_extras(call, output, log_sums).to(query.dtype)
+
+
+attend = opaque_in_graphs("attend_triton", _attend)

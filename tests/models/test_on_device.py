@@ -1,0 +1,56 @@
+"""Whole models on the accelerator that `--device` names, against the same checkpoint on the CPU."""
+
+import pytest
+import torch
+
+import models
+from tests.checkpoints import DECODERS, STATEFUL, assert_same_logits, padded_batch
+from tests.models.test_decoders import in_chunks
+
+PROMPTS = [list(range(2, 40)), [7, 5], [9, 4, 3, 8, 20]]
+FAMILIES = [*DECODERS, *STATEFUL]
+
+
+@pytest.fixture
+def accelerator(request):
+    name = request.config.getoption("--device")
+    if name == "cpu":
+        pytest.skip("needs --device cuda or npu")
+    return name
+
+
+def assert_greedy(oracle, answers, slack):
+    """Each token is the oracle's best, but for what rounding can move a logit by."""
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        logits = oracle(torch.tensor([prompt + answer[:-1]]))[0, len(prompt) - 1 :]
+        assert (logits.amax(dim=1) - logits[range(len(answer)), answer]).max() <= slack
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_logits_with_padding_and_a_cache(saved, accelerator, family):
+    folder, (ids, mask, _) = saved(family)[1], padded_batch(30, 21)
+    expected, real = models.load(folder)(ids, attention_mask=mask), mask.bool()
+    model, ids, mask = models.load(folder, device=accelerator), ids.to(accelerator), mask.to(accelerator)
+    assert_same_logits(model(ids, attention_mask=mask).cpu()[real], expected[real])
+    assert_same_logits(in_chunks(model, ids, [12, 1, 1, 14, 1, 1], mask).cpu()[real], expected[real])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_float32_generation_with_rows_that_come_and_go(saved, accelerator, family, draft):
+    folder = saved(family)[1]
+    model = models.load(folder, device=accelerator)
+    answers = models.generate(model, PROMPTS, max_new_tokens=12, batch_size=2, draft=draft, stop_token_ids=())
+    assert_greedy(models.load(folder), answers, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize(
+    ("options", "compile"),
+    [({}, False), ({}, True), ({"window": 6, "keep_first": 3}, False), ({"quantize": "int4"}, False)],
+)
+def test_float16_generation(saved, accelerator, family, options, compile):
+    folder = saved(family)[1]
+    model = models.load(folder, device=accelerator, dtype=torch.float16, **options)
+    answers = models.generate(model, PROMPTS, max_new_tokens=12, compile=compile)
+    assert_greedy(models.load(folder, **options), answers, 0.02)
