@@ -32,6 +32,15 @@ def turn_by_cache(x, positions, cache, head_size, mode):
     return torch.cat((turn(heads[..., :size], cos, sin, mode), heads[..., size:]), dim=-1).view(x.shape)
 
 
+@torch.library.custom_op("ropewalk_tests::overwrite", mutates_args=())
+def overwrite(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Like the vendor's schemas, this one hides its write from autograd and from a compiler."""
+    return target.data.copy_(values).clone()
+
+
+overwrite.register_fake(lambda target, values: torch.empty_like(target))
+
+
 class Rotary(Chip):
     first_table = None
 
@@ -50,9 +59,8 @@ class Rotary(Chip):
         need = copies * heads * size * working + rows * size * element + cast
         require(heads <= 255 and need <= BUFFER_BYTES[self.chip], "tiling failed")
         results = [turn(x, cos, sin, rotary_mode if newest else "half") for x in (query, key)]
-        if torch.compiler.is_compiling():  # a graph works on copies
-            return tuple(results)
-        return query.copy_(results[0]), key.copy_(results[1])
+        copies = overwrite(query, results[0]), overwrite(key, results[1])
+        return copies if torch.compiler.is_compiling() else (query, key)
 
     def _npu_rotary_embedding(self, positions, query, key, head_size, cos_sin_cache, is_neox_style):
         if not self.nnal:
@@ -75,7 +83,7 @@ class Rotary(Chip):
             result = turn_by_cache(
                 x.contiguous(), positions.flatten(), table, size, "half" if is_neox_style else "pairs"
             )
-            x.as_strided((x.numel(),), (1,)).copy_(result.flatten())  # packed, whatever its strides
+            overwrite(x.as_strided((x.numel(),), (1,)), result.flatten())  # packed, whatever its strides
 
     def npu_mrope(
         self,

@@ -6,9 +6,9 @@ from tests.npu_stand_in.chip import FLOATS, HALVES, Chip, has_values, require
 
 
 def overwrite(target, axes, rows, updates):
-    """The `rows` of `target`, counted through its first `axes`."""
+    """The `rows` of `target`, counted through its first `axes`. Autograd does not learn of the write."""
     require(target.is_contiguous(), "a strided cache would be copied whole, twice")
-    flat = target.view(-1, *target.shape[axes:])
+    flat = (target if torch.compiler.is_compiling() else target.data).view(-1, *target.shape[axes:])
     if has_values(rows):
         require(rows.min() >= 0 and len(rows.unique()) == len(rows), "slots must be distinct")
     flat.index_copy_(0, rows.long(), updates)

@@ -1,10 +1,12 @@
 """ATB's private rotary operator, which keeps the first table that anything in the process gave it.
 
 It never looks at that argument again, so it is used only for a table that a probe shows it to hold.
-Beside vLLM even the probe is unsafe: it could read past vLLM's table, or take the place that vLLM needs.
+Even the probe would give our table to any library that comes later, or read past an earlier one's. So the
+user has to admit the operator with `ROPEWALK_ATB=1`, and it is never used beside vLLM.
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -83,6 +85,8 @@ def refusal(call: Rotation) -> str | None:
         return reason
     if torch.compiler.is_compiling():
         return "it is never used in a graph"
+    if os.environ.get("ROPEWALK_ATB") != "1":
+        return "it would keep our table for every library in this process; ROPEWALK_ATB=1 admits it"
     if "vllm" in sys.modules:
         return "this process has loaded vLLM, which may give it a table of its own"
     if call.table is None or call.positions is None:

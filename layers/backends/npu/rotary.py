@@ -29,10 +29,11 @@ def head_counts(call: Rotation) -> list[int]:
 def writable_parts(call: Rotation) -> list[Tensor]:
     """The channels that turn, `[B, S, N, R]` and contiguous, for an operator to overwrite.
 
-    They are the operands' own memory only where the call is in place.
+    They are the operands' own memory only where the call is in place. It is not for a graph.
     """
     parts = [call.by_head(operand)[..., : call.cos.shape[-1]] for operand in call.operands()]
-    if call.inplace and not torch.compiler.is_compiling() and not overlap(*parts):
+    if call.inplace and not overlap(*parts):
+        torch.autograd.graph.increment_version(call.operands())  # the operators do not declare their writes
         return [part.contiguous() for part in parts]
     return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
@@ -79,14 +80,16 @@ def fused_refusal(call: Rotation) -> str | None:
     reason = chips.refusal("npu_apply_rotary_pos_emb", UNIFIED_BUFFER_BYTES, chips.ALL_DTYPES, dtype)
     if reason := reason or pair_refusal(call):
         return reason
+    if torch.compiler.is_compiling():
+        return (
+            "it overwrites its inputs without declaring so, and a compiler may drop a copy that shields them"
+        )
     if call.interleaved:
         return "it ignores the interleaved mode on most chips"
     chip, heads = chips.family(), sum(head_counts(call))
     if size > 1024 if chip == "950" else size not in (64, 128):
         return f"it turns {'at most 1024' if chip == '950' else '64 or 128'} channels, not {size}"
     need, room = unified_buffer_need(heads, size, dtype), UNIFIED_BUFFER_BYTES[chip]
-    if need > room and torch.compiler.is_compiling():  # symbolic sizes cannot be formatted
-        return "the heads overflow the Unified Buffer"
     if need > room:
         name = str(dtype).removeprefix("torch.")
         return f"{heads} heads in {name} need {need:,} bytes of {room:,} in the Unified Buffer"
@@ -96,7 +99,6 @@ def fused_refusal(call: Rotation) -> str | None:
 
 
 def fused(call: Rotation) -> tuple[Tensor, Tensor | None]:
-    # It overwrites its inputs in eager mode but not in a graph, so only the returned pair can be trusted.
     turned = chips.library().npu_apply_rotary_pos_emb(
         *writable_parts(call), *_rows_per_token(call, call.query.dtype)
     )

@@ -47,6 +47,7 @@ def scatter_pair(call: Store) -> None:
     slots = once_per_step(paging, "slots", lambda: (page * paging.page_size + slot).flatten())
     (key_pages, key), (value_pages, value) = writes(call, (page, slot))
     key, value = (x.flatten(0, 1).contiguous() for x in (key, value))
+    torch.autograd.graph.increment_version((key_pages, value_pages))  # a vendor's operator may not
     # The default mode is for pages in the NZ format.
     chips.library().npu_scatter_pa_kv_cache(key, value, key_pages, value_pages, slots, cache_mode="Norm")
 
@@ -65,6 +66,8 @@ def scatter_each(call: Store) -> None:
     places = once_per_step(paging, "places", lambda: torch.stack((page, slot), dim=-1).flatten(0, 1))
     for pages, new in writes(call, (page, slot)):
         indices = places
+        if not torch.compiler.is_compiling():
+            torch.autograd.graph.increment_version(pages)
         if is_head_major(pages):
             heads = torch.arange(pages.shape[2], device=pages.device)
             indices = torch.stack(torch.broadcast_tensors(places[:, :1], heads, places[:, 1:]), dim=-1)

@@ -6,6 +6,8 @@ import types
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
 from tests import oracles
@@ -15,6 +17,11 @@ from tests.oracles import assert_matches, frequencies, operator_slack, phase_sla
 FUSED, ATB, MROPE, MUL = "npu_apply_rotary_pos_emb", "_npu_rotary_embedding", "npu_mrope", "npu_rotary_mul"
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 PREFILL = torch.arange(50)  # more tokens than vector cores, so the larger Unified Buffer bound applies
+
+
+@pytest.fixture(autouse=True)
+def _with_atb(monkeypatch):
+    monkeypatch.setenv("ROPEWALK_ATB", "1")
 
 
 def rotary(size=128, dtype=F16, **options):
@@ -131,6 +138,46 @@ def test_atb_after_another_library_used_it(install_npu, foreign):
     npu, x = install_npu("A2"), torch.zeros(1, 96, dtype=F16)
     npu._npu_rotary_embedding(torch.tensor([0]), x, x, 96, rotary(96, **foreign).cos_sin_cache, True)
     assert operator_used(npu, rotary(96)) == MROPE
+
+
+def test_atb_needs_the_users_consent(install_npu, monkeypatch):
+    npu, x = install_npu("A2"), torch.randn(1, 96).half()
+    monkeypatch.delenv("ROPEWALK_ATB")
+    assert operator_used(npu, rotary(96)) == MROPE
+    assert "ROPEWALK_ATB=1 admits it" in rotary(96).explain(torch.tensor([0]), x, x)
+    assert npu.first_table is None
+
+
+@pytest.mark.parametrize(("size", "dtype", "operator"), [(128, F16, FUSED), (96, F16, ATB), (96, F32, MROPE)])
+def test_autograd_notices_a_rotation_in_place(install_npu, size, dtype, operator):
+    npu, weight = install_npu("A2"), torch.ones(size, dtype=dtype, requires_grad=True)
+    query, key = (torch.randn(50, 1, size).to(dtype) for _ in range(2))
+    losses = [(x * weight).sum() for x in (query, key)]
+    rotary(size, dtype)(PREFILL, query, key, inplace=True)
+    assert npu.last_call == operator
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_compiler_that_drops_copies_leaves_the_inputs_unharmed(install_npu):
+    def like_npugraph_ex(graph, inputs):
+        remove_noop_ops(graph.graph)
+        graph.recompile()
+        return graph
+
+    torch.compiler.reset()
+    npu, (query, key) = install_npu("A2"), (torch.randn(50, heads, 128).half() for heads in (2, 1))
+    before = torch.cat((query, key), dim=1)
+    module = torch.compile(
+        TorchairRotaryEmbedding(128, backend="npu"), backend=aot_autograd(fw_compiler=like_npugraph_ex)
+    )
+    results = torch.cat(module(PREFILL, query, key), dim=1)
+    assert torch.equal(torch.cat((query, key), dim=1), before)
+    assert_matches(
+        results, oracles.rotate(before, PREFILL, frequencies(128)), slack=operator_slack("npu", before)
+    )
+    assert npu.last_call == MUL
 
 
 def test_atb_is_left_to_vllm(install_npu, monkeypatch):
