@@ -126,7 +126,9 @@ def test_imports_go_one_way():
                 assert not name.startswith("models"), where
                 assert where.startswith("layers/hf/") or not name.startswith("transformers"), where
             if where.startswith("layers/backends/") and name.startswith("layers"):
-                assert name.startswith(("layers.backends", "layers.checks", "layers.tracing")), where
+                assert name.startswith(
+                    ("layers.backends", "layers.checks", "layers.readonly", "layers.tracing")
+                ), where
 
 
 def test_layers_needs_torch_alone_and_works_beside_another_models_package(tmp_path):

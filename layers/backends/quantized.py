@@ -1,19 +1,30 @@
 """The one record of a quantized weight. It is a tensor, which modules, hooks and `.to()` know."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layers.backends.codes import BITS, RUN, decode, decode_scales
-from layers.tracing import PLAIN_TYPES
+from layers.readonly import ReadOnly
+from layers.tracing import PLAIN_TYPES, outside_inference_mode
 
 _aten = torch.ops.aten
 _PARTS = ("codes", "scales", "zeros", "order")
 _CODES = tuple(BITS)
 _PIECE = 2**24  # weights
+
+
+_HOW_TO_WRITE = "call a method of the weight itself, as in weight[0] = 0 or weight.mul_(2), which expands it"
+
+
+class _View(ReadOnly):
+    """What a view of a quantized weight gives: a copy of its values, to which a write would be lost."""
+
+    cause = f"a view of a quantized weight is a copy, and cannot change it; {_HOW_TO_WRITE}"
 
 
 class QuantizedTensor(Tensor):
@@ -36,8 +47,7 @@ class QuantizedTensor(Tensor):
     order: Tensor | None
     block_rows: int
     group: int
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _source: Tensor | None = None  # the weight whose `detach()` or `data` this is, and which its writes reach
 
     @staticmethod
     def __new__(
@@ -94,7 +104,7 @@ class QuantizedTensor(Tensor):
         return f"QuantizedTensor({self.code}, {list(self.shape)}, group={self.group}, dtype={self.dtype})"
 
     def numpy(self, *, force: bool = False) -> Any:
-        return expanded(self, self.dtype).numpy(force=force)
+        return expanded(self, self.dtype).as_subclass(_View).numpy(force=force)
 
     def tolist(self) -> list[Any]:
         return expanded(self, self.dtype).tolist()
@@ -108,6 +118,8 @@ class QuantizedTensor(Tensor):
     # So does every method in `_WRITERS`.
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
+        if mode and self._source is not None:  # a new leaf, which leaves its source as small as it is
+            return self._become(Tensor._make_subclass(_View, expanded(self, self.dtype), True))
         return self._become_plain().requires_grad_() if mode else self
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
@@ -115,17 +127,25 @@ class QuantizedTensor(Tensor):
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        """It is asked for in order to write behind autograd's back."""
-        return self._become_plain().data
+        return self.detach()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data" or (name == "requires_grad" and value):
-            setattr(self._become_plain(), name, expanded(value, value.dtype) if name == "data" else value)
+        if name == "data":
+            self._become(value.replaced() if isinstance(value, QuantizedTensor) else value.detach())
+        elif name == "requires_grad":
+            self.requires_grad_(value)
         else:
             super().__setattr__(name, value)
+            if name == "_is_param":  # `nn.Parameter` has detached it, to make a weight of its own
+                self._source = None
 
     def _become_plain(self) -> Tensor:
-        values = expanded(self, self.dtype)
+        source = self._source
+        if isinstance(source, QuantizedTensor):
+            source._become_plain()
+        return self._become(expanded(self, self.dtype) if source is None else source.detach())
+
+    def _become(self, values: Tensor) -> Tensor:
         torch.utils.swap_tensors(
             self, nn.Parameter(values, False) if isinstance(self, nn.Parameter) else values
         )
@@ -148,10 +168,15 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, self = kwargs or {}, args[0] if args else None
+        # A detached one reads its source's values, once a write has made those plain.
+        args, kwargs = tree_map_only(cls, _current, (args, kwargs or {}))
+        self = args[0] if args else None
         if isinstance(self, cls):
-            if func in (_aten.detach.default, _aten.alias.default):
-                return self.replaced()
+            if func is _aten.detach.default:
+                with _mode_of_views(self):
+                    detached = self.replaced()
+                detached._source = self if self._source is None else self._source
+                return detached
             dtype = kwargs.get("dtype") or self.dtype
             if func in (_aten.clone.default, _aten._to_copy.default) and dtype.is_floating_point:
                 device, copy = kwargs.get("device"), func is _aten.clone.default
@@ -160,14 +185,36 @@ class QuantizedTensor(Tensor):
                 )
             if func is _aten.embedding.default:
                 return expanded(self.rows(args[1].flatten()), self.dtype).view(*args[1].shape, self.shape[1])
-        written = self if isinstance(self, list | tuple) else [self]
-        if func._schema.is_mutable and any(isinstance(x, cls) for x in (*written, kwargs.get("out"))):
+        if any(isinstance(x, cls) for x in _written(func, args, kwargs)):
             raise ValueError(
-                f"{func.overloadpacket.__name__} cannot change a quantized weight; "
-                "call that as its method, or its requires_grad_() first, either of which expands it for good"
+                f"{func.overloadpacket.__name__} cannot change a quantized weight; {_HOW_TO_WRITE}"
             )
+        if func.is_view and isinstance(self, cls):
+            with _mode_of_views(self):
+                views = func(expanded(self, self.dtype), *args[1:], **kwargs)
+                # A tracer's own tensors stay as they are.
+                return tree_map_only(
+                    Tensor, lambda x: x.as_subclass(_View) if type(x) is Tensor else x, views
+                )
         args, kwargs = tree_map_only(cls, lambda x: expanded(x, x.dtype), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _mode_of_views(weight: Tensor) -> AbstractContextManager[object]:
+    """A view shares its base's version counter, so it may be an inference tensor only if the base is."""
+    return nullcontext() if weight.is_inference() else outside_inference_mode()
+
+
+def _written(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Lists the arguments that the operator's schema marks as written to."""
+    parameters = operator._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    return tree_leaves([given.get(parameter.name) for parameter in parameters if parameter.is_write])
+
+
+def _current(weight: QuantizedTensor) -> Tensor:
+    source = weight._source
+    return weight if source is None or isinstance(source, QuantizedTensor) else source.detach()
 
 
 def _writer(name: str) -> Any:

@@ -226,6 +226,10 @@ def test_other_operators_see_the_values():
         lambda weight: setattr(weight, "data", torch.ones(9, 70)),
         lambda weight: setattr(weight, "requires_grad", True),
         nn.init.zeros_,
+        lambda weight: weight.detach().zero_(),
+        lambda weight: weight.detach().data.mul_(3),
+        lambda weight: weight.data.__setitem__((0, 1), 5),
+        lambda weight: nn.init.constant_(weight.data, 2),
     ],
 )
 def test_a_write_makes_it_plain_and_takes_effect(write):
@@ -234,6 +238,59 @@ def test_a_write_makes_it_plain_and_takes_effect(write):
     write(truth)
     assert type(linear.weight) is nn.Parameter and linear.weight.requires_grad == truth.requires_grad
     assert_matches(linear(torch.eye(70)), exact(truth).T)
+
+
+WRITES_TO_COPIES = """
+w[0].zero_(); w[0][1] = 3; w.T.mul_(2); w.view(-1)[3] = 1; w.flatten().zero_(); w[...].zero_()
+w.detach()[1].add_(1); w.chunk(2)[0].zero_(); next(iter(w)).zero_(); w.diagonal().fill_(1); w.numpy()[0] = 1
+w.narrow(0, 1, 2).copy_(w[:2]); nn.init.zeros_(w[1:]); torch.add(w[0], 1, out=w[1]); torch.relu_(w)
+torch._foreach_zero_([w]); torch._foreach_zero_([w[0]]); F.dropout(w[0], inplace=True); w[0].data.zero_()
+w.data[:2].zero_(); torch.ops.aten.mul_.Tensor(w[0], w[1]); torch.sort(w, out=(w, torch.empty(9, 70).long()))
+"""
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_write_that_would_be_lost_raises(mode):
+    linear, truth = quantized_linear()
+    for write in WRITES_TO_COPIES.strip().replace("\n", "; ").split("; "):
+        with mode(), pytest.raises(ValueError, match=r"quantized weight|read-only"):
+            exec(write, {**globals(), "w": linear.weight})
+            pytest.fail(f"{write} went unnoticed")
+    assert torch.equal(linear.weight.dequantize(), truth)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_reads_in_any_mode(mode):
+    (linear, truth), x = quantized_linear(), torch.randn(2, 70)
+    with mode():
+        assert torch.equal(linear.weight.data[1], truth[1])
+        assert_matches(F.linear(x, linear.weight), exact(x) @ exact(truth).T)
+        assert type(linear.weight.float().contiguous().T @ x[:, :9].T) is torch.Tensor
+
+
+def test_no_read_changes_it():
+    linear, truth = quantized_linear()
+    weight = linear.weight
+    weight.data = weight.data.to("cpu")  # as offloading does
+    leaf = weight.detach().requires_grad_()
+    for values in (weight.data, weight.detach(), weight.data[:], weight.T.T.clone().add_(0), leaf):
+        assert torch.equal(values, truth)
+    assert torch.equal(torch.autograd.grad(leaf.square().sum(), leaf)[0], 2 * truth)
+    weight.clone().zero_()
+    nn.Parameter(weight.clone(), False).zero_()
+    assert (
+        linear.weight is weight and isinstance(weight, QuantizedTensor) and isinstance(weight, nn.Parameter)
+    )
+    assert torch.equal(weight.dequantize(), truth)
+
+
+def test_its_data_follows_a_later_write():
+    linear, truth = quantized_linear()
+    data = linear.weight.data
+    linear.weight.mul_(2)
+    assert torch.equal(data, 2 * truth)
+    data.add_(1)
+    assert torch.equal(linear.weight, 2 * truth + 1)
 
 
 def test_it_stays_small_when_moved_or_copied():
