@@ -8,7 +8,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from layers.tracing import readable
+from layers.tracing import is_transformed
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -55,11 +55,24 @@ def integer_tensor(name: str, value: object) -> None:
 
 
 def token_mask(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """`mask` as booleans, true for a real token."""
+    """Gives `mask` as booleans, true for a real token. An additive mask is refused: 0 means the opposite."""
     if not isinstance(mask, Tensor) or mask.shape != shape or mask.device != device:
         raise ValueError(f"{name} must have shape {list(shape)} on {device}, got {describe(mask)}")
-    real = mask.bool()
-    # An additive mask of 0 and -inf would otherwise be read with its meaning reversed.
-    if mask.dtype != torch.bool and readable(mask) and (stray := mask[mask != real]).numel():
-        raise ValueError(f"{name} must hold 1 for a real token and 0 for padding, got {stray[0].item()}")
+    if mask.dtype == torch.bool:
+        return mask
+    real, floats = mask.bool(), mask.is_floating_point() and mask.numel() > 0
+    expected = f"{name} must hold 1 for a real token and 0 for padding"
+    if torch.compiler.is_compiling():
+        if floats:
+            torch._assert_async((mask == real).all() & real.any(), f"{expected}, and not be additive")
+    elif is_transformed() or mask.is_meta:
+        if floats:
+            raise ValueError(f"{name} must be bool or integers under a transform, got {mask.dtype}")
+    elif floats or mask.is_cpu:  # only floats can be additive, so only they are worth a wait for a device
+        if (stray := mask[mask != real]).numel():
+            raise ValueError(f"{expected}, got {stray[0].item()}")
+        if floats and not real.any():
+            raise ValueError(
+                f"{expected}, got only 0.0, like an additive mask; pass bool to hide every token"
+            )
     return real

@@ -219,3 +219,15 @@ def test_function_transforms_and_empty_backward(backend):
         gradient, torch.autograd.grad(expected(layer, query, key, value.requires_grad_()).sum(), value)[0]
     )
     assert not torch.autograd.grad(layer(query[:, :0], key, value).sum(), value)[0].any()
+
+
+@pytest.mark.parametrize("padding", [0.0, -1e9, -torch.inf])
+def test_an_additive_mask_is_refused_even_without_padding(graphs, padding):
+    layer, tensors = SlidingWindowAttention(4, 16, num_kv_heads=2), qkv(3)
+    compiled, additive = torch.compile(layer, backend=graphs, fullgraph=True), torch.tensor([[padding, 0, 0]])
+    for run in (layer, compiled):
+        with pytest.raises((ValueError, RuntimeError), match="key_mask must hold 1 for a real token"):
+            run(*tensors, key_mask=additive)
+        real = torch.tensor([[0.0, 1, 1]])
+        assert_matches(run(*tensors, key_mask=real), expected(layer, *tensors, key_mask=real))
+    assert not layer(*tensors, key_mask=torch.zeros(1, 3, dtype=torch.long)).any()
