@@ -5,17 +5,18 @@ export PROMPT
 BIN := .venv/bin
 OLDEST_PYTHON ?= python3.10
 OLDEST_ENV ?= .venv-oldest
+NEWEST_ENV ?= .venv-newest
 VLLM_ENV ?= .venv-vllm
 VLLM := 0.35.0
 NATIVE := $(wildcard layers/backends/cpu/csrc/*)
 
-.PHONY: generate test test-oldest test-vllm lint benchmark benchmark-vllm sanitize
+.PHONY: generate test test-oldest test-newest test-vllm lint benchmark benchmark-vllm sanitize
 
 generate: .venv/built
 	@$(BIN)/python scripts/generate.py --prompt "$$PROMPT" $(ARGS)
 
 # Idle OpenMP threads spin by default, and would take the other worker's cores.
-test test-oldest: export OMP_WAIT_POLICY = PASSIVE
+test test-oldest test-newest: export OMP_WAIT_POLICY = PASSIVE
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 
 test: .venv/built .venv/tools
@@ -23,6 +24,9 @@ test: .venv/built .venv/tools
 
 test-oldest: $(OLDEST_ENV)/built
 	$(OLDEST_ENV)/bin/python $(PYTEST) $(ARGS)
+
+test-newest: $(NEWEST_ENV)/built
+	$(NEWEST_ENV)/bin/python $(PYTEST) $(ARGS)
 
 test-vllm: $(VLLM_ENV)/built $(VLLM_ENV)/kernels
 	$(VLLM_ENV)/bin/python -m pytest tests/vllm $(ARGS)
@@ -59,9 +63,14 @@ sanitize: .venv/built .venv/tools
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
 	touch $@
 
-# This environment and the next are kept if they are there already, so they can bring a CPU build of torch.
+# This environment and the next two are kept if they are there already, so they can bring a CPU build of torch.
 $(OLDEST_ENV)/runtime: requirements-oldest.txt
 	test -x $(@D)/bin/python || $(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+$(NEWEST_ENV)/runtime: requirements-newest.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -r $<
 	touch $@
 
@@ -82,7 +91,7 @@ $(VLLM_ENV)/kernels: $(VLLM_ENV)/runtime tests/vllm/cpu_platform/build_kernels.p
 	touch $@
 
 # The environments share one build of the kernels, which serves every Python and torch.
-.venv/built $(OLDEST_ENV)/built $(VLLM_ENV)/built: %/built: %/runtime pyproject.toml setup.py $(NATIVE)
+.venv/built $(OLDEST_ENV)/built $(NEWEST_ENV)/built $(VLLM_ENV)/built: %/built: %/runtime pyproject.toml setup.py $(NATIVE)
 	rm -f layers/backends/cpu/*.so
 	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@

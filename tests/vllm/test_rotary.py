@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -160,12 +161,17 @@ def test_other_classes_are_left_alone():
     assert type(module) is theirs.Gemma4RotaryEmbedding
 
 
+def with_other_angles():
+    """Builds a module as a release of vLLM would whose rule differs from ours."""
+    with mock.patch.object(theirs.RotaryEmbedding, "_compute_inv_freq", lambda *_: torch.linspace(1, 0, 32)):
+        return get_rope(64, 3000)
+
+
 @pytest.mark.parametrize(
     "build",
     [
         lambda: theirs.LinearScalingRotaryEmbedding(64, 64, 128, 1e4, True, [1.0, 2.0], torch.float32),
-        # Below the trained length vLLM shrinks the base, and we do not.
-        lambda: get_rope(64, 3000, True, RULES["dynamic"] | {"max_trained_positions": 4096}),
+        with_other_angles,
     ],
 )
 def test_what_ours_cannot_give_stays_with_vllm(build):

@@ -10,13 +10,15 @@ FAR_POSITION = 2**20
 
 
 class RotaryTable(Protocol):
-    inv_freq: Tensor
     scaling: Any
     amplitude: float
     peak_amplitude: float
     dtype: torch.dtype
 
     def full_length(self) -> int: ...
+
+    @property
+    def inv_freq(self) -> Tensor: ...
 
     @property
     def cos_sin_cache(self) -> Tensor: ...

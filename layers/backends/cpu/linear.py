@@ -14,7 +14,7 @@ from layers.backends.cpu.native import DTYPES, adjacent_channels, strided
 from layers.backends.quantized import QuantizedTensor, is_reordered, put_together, taken_apart
 
 _FEW_ROWS = 16  # up to here a product is bound by reading the weights
-HAS_BFLOAT16_UNITS = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+HAS_BFLOAT16_UNITS = native.LOAD_ERROR is None and native.kernels.has_bfloat16_units()
 _CODES = {code: number for number, code in enumerate(BITS, start=1)}
 _SCALE_DTYPES = DTYPES | {torch.uint8: 3}
 

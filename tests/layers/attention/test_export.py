@@ -124,6 +124,7 @@ def test_onnxruntime_takes_every_length(tmp_path):
         assert_matches(torch.from_numpy(session.run(None, feed)[0]), model.expected(*tensors))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch 2.16 has no JIT tracer")
 @pytest.mark.filterwarnings("ignore")  # the tracer warns of each check of a shape
 def test_the_jit_tracer_keeps_the_length_dynamic():
     layer = SlidingWindowAttention(4, 8, 5, num_kv_heads=2, **EVERYTHING)

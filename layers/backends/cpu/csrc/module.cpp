@@ -174,6 +174,15 @@ PyObject* use_instruction_set(PyObject*, PyObject* name) {
   Py_RETURN_FALSE;
 }
 
+// Every processor with AMX has AVX-512 BF16 too.
+PyObject* has_bfloat16_units(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+  return PyBool_FromLong(__builtin_cpu_supports("avx512bf16"));
+#else
+  Py_RETURN_FALSE;
+#endif
+}
+
 template <class Function>
 PyCFunction as_method(Function function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
@@ -183,6 +192,7 @@ PyMethodDef methods[] = {
     {"run", as_method(run), METH_FASTCALL, "Runs the given launches in order."},
     {"member_ids", member_ids, METH_O, "The addresses of all keys and values in a list of dicts, as bytes."},
     {"instruction_set", instruction_set, METH_NOARGS, "The name of the instruction set in use."},
+    {"has_bfloat16_units", has_bfloat16_units, METH_NOARGS, "Whether the CPU multiplies bfloat16 natively."},
     {"use_instruction_set", use_instruction_set, METH_O,
      "Switches to a set, for tests; False if the CPU lacks it."},
     {},
