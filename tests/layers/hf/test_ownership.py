@@ -178,9 +178,11 @@ def test_generate_batch(implementation, monkeypatch):
         monkeypatch.setattr(file, "get_device_and_memory_breakdown", lambda x=memory: x, raising=False)
     original = small_model("llama")
     original.set_attn_implementation(implementation)
-    model, expected = copy.deepcopy(patch(copy.deepcopy(original))), batch_of(original)
-    assert [len(tokens) for tokens in expected] == [6, 6, 6]
-    for options in ({"persistent_manager": True}, {}):
+    model = copy.deepcopy(patch(copy.deepcopy(original)))
+    calls_made = [{}, {"persistent_manager": True}, {}]  # the last one takes the manager that was kept
+    answers = [batch_of(original, **options) for options in calls_made]
+    assert [len(tokens) for tokens in answers[0]] == [6, 6, 6]
+    for options, expected in zip(calls_made, answers, strict=True):
         assert batch_of(model, **options) == expected
         with attention_calls() as calls:
             model(padded_batch(4)[0])
