@@ -9,11 +9,14 @@ from layers.cache.batch import LayerCache, history_of
 from layers.cache.pages import Pages, ring_of
 from layers.fusion import transparent
 from layers.operation import Operation
+from layers.settings import Configured
 
 
 @transparent
-class CausalConvolution(nn.Module):
+class CausalConvolution(Configured):
     """Mixes each channel with its own earlier values, then applies SiLU. `weight` is as in `nn.Conv1d`."""
+
+    _fixed = ("dilation",)
 
     def __init__(self, channels: int, taps: int, dilation: int = 1, backend: str | None = None) -> None:
         super().__init__()

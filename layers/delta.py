@@ -1,5 +1,8 @@
 """The gated delta rule: linear attention whose memory is one matrix a head, however long the text."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,16 +17,29 @@ from layers.fusion import transparent
 from layers.linear import Linear, project
 from layers.norm import RMSNorm
 from layers.operation import Operation
+from layers.settings import Check, Configured
+
+
+def _gate_name(name: str, value: str) -> str:
+    checks.one_of("the output gate", value, ("silu", "swish", "sigmoid"))
+    return value
 
 
 @transparent
-class GatedDeltaRule(nn.Module):
+class GatedDeltaRule(Configured):
     """Each token fades the memory, then corrects what the memory recalls for its key towards its value.
 
     Args:
         fused: Two input projections that are ordered by key head, as Qwen3-Next has, instead of four.
         output_gate: "silu" or "sigmoid".
     """
+
+    _fixed = ("key_size", "value_size", "fused")
+    _checks: ClassVar[Mapping[str, Check]] = {
+        "key_heads": checks.integer,
+        "value_heads": checks.integer,
+        "output_gate": _gate_name,
+    }
 
     def __init__(
         self,
@@ -44,7 +60,6 @@ class GatedDeltaRule(nn.Module):
             raise ValueError(
                 f"the value heads must be a multiple of the {key_heads} key heads, got {value_heads}"
             )
-        checks.one_of("the output gate", output_gate, ("silu", "swish", "sigmoid"))
         self.key_heads, self.key_size = key_heads, key_size
         self.value_heads, self.value_size = value_heads, value_size
         self.fused, self.output_gate = fused, output_gate

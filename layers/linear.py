@@ -11,18 +11,27 @@ from layers import backends
 from layers.backends.calls import HeadMatrices, HeadProduct, Projection
 from layers.backends.mixture import gate_within
 from layers.fusion import is_plain, transparent
+from layers.settings import Configured
 from layers.tracing import without_autocast
 
 
 @transparent
-class Linear(nn.Linear):
+class Linear(Configured, nn.Linear):
     """`nn.Linear` whose output has the input's dtype, whatever the weight's."""
+
+    _fixed = ("out_features", "in_features")
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = False, backend: str | None = None
     ) -> None:
         super().__init__(in_features, out_features, bias)
         self.backend = backend
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Every assignment of a parameter comes here. The two sizes follow the weight."""
+        super().register_parameter(name, param)
+        if name == "weight" and param is not None and param.dim() == 2:
+            vars(self).update(zip(self._fixed, param.shape, strict=True))
 
     def forward(self, input: Tensor) -> Tensor:
         return backends.run(checked_projection(input, (self,)), self.backend)[0]
@@ -68,7 +77,7 @@ def project(x: Tensor, *linears: Linear, gated: bool = False) -> list[Tensor]:
 
 
 @transparent
-class GatedMLP(nn.Module):
+class GatedMLP(Configured):
     """`down(silu(gate(x)) * up(x))`. A `limit` caps the gate from above, and `up` on both sides."""
 
     def __init__(
@@ -87,7 +96,7 @@ class GatedMLP(nn.Module):
 
 
 @transparent
-class GroupedLinear(nn.Module):
+class GroupedLinear(Configured):
     """Takes each group of `[B, S, groups, in_features]` through its own rows of `weight`."""
 
     def __init__(self, groups: int, in_features: int, out_features: int, backend: str | None = None) -> None:

@@ -11,11 +11,12 @@ from layers.backends.mixture import weighted_sum
 from layers.backends.quantized import WEIGHT_TYPES
 from layers.fusion import is_plain, transparent
 from layers.linear import GatedMLP, Linear, project_in_float32
+from layers.settings import Configured
 from layers.tracing import abandon_recording, needs_gradient, readable
 
 
 @transparent
-class Router(nn.Module):
+class Router(Configured):
     """Picks `top_k` experts per token, in float32.
 
     Scores are a softmax over the experts. With `sigmoid` they are independent instead, and a bias shifts
@@ -65,12 +66,14 @@ class Router(nn.Module):
 
 
 @transparent
-class MixtureOfExperts(nn.Module):
+class MixtureOfExperts(Configured):
     """Runs each token through its chosen experts only, plus a shared one that is gated in Qwen2.
 
     `experts` is keyed by expert number. A rank that holds only some gives their part of the sum.
     `gate` is a `Router`, or a module like it. `limit` is that of each `GatedMLP`.
     """
+
+    _fixed = ("limit",)
 
     def __init__(
         self, gate: Any, inner_size: int, shared: GatedMLP | None = None, *, gate_shared: bool = False,

@@ -1,19 +1,25 @@
 """RMS normalization."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from layers import backends
 from layers.backends.calls import Normalization
 from layers.fusion import transparent
+from layers.settings import Check, Configured, flag, not_negative
 
 
 @transparent
-class RMSNorm(nn.Module):
+class RMSNorm(Configured):
     """Over the last axis. The output has the input's dtype, whatever the weight's.
 
     A `centered` weight is stored as its difference from 1.
     """
+
+    _checks: ClassVar[Mapping[str, Check]] = {"eps": not_negative, "centered": flag}
 
     def __init__(self, size: int, eps: float, backend: str | None = None, *, centered: bool = False) -> None:
         super().__init__()
@@ -31,8 +37,10 @@ class RMSNorm(nn.Module):
 
 
 @transparent
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(Configured, nn.LayerNorm):
     """`nn.LayerNorm` whose output has the input's dtype, whatever the weights'."""
+
+    _fixed = ("elementwise_affine",)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)

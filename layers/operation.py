@@ -1,16 +1,17 @@
 """A module for one kind of backend call, so that hooks and `--explain` can see the call as it is made."""
 
-from typing import Any
-
-from torch import nn
+from typing import Any, ClassVar
 
 from layers import backends
 from layers.backends.calls import Call
 from layers.fusion import transparent
+from layers.settings import Configured
 
 
 @transparent
-class Operation(nn.Module):
+class Operation(Configured):
+    _fixed: ClassVar[tuple[str, ...]] = ("title",)
+
     def __init__(self, title: str, backend: str | None) -> None:
         super().__init__()
         self.title, self.backend = title, backend

@@ -91,8 +91,6 @@ class _Plan:
             part = nn.Parameter(cut(getattr(module, name)))
             setattr(module, name, part)
             self.cuts[part] = cut
-        if isinstance(module, Linear):
-            module.out_features, module.in_features = module.weight.shape
 
     def _keep(self, module: nn.Module, name: str, axis: int, indices: Tensor) -> None:
         self._replace(module, name, lambda x: selected(x, axis, indices))

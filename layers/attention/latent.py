@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from layers import backends
 from layers.attention.arguments import check_no_gradient
@@ -17,6 +17,7 @@ from layers.fusion import is_plain, transparent
 from layers.linear import Linear, project
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
+from layers.settings import Configured
 
 _LATENT_EPS = 1e-6  # fixed in the published models, whatever their rms_norm_eps
 
@@ -30,12 +31,14 @@ class Projected(NamedTuple):
 
 
 @transparent
-class LatentAttention(nn.Module):
+class LatentAttention(Configured):
     """Every head's keys and values are linear in one latent per token, which is all that the cache holds.
 
     Many queries at once expand the latents into heads. A few attend to the latents directly, with the
     key expansion absorbed into the queries and the value expansion applied to the output.
     """
+
+    _fixed = ("rank", "plain_size", "rotary_size", "value_size", "compresses_queries")
 
     def __init__(
         self,
@@ -131,6 +134,7 @@ class LatentAttention(nn.Module):
         self, projected: Projected, cache: LayerCache | None, key_mask: Tensor | None
     ) -> Tensor:
         plain, turned, kept_turned, latent, _ = projected
+        self._check_agreement()
         backend, absorb = self.absorbed.backend, cache is not None and self._should_absorb(latent, cache)
         if absorb:
             to_keys, to_values = self.expansions(plain.shape[2])
@@ -147,6 +151,16 @@ class LatentAttention(nn.Module):
         else:
             output = self._attend_expanded(query, kept_query, latent, cache)
         return self.o_proj(output.flatten(2))
+
+    def _check_agreement(self) -> None:
+        """A setting that only one of the two layers got would hold for some steps and not for others."""
+        expanded, absorbed = self.attention, self.absorbed
+        for name in ("window", "scale", "causal", "softcap", "keep_first", "dropout"):
+            first, second = getattr(expanded, name), getattr(absorbed, name)
+            if first != second:
+                raise ValueError(
+                    f"attention.{name} and absorbed.{name} must be equal, got {first} and {second}"
+                )
 
     def can_absorb(self) -> bool:
         """Absorbing reads the weight instead of calling its module, which a hook or an adapter would miss."""

@@ -4,7 +4,8 @@ A distant key may be a token's own, or one entry that stands for a group of toke
 a few values per query and chosen key, and never one for each pair of tokens.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from layers.backends.calls import Distant, History, Keys, Places
 from layers.cache.batch import LayerCache
 from layers.fusion import transparent
 from layers.operation import Operation
+from layers.settings import Check, not_negative, probability
 
 
 def places_of(hidden: Tensor, cache: LayerCache | None) -> Places:
@@ -92,6 +94,8 @@ def _check_reach(keys: Keys, rows: int, count: int) -> None:
 class Selector(Operation):
     """Chooses each query's best `budget` keys; see `calls.Selection`. The choice has no gradient."""
 
+    _fixed = ("title", "budget")
+
     def __init__(self, budget: int, backend: str | None) -> None:
         super().__init__(f"selection (budget={budget})", backend)
         self.budget = checks.integer("the indexer's budget", budget)
@@ -117,6 +121,9 @@ class SelectedAttention(Operation):
         run: Distant keys that one choice stands for.
     """
 
+    _fixed = ("title", "window", "rate", "run")
+    _checks: ClassVar[Mapping[str, Check]] = {"scale": not_negative, "dropout": probability}
+
     def __init__(
         self, num_heads: int, num_kv_heads: int, scale: float, *, window: int = 0, rate: int = 1,
         run: int = 1, dropout: float = 0.0, backend: str | None = None,
@@ -134,6 +141,12 @@ class SelectedAttention(Operation):
         seen, near = distant(keys, places, self.rate), near or keys
         batch, tokens, heads, _ = query.shape
         _check_queries(query, keys, seen.counts)
+        # Latent attention may expand its keys to one for each head.
+        if heads != self.num_heads or keys.key.shape[2] not in (self.num_kv_heads, heads):
+            raise ValueError(
+                f"expected {self.num_heads} heads and {self.num_kv_heads} KV heads, "
+                f"got {heads} and {keys.key.shape[2]}"
+            )
         _check_reach(keys, batch, tokens // self.rate)
         _check_reach(near, batch, tokens)
         if (near.key.shape[2:], near.value.shape[3]) != (keys.key.shape[2:], keys.value.shape[3]):

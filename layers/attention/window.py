@@ -1,7 +1,7 @@
 """Sliding-window attention."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from layers.cache.face import KVCache
 from layers.cache.paged import PagedKV, checked_keys
 from layers.cache.pages import Kind
 from layers.fusion import transparent
+from layers.settings import Check, Configured, count, flag, not_negative, optional, probability
 from layers.tracing import readable
 
 
@@ -38,7 +39,7 @@ Runner = Callable[[Attention, str | None], Any]  # runs a call, or explains it
 
 
 @transparent
-class SlidingWindowAttention(nn.Module):
+class SlidingWindowAttention(Configured):
     """Attention in which query i sees the keys `i - window < j <= i`, at a cost of tokens times window.
 
     Args:
@@ -56,6 +57,17 @@ class SlidingWindowAttention(nn.Module):
     """
 
     sinks: nn.Parameter | None
+    _fixed = ("head_size",)  # the default scale comes from it
+    _checks: ClassVar[Mapping[str, Check]] = {
+        "num_heads": checks.integer,
+        "num_kv_heads": checks.integer,
+        "window": optional(checks.integer),
+        "scale": not_negative,
+        "causal": flag,
+        "softcap": optional(checks.positive),
+        "keep_first": count,
+        "dropout": probability,
+    }
 
     def __init__(
         self,
@@ -73,22 +85,12 @@ class SlidingWindowAttention(nn.Module):
         backend: str | None = None,
     ) -> None:
         super().__init__()
-        self.num_heads = checks.integer("num_heads", num_heads)
-        self.head_size = checks.integer("head_size", head_size)
-        self.window = None if window is None else checks.integer("window", window)
-        self.num_kv_heads = (
-            self.num_heads if num_kv_heads is None else checks.integer("num_kv_heads", num_kv_heads)
-        )
+        self.num_heads, self.head_size = num_heads, checks.integer("head_size", head_size)
+        self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         check_groups(self.num_heads, self.num_kv_heads)
-        self.scale = self.head_size**-0.5 if scale is None else checks.positive("scale", scale, or_zero=True)
-        checks.one_of("causal", causal, (True, False))
-        self.causal = bool(causal)
-        self.softcap = None if softcap is None else checks.positive("softcap", softcap)
-        self.keep_first = checks.integer("keep_first", keep_first, 0)
-        self.dropout = checks.positive("dropout", dropout, or_zero=True)
-        if self.dropout >= 1:
-            raise ValueError(f"dropout must be below 1, got {dropout}")
-        self.backend = backends.check_name(backend)
+        self.scale = self.head_size**-0.5 if scale is None else scale
+        self.window, self.causal, self.softcap, self.keep_first = window, causal, softcap, keep_first
+        self.dropout, self.backend = dropout, backend
         self.sinks = nn.Parameter(torch.zeros(self.num_heads)) if learned_sinks else None
 
     def new_cache(
@@ -248,10 +250,8 @@ def _checked_tensors(
     kept_query: Tensor | None,
     cache: object,
 ) -> tuple[Tensor, Any, Any, Tensor | None]:
-    # Members may have been set since the constructor, as tensor parallelism does, and the kernels trust them.
+    # Tensor parallelism assigns the two one after the other, so only a call can check them together.
     check_groups(layer.num_heads, layer.num_kv_heads)
-    if layer.window is not None and layer.window < 1:
-        raise ValueError(f"window must be None or at least 1, got {layer.window}")
     if cache is not None and not isinstance(cache, (KVCache, PagedKV, LayerCache, Found)):
         raise ValueError(f"cache must be a KVCache from new_cache() or a PagedKV, got {type(cache).__name__}")
     if key is None and value is None and isinstance(cache, (PagedKV, Found)):

@@ -10,6 +10,7 @@ from layers import checks
 from layers.rotary.arguments import check_max_seq_len
 from layers.rotary.assigned import full_width
 from layers.rotary.eager import AscendRotaryEmbedding
+from layers.rotary.readonly import read_only
 from layers.rotary.scaling import yarn_magnitude
 from layers.rotary.table import MOST_ROWS
 from layers.tracing import outside_inference_mode
@@ -22,6 +23,11 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
     ones. Scores are unchanged as long as queries and keys both go through this module. As upstream,
     `forward_native` keeps the order.
     """
+
+    _fixed = (
+        *AscendRotaryEmbedding._fixed, "scaling_factor", "extrapolation_factor", "attn_factor", "beta_fast",
+        "beta_slow", "mscale", "mscale_all_dim", "max_seq_len", "cos_cached", "sin_cached",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -62,7 +68,7 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
             scaling=scaling,
             backend=backend,
         )
-        self.scaling_factor, self.mscale = scaling_factor, self.amplitude
+        self.scaling_factor, self.mscale, self.mscale_all_dim = scaling_factor, self.amplitude, mscale_all_dim
         self.extrapolation_factor, self.attn_factor = extrapolation_factor, attn_factor
         self.beta_fast, self.beta_slow = beta_fast, beta_slow
         self.max_seq_len = math.ceil(max_position_embeddings * factor)
@@ -107,24 +113,24 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
     @property
     def cos_cached(self) -> Tensor:
         """`[max_seq_len, rotary_dim]` in `dtype`, laid out `[c, c]`."""
-        return self._widened()[0]
+        return read_only(self._widened()[0])
 
     @property
     def sin_cached(self) -> Tensor:
-        return self._widened()[1]
+        return read_only(self._widened()[1])
 
     def full_length(self) -> int:
         return max(super().full_length(), self.max_seq_len)
 
     def _grow(self, rows: int) -> None:
         if rows > self.max_seq_len:
-            self.max_seq_len = rows
+            vars(self).update(max_seq_len=rows)
             self._forget_full_cache()
 
     def _widened(self) -> tuple[Tensor, Tensor]:
-        """Built once for each `cos_sin_cache`."""
+        """Built once for each `cos_sin_cache`, but anew for an assigned one, which its owner may change."""
         cache, wide = self.cos_sin_cache, self._wide
-        if wide is None or wide[0] is not cache:
+        if wide is None or wide[0] is not cache or cache is self._assigned:
             with outside_inference_mode():
                 wide = self._wide = cache, full_width(cache)
         return wide[1]

@@ -96,7 +96,7 @@ class AscendRotaryEmbedding(RotaryBase):
             or self.backend not in (None, "cpu")
             or not cos.is_cpu
             or not self._operators_read_the_table
-            or self._buffers["cos"] is not cos
+            or self._buffers["_cos"] is not cos
         ):
             return None
         row = int(positions)

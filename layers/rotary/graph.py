@@ -122,7 +122,7 @@ class TorchairRotaryEmbedding(RotaryBase):
         rows = check_max_seq_len(max_seq_len, MOST_ROWS)
         if rows > self.max_position_embeddings:
             self._build(rows, self._table[0].device)
-            self.max_position_embeddings = rows
+            vars(self).update(max_position_embeddings=rows)
             self._forget_full_cache()
 
     def _initial_rows(self) -> int:

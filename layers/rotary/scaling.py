@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layers import checks
+from layers.settings import keep
 
 Spectrum = tuple[Tensor, float | Tensor]
 
@@ -79,6 +80,11 @@ class Scaling:
         limit = self.rule.steady_length if fixed_length is None else None
         # Calls up to this length share one set of frequencies. None if all calls do.
         self.steady_length = None if limit is None else limit(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__:  # a module has built its table from these
+            keep(self, name, value)
+        super().__setattr__(name, value)
 
     @property
     def rule(self) -> "Rule":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,9 @@ from layers.rotary.arguments import (
 from layers.rotary.assigned import assigned_rows, check_cache, is_cast_of
 from layers.rotary.config import model_layout, rotary_arguments
 from layers.rotary.layout import Layout, consecutive_axes, interleaved_axes
+from layers.rotary.readonly import read_only
 from layers.rotary.scaling import Scaling
+from layers.settings import Check, Configured, flag
 from layers.tracing import outside_inference_mode
 
 MOST_ROWS = 2**24  # of any table that is built in full
@@ -43,12 +45,27 @@ def compute_rows(
     return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)
 
 
-class RotaryBase(nn.Module):
-    """Holds the float32 buffers `cos` and `sin`, `[rows, rotary_dim]`, outside the state dict."""
+def _view_of(buffer: str) -> Any:
+    return property(lambda module: read_only(getattr(module, buffer)))
 
-    cos: Tensor
-    sin: Tensor
-    inv_freq: Tensor
+
+class RotaryBase(Configured):
+    """Holds the float32 tables `cos` and `sin`, `[rows, rotary_dim]`, in buffers outside the state dict.
+
+    The buffers have private names, under which wrappers may move and broadcast them.
+    """
+
+    cos: Tensor = _view_of("_cos")
+    sin: Tensor = _view_of("_sin")
+    inv_freq: Tensor = _view_of("_inv_freq")
+    _fixed: ClassVar[tuple[str, ...]] = (
+        "rotary_dim", "max_position_embeddings", "base", "dtype", "scaling", "fixed_length", "layout",
+        "amplitude", "peak_amplitude", "cos", "sin", "inv_freq",
+    )  # fmt: skip
+    _checks: ClassVar[Mapping[str, Check]] = {
+        "head_size": lambda name, size: checks.integer(name, size, most=2**16),
+        "is_neox_style": flag,
+    }
 
     def __init__(
         self,
@@ -65,17 +82,15 @@ class RotaryBase(nn.Module):
         fixed_length: int | None = None,
     ) -> None:
         super().__init__()
-        self.head_size = checks.integer("head_size", head_size, most=2**16)
+        self.head_size, self.is_neox_style, self.backend = head_size, is_neox_style, backend
         self.max_position_embeddings = checks.integer("max_position_embeddings", max_position_embeddings)
-        checks.one_of("is_neox_style", is_neox_style, (True, False))
         checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
         self.scaling = Scaling(
             self.head_size, rotary_dim, self.max_position_embeddings, base, scaling, fixed_length
         )
         self.rotary_dim, self.base = self.scaling.rotary_dim, self.scaling.base
-        self.is_neox_style = is_neox_style
+        self.fixed_length = self.scaling.fixed_length
         self.dtype = dtype or torch.get_default_dtype()
-        self.backend = backends.check_name(backend)
         self._frequencies, self.amplitude = self._spectrum_of(1)
         self.peak_amplitude = max(self.amplitude, self._spectrum_of(2**62)[1])
         sections, pairs = self.scaling.sections, self.rotary_dim // 2
@@ -88,7 +103,7 @@ class RotaryBase(nn.Module):
         self._full_cache: Tensor | None = None
         self._assigned: Tensor | None = None
         self._operators_read_the_table = True  # if not, every call gathers its rows first
-        for name in ("cos", "sin", "inv_freq"):
+        for name in ("_cos", "_sin", "_inv_freq"):
             self.register_buffer(name, None, persistent=False)
         self._build(self._initial_rows() if init_cache else 0, torch.get_default_device())
 
@@ -96,7 +111,7 @@ class RotaryBase(nn.Module):
     def from_config(cls, config: Any, *, layer_type: str | None = None, backend: str | None = None) -> Self:
         """From a transformers config. `layer_type` picks among per-layer settings, as Gemma 3 has."""
         module = cls(**rotary_arguments(config, layer_type), backend=backend)
-        module.layout = model_layout(config, module.scaling.sections, module.layout)
+        vars(module).update(layout=model_layout(config, module.scaling.sections, module.layout))
         module._operators_read_the_table = not (module.layout.trailing or module.layout.backwards)
         module._place_axes(module.cos.device)
         return module
@@ -121,12 +136,12 @@ class RotaryBase(nn.Module):
         """vLLM's form of the table: `[full length, rotary_dim]` in `dtype`, cosines and then sines.
 
         Assigning a cast or moved copy changes only its form and the module's device. Assigning other values
-        makes every call look its rows up in them.
+        makes every call look its rows up in them, and only then can it be written to.
         """
         cache = self._full_cache
         if cache is None:
             cache = self._full_cache = self._cache_rows(self.full_length())
-        return cache
+        return cache if cache is self._assigned else read_only(cache)
 
     @cos_sin_cache.setter
     def cos_sin_cache(self, cache: Tensor) -> None:
@@ -134,10 +149,14 @@ class RotaryBase(nn.Module):
         assigned = self._assigned is not None or not is_cast_of(cache, self._full_cache)
         if cache.device != self._table[0].device:
             self._build(self._table[0].shape[0], cache.device)
-        self._full_cache, self.dtype = cache, cache.dtype
         if assigned:
-            self._assigned, self._operators_read_the_table = cache, False
-            self.peak_amplitude = math.inf  # its owner may write to it at any time
+            self._full_cache = self._assigned = cache
+            self._operators_read_the_table = False
+            vars(self).update(peak_amplitude=math.inf)  # its owner may write to it at any time
+        elif cache is not self.cos_sin_cache:
+            with outside_inference_mode():  # a copy, since no call would follow a write to the caller's
+                self._full_cache = cache.clone()
+        vars(self).update(dtype=cache.dtype)
 
     def get_cos_sin(self, seqlen: int) -> tuple[Tensor, Tensor]:
         """The two halves of `cos_sin_cache` for the first `seqlen` positions, `[seqlen, rotary_dim / 2]`."""
@@ -219,7 +238,7 @@ class RotaryBase(nn.Module):
         """The table, grown if the call calls for it. Only one left on `meta` moves to `device`."""
         cos, sin, _ = self._table
         # Loading with `assign=True`, DataParallel and casts through `.data` all go past `_apply`.
-        home = self._buffers["cos"].device  # type: ignore[union-attr]
+        home = self._buffers["_cos"].device  # type: ignore[union-attr]
         home = device if home.type == "meta" else home
         if cos.device != home or not cos.dtype == sin.dtype == torch.float32:
             cos, sin = self._build(cos.shape[0], home)
@@ -272,7 +291,7 @@ class RotaryBase(nn.Module):
         self._place_axes(device)
         # Calls read this one tuple, so another thread never sees half of an old table.
         self._table = cos, sin, frequencies
-        self.cos, self.sin, self.inv_freq = cos, sin, frequencies
+        self._cos, self._sin, self._inv_freq = cos, sin, frequencies
         return cos, sin
 
     def _place_axes(self, device: torch.device) -> None:

@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.custom_op import maybe_get_oot_by_class
 from vllm.model_executor.layers import rotary_embedding as theirs
 
+from layers.rotary.assigned import is_cast_of
 from layers.rotary.eager import AscendRotaryEmbedding
 
 logger = init_logger("vllm.ropewalk")  # vLLM prints the loggers under its own name
@@ -99,6 +100,19 @@ SETTINGS: dict[type, Callable[[Any], Settings]] = {
 }
 
 
+_READ_IN_EACH_CALL = (
+    "head_size", "rotary_dim", "is_neox_style", "cos_sin_cache", "long_short_cos_sin_cache", "use_long_rope",
+    "original_max_position_embeddings", "mrope_section", "mrope_interleaved",
+)  # fmt: skip
+
+
+def _is_kept(before: Any, value: Any) -> bool:
+    """vLLM itself moves and casts its table, and fills in one that was built on `meta`."""
+    if isinstance(before, Tensor) and isinstance(value, Tensor):
+        return value is before or before.is_meta or is_cast_of(value, before)
+    return type(before) is type(value) and before == value
+
+
 class ThroughOurs(nn.Module):
     """The first base of a vLLM rotary class, whose calls it takes. `ours` is None where it cannot."""
 
@@ -116,6 +130,19 @@ class ThroughOurs(nn.Module):
         except ValueError as reason:
             self.ours = None
             logger.warning_once("ropewalk leaves %s to vLLM: %s", self.original.__name__, str(reason))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An edit of what vLLM's own `forward` reads gives the calls back to it, so that it takes effect."""
+        # A graph cannot compare tables, and there only vLLM assigns one, to cast it.
+        watched = name in _READ_IN_EACH_CALL and not torch.compiler.is_compiling()
+        ours = getattr(self, "ours", None) if watched else None
+        before = None if ours is None else getattr(self, name, None)
+        super().__setattr__(name, value)
+        if ours is not None and not _is_kept(before, value):
+            self.ours = None
+            logger.warning_once(
+                "ropewalk leaves %s to vLLM: its %s was assigned", self.original.__name__, name
+            )
 
     def forward(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, *args: Any, **kwargs: Any

@@ -1,0 +1,37 @@
+"""Views of a rotary module's tables that refuse writes, which the other tables would not follow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from layers.readonly import ReadOnly
+from layers.tracing import is_transformed, outside_inference_mode
+
+_views = WeakIdKeyDictionary()
+
+
+class _Table(ReadOnly):
+    cause = (
+        "the tables and frequencies of a rotary module are read-only, since they must agree; "
+        "write to a clone, and assign cos_sin_cache or build a new module to change the angles"
+    )
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            return super().__torch_function__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():  # the compiler cannot trace the search for writes
+            return function(*args, **(kwargs or {}))
+
+
+def read_only(tensor: Tensor) -> Tensor:
+    """The same view for as long as `tensor` lives. A graph or a transform gets the tensor itself."""
+    if torch.compiler.is_compiling() or is_transformed() or type(tensor) is not Tensor:
+        return tensor
+    if (view := _views.get(tensor)) is None:
+        with outside_inference_mode():
+            # Unlike `as_subclass`, this holds no reference to the key, which would then never be freed.
+            view = _views[tensor] = Tensor._make_subclass(_Table, tensor)
+    return view
