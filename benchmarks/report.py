@@ -10,6 +10,7 @@ import torch
 from transformers.utils import logging
 
 from benchmarks import (
+    accelerator,
     attention,
     batching,
     deepseek,
@@ -38,6 +39,7 @@ GROUPS = {
     "growth": growth.rows,
     "quantized": quantized.rows,
     "drafting": drafting.rows,
+    "accelerator": accelerator.rows,
     "training": training.rows,
     "perplexity": perplexity.rows,
 }

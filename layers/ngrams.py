@@ -13,6 +13,7 @@ from layers.backends.cpu.recording import run_and_record
 from layers.cache.batch import LayerCache, history_of
 from layers.fusion import transparent
 from layers.indices import IndexHolder, check_range
+from layers.settings import Configured
 from layers.tracing import needs_gradient
 
 # Over all tables of a model, which then takes a second or two to build. Qwen4 has 16 and 512 for each.
@@ -65,11 +66,13 @@ class Shard(nn.Module):
 
 
 @transparent
-class ShardedEmbedding(nn.Module):
+class ShardedEmbedding(Configured):
     """A table in the pieces that checkpoints store, which can stay memory-mapped: it may take 95 GiB.
 
     The rows of a shard that another rank holds come as zeros.
     """
+
+    _fixed = ("rows", "shard_rows", "width")
 
     def __init__(self, rows: int, width: int, shards: int) -> None:
         super().__init__()

@@ -41,7 +41,7 @@ def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[T
     else:
         arguments += (
             call.positions.to(cos.device).contiguous(),
-            call.table.inv_freq.float(),
+            call.table.inv_freq.as_subclass(Tensor).float(),
             call.table.amplitude,
         )
 

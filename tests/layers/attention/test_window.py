@@ -170,8 +170,8 @@ def test_bad_settings(options, message):
 )
 def test_a_bad_setting_that_is_assigned_later(name, value, message):
     layer = SlidingWindowAttention(4, 16, 2)
-    setattr(layer, name, value)
     with pytest.raises(ValueError, match=message):
+        setattr(layer, name, value)
         layer(torch.ones(1, 3, 4, 16), *torch.ones(2, 1, 3, layer.num_kv_heads, 16))
 
 
