@@ -50,9 +50,9 @@ sanitize: .venv/built .venv/tools
 	  CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" LDFLAGS="-fsanitize=address,undefined" \
 	  ../../$(BIN)/python setup.py --quiet build_ext --inplace && \
 	  LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-	  ../../$(BIN)/python -m pytest -s tests/layers/backends/test_cpu*.py tests/layers/backends/test_quantized.py \
-	    tests/models/test_replay.py \
-	    tests/layers/attention/test_paged.py "tests/layers/attention/test_cache.py::test_cache_beside_a_brute_force_model[cpu]"
+	  ../../$(BIN)/python -m pytest -s tests/layers/backends/test_cpu*.py tests/layers/quantization/test_quantized.py \
+	    tests/models/replay/test_replay.py \
+	    tests/layers/cache/test_paged.py "tests/layers/cache/test_cache.py::test_cache_beside_a_brute_force_model[cpu]"
 
 .venv/runtime: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -15,7 +15,7 @@ import models
 from benchmarks.measure import Row, agree, best_of, best_times, race, seconds_of
 from benchmarks.perplexity import reference_tokens
 from layers import KVCache, PagedKV, SlidingWindowAttention
-from layers.cache.sequences import Share
+from layers.cache.lengths import Share
 from models.cli.arguments import DEFAULT_MODEL
 from models.decoder import CausalLM
 

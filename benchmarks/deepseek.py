@@ -17,9 +17,9 @@ from benchmarks.measure import Row, agree, best_times, race
 from layers import AscendRotaryEmbedding, KVCache
 from layers.moe import MixtureOfExperts, Router
 from layers.rotary.angles import Angles
-from models import deepseek
-from models.checkpoint import per_expert
 from models.decoder import Options
+from models.families import deepseek_v3
+from models.loading.safetensors_io import per_expert
 
 
 def rows() -> Iterator[Row]:
@@ -33,7 +33,7 @@ def _latent_attention() -> Iterator[Row]:
     )
     peer, peer_rotary = DeepseekV2Attention(config, 0).eval(), DeepseekV2RotaryEmbedding(config)
     layer, rotary = (
-        deepseek.attention(config, Options(AscendRotaryEmbedding)),
+        deepseek_v3.attention(config, Options(AscendRotaryEmbedding)),
         AscendRotaryEmbedding.from_config(config),
     )
     layer.load_state_dict(peer.state_dict())

@@ -14,10 +14,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, Dynam
 import models
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race, seconds_of
 from layers import AscendRotaryEmbedding
-from layers.cache.ledger import Ledger
+from layers.cache.manager import Ledger
 from layers.rotary.angles import Angles
 from models.decoder import CausalLM, Options
-from models.deepseek_v32 import SparseLatentAttention
+from models.families.deepseek_v32 import SparseLatentAttention
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _V4 = {

@@ -16,9 +16,9 @@ from models.cli.arguments import DEFAULT_MODEL, parse_arguments
 from models.cli.chat import Conversation
 from models.cli.engine import Engine
 from models.decoder import CausalLM
-from models.generation import feeder_for
-from models.sampling import Sampler
-from models.scheduler import Request, Scheduler
+from models.generation.sampler import Sampler
+from models.generation.scheduler import Request, Scheduler
+from models.generation.streaming import feeder_for
 
 _TOY = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2,

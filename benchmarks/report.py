@@ -26,7 +26,7 @@ from benchmarks import (
 )
 from benchmarks.measure import Row, machine_limits
 from layers.backends.cpu import native
-from models.devices import available_device
+from models.loading.placement import available_device
 
 GROUPS = {
     "rotary": rotary.rows,

@@ -1,11 +1,11 @@
 """Rotary embeddings and sliding-window attention as plain `torch.nn` modules."""
 
-from layers.attention.window import SlidingWindowAttention
-from layers.cache.face import KVCache
-from layers.cache.paged import PagedKV
+from layers.attention.sliding_window import SlidingWindowAttention
+from layers.cache.kv_cache import KVCache
+from layers.cache.paged_kv import PagedKV
+from layers.rotary.ascend import AscendRotaryEmbedding
 from layers.rotary.deepseek import AscendDeepseekScalingRotaryEmbedding
-from layers.rotary.eager import AscendRotaryEmbedding
-from layers.rotary.graph import TorchairRotaryEmbedding
+from layers.rotary.torchair import TorchairRotaryEmbedding
 
 __all__ = [
     "AscendDeepseekScalingRotaryEmbedding",

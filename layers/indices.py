@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from layers import checks
+from layers._support import checks
 
 
 class IndexHolder(nn.Module):

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import backends
-from layers.backends.calls import HeadMatrices, HeadProduct, Projection
-from layers.backends.mixture import gate_within
-from layers.fusion import is_plain, transparent
+from layers._support.fast_path import is_plain, transparent
+from layers._support.torch_state import without_autocast
+from layers.backends.common.moe import gate_within
+from layers.backends.ops import HeadMatrices, HeadProduct, Projection
 from layers.settings import Configured
-from layers.tracing import without_autocast
 
 
 @transparent

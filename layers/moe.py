@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layers import backends, checks
-from layers.backends.calls import Mixture, Routing
-from layers.backends.mixture import weighted_sum
-from layers.backends.quantized import WEIGHT_TYPES
-from layers.fusion import is_plain, transparent
+from layers import backends
+from layers._support import checks
+from layers._support.fast_path import is_plain, transparent
+from layers._support.torch_state import abandon_recording, needs_gradient, readable
+from layers.backends.common.moe import weighted_sum
+from layers.backends.ops import Mixture, Routing
 from layers.linear import GatedMLP, Linear, project_in_float32
+from layers.quantization.tensor import WEIGHT_TYPES
 from layers.settings import Configured
-from layers.tracing import abandon_recording, needs_gradient, readable
 
 
 @transparent

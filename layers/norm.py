@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from layers import backends
-from layers.backends.calls import Normalization
-from layers.fusion import transparent
+from layers._support.fast_path import transparent
+from layers.backends.ops import Normalization
 from layers.settings import Check, Configured, flag, not_negative
 
 

@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 from layers import backends
-from layers.backends.calls import Call
-from layers.fusion import transparent
+from layers._support.fast_path import transparent
+from layers.backends.ops import Call
 from layers.settings import Configured
 
 

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from layers import backends, checks
+from layers import backends
+from layers._support import checks
 
 Check = Callable[[str, Any], Any]  # from an attribute's name and a value to what is stored
 

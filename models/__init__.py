@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from models.generation import generate, stream
-    from models.loading import load
-    from models.scheduler import Step
+    from models.generation.scheduler import Step
+    from models.generation.streaming import generate, stream
+    from models.loading.loader import load
 
 __all__ = ["Step", "generate", "load", "stream"]
 
@@ -15,4 +15,5 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `ropewalk-generate --help` does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("models.loading" if name == "load" else "models.generation"), name)
+    home = "models.loading.loader" if name == "load" else "models.generation.streaming"
+    return getattr(importlib.import_module(home), name)

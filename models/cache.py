@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from layers.cache.face import Cache
-from layers.cache.ledger import Ledger
-from layers.cache.pages import Needs
-from models.replay import Replayer
+from layers.cache.kv_cache import Cache
+from layers.cache.manager import Ledger
+from layers.cache.storage import Needs
+from models.replay.replayer import Replayer
 
 
 class DecoderCache(Cache):

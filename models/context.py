@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from layers.attention.selected import Groups
-from layers.cache.ledger import Step
-from layers.cache.pages import Grouped
+from layers.attention.sparse import Groups
+from layers.cache.manager import Step
+from layers.cache.storage import Grouped
 from layers.rotary.angles import Angles
-from layers.rotary.table import RotaryBase
+from layers.rotary.base import RotaryBase
 
 
 class Context(NamedTuple):

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from layers import checks
-from layers.cache.batch import LayerCache
-from layers.cache.ledger import Step
-from layers.cache.pages import Needs
-from layers.fusion import is_as_written, transparent
+from layers._support import checks
+from layers._support.fast_path import is_as_written, transparent
+from layers._support.torch_state import readable
+from layers.cache.manager import Step
+from layers.cache.step_metadata import LayerCache
+from layers.cache.storage import Needs
 from layers.linear import Linear
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
-from layers.rotary.table import RotaryBase
-from layers.tracing import readable
+from layers.rotary.base import RotaryBase
 from models.cache import DecoderCache
-from models.replay import Shared
+from models.replay.replayer import Shared
 
 
 class Planned(NamedTuple):

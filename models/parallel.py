@@ -13,20 +13,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from layers._support.fast_path import replayable
 from layers.attention.latent import LatentAttention
-from layers.backends.cpu.recording import run_and_record
-from layers.delta import GatedDeltaRule
-from layers.fusion import replayable
+from layers.backends.cpu.replay.recording import run_and_record
+from layers.gated_delta import GatedDeltaRule
 from layers.linear import GatedMLP, Linear
 from layers.moe import MixtureOfExperts
-from layers.ngrams import ShardedEmbedding
-from layers.quantize import selected
+from layers.ngram_embedding import ShardedEmbedding
+from layers.quantization.quantize import selected
 from models.decoder import CausalLM
-from models.deepseek_v4 import CompressedAttention
-from models.deepseek_v32 import SparseLatentAttention
-from models.qwen import QwenAttention
-from models.qwen3_next import GatedAttention
-from models.qwen4 import IndexedAttention
+from models.families.deepseek_v4 import CompressedAttention
+from models.families.deepseek_v32 import SparseLatentAttention
+from models.families.qwen import QwenAttention
+from models.families.qwen3_next import GatedAttention
+from models.families.qwen4 import IndexedAttention
 
 Cut = Callable[[Tensor], Tensor]  # from a checkpoint's tensor to this rank's part of it
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.npu_stand_in import StandIn
+from tests.support.npu_stand_in import StandIn
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -80,7 +80,7 @@ def install_npu(monkeypatch):
 @pytest.fixture
 def install_cuda(monkeypatch, device):
     """Puts stand-ins for CUDA's attention kernels in place. With `--device cuda` it leaves the real ones."""
-    from tests.cuda_stand_in import CudaStandIn  # it imports the compiler, which takes seconds
+    from tests.support.cuda_stand_in import CudaStandIn
 
     return lambda **options: CudaStandIn(monkeypatch, **options) if device == "cpu" else None
 

@@ -113,22 +113,50 @@ def test_flags():
     assert set(_parser()._option_string_actions) == {"-h", *(f"--{flag}" for flag in flags.split())}
 
 
+# From the bottom up. A file belongs to the longest prefix that it has, and imports only from that and from
+# lower levels. Those of one level do not import each other.
+LEVELS = [
+    ["layers._support"],
+    ["layers.quantization"],
+    ["layers.backends.ops"],
+    ["layers.backends.common"],
+    ["layers.backends.custom_ops"],
+    ["layers.backends.reference"],
+    ["layers.backends.vendor"],
+    ["layers.backends.cpu", "layers.backends.cuda", "layers.backends.npu"],
+    ["layers.backends"],
+    ["layers.cache"],
+    ["layers"],
+    ["layers.hf", "layers.vllm"],
+    ["models.replay"],
+    ["models"],
+    ["models.families"],
+    ["models.loading", "models.generation"],
+    ["models.cli"],
+    ["benchmarks", "scripts", "tests"],
+]
+LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+
+
+def part_of(name):
+    return max((part for part in LEVEL if f"{name}.".startswith(f"{part}.")), key=len, default=None)
+
+
 def test_imports_go_one_way():
+    upwards = []
     for path in [*ROOT.glob("layers/**/*.py"), *ROOT.glob("models/**/*.py")]:
-        where, imported = path.relative_to(ROOT).as_posix(), []
+        where, imported = ".".join(path.relative_to(ROOT).with_suffix("").parts), []
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 imported += [prefix + alias.name for alias in node.names]
         for name in imported:
-            assert not name.startswith(("benchmarks", "scripts", "tests")), where
-            if where.startswith("layers/"):
-                assert not name.startswith("models"), where
-                assert where.startswith("layers/hf/") or not name.startswith("transformers"), where
-            if where.startswith("layers/backends/") and name.startswith("layers"):
-                assert name.startswith(
-                    ("layers.backends", "layers.checks", "layers.readonly", "layers.tracing")
-                ), where
+            own, other = part_of(where), part_of(name)
+            if other not in (None, own) and LEVEL[other] >= LEVEL[own] and where != "models.__init__":
+                upwards.append((where, name))
+            assert own.startswith(("layers.hf", "models")) or not name.startswith("transformers"), where
+            assert own == "layers.vllm" or not name.startswith("vllm"), where
+    assert not upwards
 
 
 def test_layers_needs_torch_alone_and_works_beside_another_models_package(tmp_path):

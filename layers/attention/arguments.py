@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from layers import checks
-from layers.tracing import needs_gradient
+from layers._support import checks
+from layers._support.torch_state import needs_gradient
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 _WIDEST_CAP = 2.0**100

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from layers import backends
+from layers._support.fast_path import is_plain, transparent
 from layers.attention.arguments import check_no_gradient
-from layers.attention.window import Found, SlidingWindowAttention, kind_of
-from layers.backends.calls import HeadMatrices, HeadProduct, Kept, Keys
-from layers.backends.calls.attention import span_of
-from layers.backends.quantized import WEIGHT_TYPES
-from layers.cache.batch import LayerCache
-from layers.cache.face import KVCache
-from layers.fusion import is_plain, transparent
+from layers.attention.sliding_window import Found, SlidingWindowAttention, kind_of
+from layers.backends.ops import HeadMatrices, HeadProduct, Kept, Keys
+from layers.backends.ops.attention import span_of
+from layers.cache.kv_cache import KVCache
+from layers.cache.step_metadata import LayerCache
 from layers.linear import Linear, project
 from layers.norm import RMSNorm
+from layers.quantization.tensor import WEIGHT_TYPES
 from layers.rotary.angles import Angles
 from layers.settings import Configured
 

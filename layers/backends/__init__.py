@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from layers import checks
+from layers._support import checks
 from layers.backends import cpu, cuda, npu, reference
-from layers.backends.calls import Call, Operator, Operators
+from layers.backends.ops import Call, Operator, Operators
 
 # Keyed by device type. Every list goes on with the reference, which accepts everything.
 _BACKENDS: dict[str, Operators] = {

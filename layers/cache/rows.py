@@ -5,13 +5,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from layers.backends.calls.attention import packed_positions
-from layers.backends.tables import OwnPaging
-from layers.cache.batch import Batch
-from layers.cache.pages import Grouped, Kind, entries_for
-from layers.cache.sequences import Sequences, Share
-from layers.cache.table import PageTable
-from layers.tracing import readable
+from layers._support.torch_state import readable
+from layers.backends.ops.attention import packed_positions
+from layers.backends.vendor.block_tables import OwnPaging
+from layers.cache.block_table import PageTable
+from layers.cache.lengths import Sequences, Share
+from layers.cache.step_metadata import Batch
+from layers.cache.storage import Grouped, Kind, entries_for
 
 
 class StepRows:

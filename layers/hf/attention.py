@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import causal_mask_function
 
-from layers.attention.window import SlidingWindowAttention, attend_with_sinks
-from layers.hf import documents
+from layers.attention.sliding_window import SlidingWindowAttention, attend_with_sinks
+from layers.hf import packed_documents
 from layers.hf.fallback import Fallback
 from layers.hf.mask import MaskPattern
 
@@ -45,15 +45,19 @@ def attend(
     keys, given = key.shape[2] if pattern.keys is None else pattern.keys, None
     # Only the maker of a ready mask knows what further keys are, such as DeepSeek-V4's compressed ones.
     foreign = isinstance(attention_mask, Tensor) and keys != query.shape[2]
-    if not foreign and (lengths := documents.given_lengths(arguments)) is not None:
-        given = pattern.once("given", lambda *parts: documents.given_starts(lengths, query, keys), *lengths)
+    if not foreign and (lengths := packed_documents.given_lengths(arguments)) is not None:
+        given = pattern.once(
+            "given", lambda *parts: packed_documents.given_starts(lengths, query, keys), *lengths
+        )
     reason = _refusal(pattern, query, key, given, fallback.options_in(arguments))
     if reason is None and fallback.shows_weights(module):
         reason = "a forward hook may read the weights that eager attention returns"
     if reason is not None:
         visible = None
         if given is not None:
-            visible = documents.same_document(documents.all_starts(pattern, given), key.shape[2])
+            visible = packed_documents.same_document(
+                packed_documents.all_starts(pattern, given), key.shape[2]
+            )
             if pattern.chunk_size is not None and pattern.refusal is None:  # `visible` has the right chunks
                 attention_mask = MaskPattern({**pattern.request, "mask_function": causal_mask_function})
         return fallback.attend(reason, module, (query, key, value), attention_mask, visible, arguments)
@@ -131,8 +135,8 @@ def _attend_packed(
     rows = batch if queries == key.shape[1] else 1
 
     def totals_of(given: Tensor | None) -> list[Tensor]:
-        starts = documents.all_starts(pattern, given).expand(batch, -1)
-        return [documents.running_totals(part) for part in starts.split(rows)]
+        starts = packed_documents.all_starts(pattern, given).expand(batch, -1)
+        return [packed_documents.running_totals(part) for part in starts.split(rows)]
 
     outputs = []
     for index, totals in enumerate(pattern.once("totals", totals_of, given)):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
+from layers._support.torch_state import needs_gradient, outside_inference_mode
 from layers.hf.classes import swap_class
-from layers.tracing import needs_gradient, outside_inference_mode
 
 _LEAST_SPARE = 64  # tokens
 

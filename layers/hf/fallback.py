@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from layers import checks
+from layers._support import checks
+from layers._support.torch_state import constant_in_graphs
 from layers.hf.mask import MaskPattern
-from layers.tracing import constant_in_graphs
 
 _UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window", "is_causal"}
 

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from layers import backends
+from layers._support.torch_state import PLAIN_TYPES
 from layers.linear import checked_projection
-from layers.tracing import PLAIN_TYPES
 
 
 class Linear(nn.Linear):

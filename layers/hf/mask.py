@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from layers.hf.formula import Term, factors_of
-from layers.tracing import outside_inference_mode
+from layers._support.torch_state import outside_inference_mode
+from layers.hf.mask_formula import Term, factors_of
 
 _CUSTOM = "its mask has a custom function"
 _SAME_NUMBER = "(#[b][q]==#[b][k])"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from layers import checks
+from layers._support import checks
 from layers.hf.attention import attend
 from layers.hf.batching import BatchingEntry
 from layers.hf.cache import adopt_cache_layers

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
+from layers._support.torch_state import readable
 from layers.hf.classes import swap_class
-from layers.rotary.eager import AscendRotaryEmbedding
-from layers.tracing import readable
+from layers.rotary.ascend import AscendRotaryEmbedding
 
 Form = Callable[[Tensor, Tensor], Any]
 

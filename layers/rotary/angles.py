@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from layers import backends
-from layers.backends.calls import Rotation
-from layers.fusion import transparent
+from layers._support.fast_path import transparent
+from layers.backends.ops import Rotation
 from layers.rotary.arguments import check_head_size, check_operands
-from layers.rotary.eager import AscendRotaryEmbedding
-from layers.rotary.graph import TorchairRotaryEmbedding
-from layers.rotary.table import RotaryBase
+from layers.rotary.ascend import AscendRotaryEmbedding
+from layers.rotary.base import RotaryBase
+from layers.rotary.torchair import TorchairRotaryEmbedding
 
 # As `Angles` uses them: `rotate` keeps no state.
 transparent(AscendRotaryEmbedding)

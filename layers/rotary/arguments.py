@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from layers import checks
-from layers.backends.overlap import overlaps_itself
-from layers.tracing import readable
+from layers._support import checks
+from layers._support.overlap import overlaps_itself
+from layers._support.torch_state import readable
 
 NOT_FOR_TRANSFORMERS = (
     "this module takes (positions, query, key), but was called as transformers calls its rotary_emb; "

@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from layers import checks
+from layers._support import checks
+from layers._support.torch_state import outside_inference_mode
 from layers.rotary.arguments import check_max_seq_len
-from layers.rotary.assigned import full_width
-from layers.rotary.eager import AscendRotaryEmbedding
+from layers.rotary.ascend import AscendRotaryEmbedding
+from layers.rotary.base import MOST_ROWS
+from layers.rotary.cos_sin_cache import full_width
 from layers.rotary.readonly import read_only
 from layers.rotary.scaling import yarn_magnitude
-from layers.rotary.table import MOST_ROWS
-from layers.tracing import outside_inference_mode
 
 
 class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):

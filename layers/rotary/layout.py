@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Rotation
+from layers.backends.ops import Rotation
 
 
 class Layout(NamedTuple):

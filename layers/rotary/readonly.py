@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from layers.readonly import ReadOnly
-from layers.tracing import is_transformed, outside_inference_mode
+from layers._support.readonly import ReadOnly
+from layers._support.torch_state import is_transformed, outside_inference_mode
 
 _views = WeakIdKeyDictionary()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layers import checks
+from layers._support import checks
 from layers.settings import keep
 
 Spectrum = tuple[Tensor, float | Tensor]

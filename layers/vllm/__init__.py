@@ -2,7 +2,7 @@
 
 import os
 
-from layers import checks
+from layers._support import checks
 
 
 def register() -> None:
@@ -10,7 +10,7 @@ def register() -> None:
     switch = os.environ.get("ROPEWALK_VLLM") or "0"
     checks.one_of("ROPEWALK_VLLM", switch, ("0", "1"))
     if switch == "1":
-        from layers.vllm import rotary, selection
+        from layers.vllm import default_backend, rotary
 
         rotary.install()
-        selection.install()
+        default_backend.install()

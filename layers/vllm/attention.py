@@ -17,11 +17,11 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from layers import SlidingWindowAttention, backends
 from layers.attention.arguments import check_keys, check_query, of_one_dtype
-from layers.attention.window import Found
-from layers.backends.calls import Keys, Paging, Store
-from layers.backends.page_format import CUDA_PAGE_SIZE
-from layers.cache.paged import PagedKV, checked_keys
-from layers.vllm.selection import NAME, refusal
+from layers.attention.sliding_window import Found
+from layers.backends.common.page_format import CUDA_PAGE_SIZE
+from layers.backends.ops import Keys, Paging, Store
+from layers.cache.paged_kv import PagedKV, checked_keys
+from layers.vllm.default_backend import NAME, refusal
 
 # A drafting model's rows hold tokens that must not be stored, and we store the last tokens of every row.
 DRAFTERS_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")

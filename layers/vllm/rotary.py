@@ -16,8 +16,8 @@ from vllm.logger import init_logger
 from vllm.model_executor.custom_op import maybe_get_oot_by_class
 from vllm.model_executor.layers import rotary_embedding as theirs
 
-from layers.rotary.assigned import is_cast_of
-from layers.rotary.eager import AscendRotaryEmbedding
+from layers.rotary.ascend import AscendRotaryEmbedding
+from layers.rotary.cos_sin_cache import is_cast_of
 
 logger = init_logger("vllm.ropewalk")  # vLLM prints the loggers under its own name
 

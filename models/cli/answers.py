@@ -9,13 +9,13 @@ from itertools import count
 from typing import Any
 
 from models.cache import DecoderCache
+from models.cli.detokenize import TextStream
 from models.cli.engine import Engine
 from models.cli.output import progress
-from models.cli.text import TextStream
-from models.drafting import Drafter
-from models.feeding import PREFILL_CHUNK
-from models.generation import drafter_for, feeder_for, new_cache
-from models.scheduler import Request, Scheduler, Step, arrived, expected_length
+from models.generation.model_runner import PREFILL_CHUNK
+from models.generation.scheduler import Request, Scheduler, Step, arrived, expected_length
+from models.generation.speculative.drafter import Drafter
+from models.generation.streaming import drafter_for, feeder_for, new_cache
 
 _MOST_ROWS_AHEAD = 256  # of the cache, for prompts that have not arrived yet and may never
 

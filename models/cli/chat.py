@@ -7,18 +7,18 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 
 from models.cache import DecoderCache
-from models.cli import ranks
+from models.cli import distributed
 from models.cli.answers import Answer, Answering, note_if_cut
-from models.cli.encoder import PromptTooLong
+from models.cli.chat_template import Message
 from models.cli.engine import Engine
 from models.cli.output import Stdout, report
 from models.cli.prompts import Prompt, is_blank, limit_for
-from models.cli.template import Message
 from models.cli.terminal import turns
-from models.drafting import Drafter
-from models.generation import drafter_for, new_cache
-from models.guessers import shared_length
-from models.scheduler import expected_length
+from models.cli.tokenization import PromptTooLong
+from models.generation.scheduler import expected_length
+from models.generation.speculative.drafter import Drafter
+from models.generation.speculative.proposers import shared_length
+from models.generation.streaming import drafter_for, new_cache
 
 _ROLLBACK = 512  # under a window; a template that rewrites more than this costs a new prefill
 
@@ -71,15 +71,15 @@ def _noting_interrupts() -> Iterator[Callable[[], bool]]:
     pressed = threading.Event()
     previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
     try:
-        yield lambda: ranks.from_first(pressed.is_set())
+        yield lambda: distributed.from_first(pressed.is_set())
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
 def chat(engine: Engine, stdout: Stdout, documents: str) -> None:
     conversation = Conversation(engine, documents)
-    lines = turns(limit_for(engine.arguments)) if ranks.is_first() else iter(())
-    while (prompt := ranks.from_first(next(lines, None))) is not None:
+    lines = turns(limit_for(engine.arguments)) if distributed.is_first() else iter(())
+    while (prompt := distributed.from_first(next(lines, None))) is not None:
         if is_blank(prompt):
             continue
         try:

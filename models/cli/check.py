@@ -21,14 +21,14 @@ from transformers import (
 from transformers.utils import is_peft_available
 
 import models
-from layers.backends.quantized import QuantizedTensor
-from models import adapter
-from models.checkpoint import FUSED_EXPERTS, per_expert
+from layers.quantization.tensor import QuantizedTensor
 from models.cli.answers import Answer
 from models.cli.engine import Engine
 from models.cli.output import report
-from models.config import CONFIG
-from models.source import Source, first_of
+from models.loading.config import CONFIG
+from models.loading.lora import FILES as ADAPTER_FILES
+from models.loading.safetensors_io import FUSED_EXPERTS, per_expert
+from models.loading.source import Source, first_of
 
 # The largest logit difference, as a share of the largest logit, that rounding alone may explain.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -65,7 +65,7 @@ def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
             folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
     if lora is not None:
-        peer.load_adapter(str(lora.source.fetch(adapter.FILES)), use_safetensors=True)
+        peer.load_adapter(str(lora.source.fetch(ADAPTER_FILES)), use_safetensors=True)
     return peer
 
 
@@ -73,12 +73,12 @@ def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
 def _without_adapter(source: Source) -> Iterator[Path]:
     """Yields a folder of the checkpoint. transformers would apply any adapter that lies beside weights."""
     folder = source.fetch([CONFIG])
-    if not any((folder / file).exists() for file in adapter.FILES):
+    if not any((folder / file).exists() for file in ADAPTER_FILES):
         yield folder
         return
     with tempfile.TemporaryDirectory() as links:
         for path in folder.iterdir():
-            if path.name not in adapter.FILES:
+            if path.name not in ADAPTER_FILES:
                 Path(links, path.name).symlink_to(path.absolute())
         yield Path(links)
 

@@ -7,15 +7,15 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import models
-from models.adapter import find_origin
-from models.cli.encoder import Encoder, load_tokenizer
 from models.cli.output import notes
-from models.cli.sampling import sampling_settings
-from models.config import read_generation_config
+from models.cli.sampling_flags import sampling_settings
+from models.cli.tokenization import Encoder, load_tokenizer
 from models.decoder import CausalLM
-from models.drafting import LOOKUP
-from models.sampling import Sampler
-from models.source import Source
+from models.generation.sampler import Sampler
+from models.generation.speculative.drafter import LOOKUP
+from models.loading.config import read_generation_config
+from models.loading.lora import find_origin
+from models.loading.source import Source
 
 
 class Engine:

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from models.cli import ranks
+from models.cli import distributed
 
 
 class Stdout:
@@ -26,11 +26,11 @@ class Stdout:
 
     def is_closed(self) -> bool:
         """Every rank must ask together."""
-        return ranks.from_first(self._closed)
+        return distributed.from_first(self._closed)
 
 
 def report(text: str) -> None:
-    if ranks.is_first():
+    if distributed.is_first():
         try:
             tqdm.write(text, file=sys.stderr)
         except OSError:  # nobody reads the notes, which is no reason to stop answering
@@ -49,4 +49,6 @@ def _discard(stream: TextIO) -> None:
 
 def progress(total: int | None, unit: str, wanted: bool) -> Any:
     """A bar on stderr, if that is a terminal."""
-    return tqdm(total=total, unit=unit, leave=False, disable=None if wanted and ranks.is_first() else True)
+    return tqdm(
+        total=total, unit=unit, leave=False, disable=None if wanted and distributed.is_first() else True
+    )

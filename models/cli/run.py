@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from transformers.utils import logging
 
-from models.cli import ranks
+from models.cli import distributed
 from models.cli.answers import Answer, Answering, note_if_cut
 from models.cli.chat import chat
 from models.cli.check import Checker
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
 
-    with ranks.joined(arguments.device) as mesh:
+    with distributed.joined(arguments.device) as mesh:
         engine = Engine(arguments, mesh)
         longest = _check_ahead(engine, prompts)
         if prompts.leave_stdin_unread():

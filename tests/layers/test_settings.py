@@ -21,20 +21,20 @@ from layers import (
     backends,
 )
 from layers.attention.latent import LatentAttention
-from layers.attention.selected import SelectedAttention, Selector, held, places_of
-from layers.backends.calls import Normalization
-from layers.convolution import CausalConvolution
-from layers.delta import GatedDeltaRule
+from layers.attention.sparse import SelectedAttention, Selector, held, places_of
+from layers.backends.ops import Normalization
+from layers.causal_conv import CausalConvolution
+from layers.gated_delta import GatedDeltaRule
 from layers.indices import IndexHolder
 from layers.linear import GatedMLP, GroupedLinear, Linear
 from layers.moe import MixtureOfExperts, Router
-from layers.ngrams import NGramEmbedding, Shard, ShardedEmbedding
+from layers.ngram_embedding import NGramEmbedding, Shard, ShardedEmbedding
 from layers.norm import LayerNorm, RMSNorm
 from layers.operation import Operation
 from layers.rotary.angles import Angles
-from layers.rotary.table import RotaryBase
+from layers.rotary.base import RotaryBase
 from layers.settings import Configured
-from tests import oracles
+from tests.support import oracles
 
 X = torch.randn(1, 12, 16, generator=torch.Generator().manual_seed(0))
 HEADS, POSITIONS = X.view(1, 12, 2, 8), torch.arange(12)[None]

@@ -8,7 +8,7 @@ import pytest
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """A family's small random model, and the folder that transformers saved it to. Change neither."""
-    from tests.checkpoints import small_model
+    from tests.support.checkpoints import small_model
 
     @functools.cache
     def save(family):

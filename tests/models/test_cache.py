@@ -5,18 +5,15 @@ import multiprocessing
 import pickle
 import random
 import signal
-import sys
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 
 import models
-from tests.checkpoints import assert_same_logits, padded_batch
-
-
-def decode(model, ids, cache):
-    return torch.cat([model(token, cache=cache) for token in ids.split(1, dim=1)], dim=1)
+from tests.support.checkpoints import assert_same_logits, padded_batch
+from tests.support.decoding import decode
+from tests.support.interrupts import Interrupter
 
 
 def through_a_queue(cache):
@@ -48,28 +45,6 @@ def test_every_kind_of_copy_is_a_clone(saved, family, way):
     assert cache.replayer.replays == replays + 25 and all(x.isnan().all() for x in litter)
     decode(model, ids[:, :20], cache)
     assert_same_logits(decode(model, ids[:, 15:], other), expected)
-
-
-class Interrupter:
-    """Raises KeyboardInterrupt at the nth call or return, which is where a signal's handler can run."""
-
-    def __init__(self, countdown):
-        self.countdown = countdown
-
-    def __call__(self, frame, event, argument):
-        if event != "c_call":
-            self.countdown -= 1
-            if self.countdown == 0:
-                raise KeyboardInterrupt
-
-    def run(self, work):
-        try:
-            sys.setprofile(self)
-            work()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
 
 
 def check_before_or_after(model, cache, ids, mask, before, after, expected):

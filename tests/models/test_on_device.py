@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import models
-from tests.checkpoints import DECODERS, STATEFUL, assert_same_logits, padded_batch
-from tests.models.test_decoders import in_chunks
+from tests.support.checkpoints import DECODERS, STATEFUL, assert_same_logits, padded_batch
+from tests.support.decoding import in_chunks
 
 PROMPTS = [list(range(2, 40)), [7, 5], [9, 4, 3, 8, 20]]
 FAMILIES = [*DECODERS, *STATEFUL]

@@ -1,40 +1,25 @@
 """Models sharded over gloo ranks on loopback, against one rank."""
 
-import gc
 import os
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from transformers import CONFIG_MAPPING
 
 import models
-from tests.checkpoints import DECODERS, STATEFUL, assert_same_logits, padded_batch, small_config, small_model
-from tests.models.test_decoders import in_chunks
-from tests.npu_stand_in import StandIn
-
-
-def on_ranks(work, ranks, tmp_path, *arguments):
-    """Each rank is a fork of one server process, which spares it the seconds that the imports take."""
-    torch.multiprocessing.set_forkserver_preload([__name__])
-    torch.multiprocessing.start_processes(
-        join_and_run, (ranks, tmp_path / "store", work, arguments), ranks, start_method="forkserver"
-    )
-
-
-def join_and_run(rank, ranks, store, work, arguments):
-    gc.freeze()  # a collection would touch, and so copy, all that the server imported
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
-    work(init_device_mesh("cpu", (ranks,)), *arguments)
-    dist.destroy_process_group()
-
-
-def stored_bytes(model):
-    return sum(parameter.nbytes for parameter in model.parameters())
+from tests.support.checkpoints import (
+    DECODERS,
+    STATEFUL,
+    assert_same_logits,
+    padded_batch,
+    small_config,
+    small_model,
+)
+from tests.support.decoding import in_chunks
+from tests.support.npu_stand_in import StandIn
+from tests.support.ranks import on_ranks, stored_bytes
 
 
 def compare_with_one_rank(mesh, folders, uneven, wide):

@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 import models
 from layers.backends import reference
-from models import compilation
-from models.devices import stack_experts
-from tests.checkpoints import small_model
-from tests.npu_stand_in import torchair
+from models.generation import compilation
+from models.loading.placement import stack_experts
+from tests.support.checkpoints import small_model
+from tests.support.npu_stand_in import torchair
 
 EXPERTS = {"num_hidden_layers": 1, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
 SIZES = {

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers.backends.allocation import new_result
-from layers.backends.attention_op import Passes, opaque_in_graphs, with_autograd
-from layers.backends.calls import Attention, Keys, Store
+from layers._support.allocation import new_result
+from layers._support.torch_state import storage_refusal
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
+from layers.backends.custom_ops.attention import Passes, opaque_in_graphs, with_autograd
+from layers.backends.ops import Attention, Keys, Store
 from layers.backends.reference.attention import attend_blocks
-from layers.backends.tables import OwnPaging
-from layers.tracing import storage_refusal
+from layers.backends.vendor.block_tables import OwnPaging
 
 _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
 

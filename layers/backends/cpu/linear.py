@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.calls import Balancing, HeadProduct, Normalization, Projection
-from layers.backends.codes import BITS
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, adjacent_channels, strided
-from layers.backends.quantized import QuantizedTensor, is_reordered, put_together, taken_apart
+from layers.backends.ops import Balancing, HeadProduct, Normalization, Projection
+from layers.quantization.formats import BITS
+from layers.quantization.tensor import QuantizedTensor, is_reordered, put_together, taken_apart
 
 _FEW_ROWS = 16  # up to here a product is bound by reading the weights
 HAS_BFLOAT16_UNITS = native.LOAD_ERROR is None and native.kernels.has_bfloat16_units()

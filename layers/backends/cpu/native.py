@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers.tracing import PLAIN_TYPES, constant_in_graphs, current_recording, raw_memory_refusal
+from layers._support.torch_state import PLAIN_TYPES, constant_in_graphs, current_recording, raw_memory_refusal
 
 try:
     import layers.backends.cpu._kernels as kernels

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Convolution, Keys, Paging, Recurrence
 from layers.backends.cpu import native
 from layers.backends.cpu.attention import paging_fields
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
-from layers.backends.recurrence_op import opaque_in_graphs
+from layers.backends.custom_ops.recurrence import opaque_in_graphs
+from layers.backends.ops import Convolution, Keys, Paging, Recurrence
 
 
 def _as_one_head(x: Tensor) -> Tensor:

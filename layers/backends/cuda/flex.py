@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends import packing
-from layers.backends.attention_op import opaque_in_graphs
-from layers.backends.calls import Attention
-from layers.backends.cuda import cards
-from layers.backends.extras import with_extras
-from layers.tracing import raw_memory_refusal
+from layers._support.torch_state import raw_memory_refusal
+from layers.backends.cuda import devices
+from layers.backends.custom_ops.attention import opaque_in_graphs
+from layers.backends.ops import Attention
+from layers.backends.vendor import packing
+from layers.backends.vendor.merge_sinks import with_extras
 
 _BLOCK = 128
 _MOST_KERNELS = 1024
@@ -36,7 +36,7 @@ def refusal(call: Attention) -> str | None:
         return "it does not take float64"
     if min(sizes) < 16 or max(sizes) > 256:
         return f"it takes head sizes from 16 to 256, not {sizes}"
-    if cards.capability(query.device) is None and (call.needs_gradient() or call.keys.kept is not None):
+    if devices.capability(query.device) is None and (call.needs_gradient() or call.keys.kept is not None):
         return "it has a backward, and the log-sum-exp that kept tokens need, on CUDA only"
     return None
 
@@ -71,7 +71,7 @@ def _key_ranges(call: Attention, keys: int) -> tuple[Tensor, Tensor]:
     if call.bounds is None:
         return (positions - behind).clamp(min=0), (positions + ahead).clamp(max=keys - 1)
     bounds = (call.bounds - (call.bounds[-1] - keys)).clamp(min=0)
-    edges = cards.uploaded(tuple(bounds.tolist()), device).long()
+    edges = devices.uploaded(tuple(bounds.tolist()), device).long()
     sequence = torch.searchsorted(edges, positions, right=True)
     return (positions - behind).maximum(edges[sequence - 1]), (positions + ahead).minimum(edges[sequence] - 1)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers.tracing import constant_in_graphs, raw_memory_refusal
+from layers._support.torch_state import constant_in_graphs, raw_memory_refusal
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers.backends import packing
-from layers.backends.attention_op import opaque_in_graphs
-from layers.backends.calls import NOWHERE, Attention, Places
-from layers.backends.cuda import cards, kernels
+from layers._support.torch_state import storage_refusal
+from layers.backends.cuda import devices, kernels
 from layers.backends.cuda.kernels import power_of_two
-from layers.backends.extras import has_extras, with_extras
-from layers.backends.tables import once_per_step, paging_of
-from layers.tracing import storage_refusal
+from layers.backends.custom_ops.attention import opaque_in_graphs
+from layers.backends.ops import NOWHERE, Attention, Places
+from layers.backends.vendor import packing
+from layers.backends.vendor.block_tables import once_per_step, paging_of
+from layers.backends.vendor.merge_sinks import has_extras, with_extras
 
 _MOST_QUERIES = 16  # of a row. Each reads the keys anew, which only a short run of draft tokens can afford
 _LEAST_BLOCK = 16  # of either side of a product
@@ -50,7 +50,7 @@ def refusal(call: Attention) -> str | None:
     reason = kernels.refusal(query) or kernels.refusal(key) or storage_refusal(query, key, value, mask)
     if reason := reason or packing.option_refusal(call, softcap=True, kept=True, sinks=True):
         return reason
-    if (cards.capability(query.device) or (0, 0)) < (8, 0):
+    if (devices.capability(query.device) or (0, 0)) < (8, 0):
         return "it needs a CUDA device of compute capability 8.0 or above"
     if call.needs_gradient():
         return "it has no backward"
@@ -65,7 +65,7 @@ def refusal(call: Attention) -> str | None:
 
 def _splits(call: Attention, programs: int) -> int:
     """Chooses into how many parts each query's keys are split, so that a small batch fills the card."""
-    wanted = -(-2 * cards.multiprocessors(call.query.device) // programs)
+    wanted = -(-2 * devices.multiprocessors(call.query.device) // programs)
     return power_of_two(min(wanted, -(-call.keys_in_reach() // _LEAST_SPLIT), _MOST_SPLITS))
 
 

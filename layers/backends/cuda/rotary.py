@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Rotation
+from layers._support.torch_state import storage_refusal
 from layers.backends.cuda import kernels
 from layers.backends.cuda.kernels import power_of_two
-from layers.backends.rotation_op import operand_refusal, with_autograd
-from layers.tracing import storage_refusal
+from layers.backends.custom_ops.rotary import operand_refusal, with_autograd
+from layers.backends.ops import Rotation
 
 _PAIRS_PER_PROGRAM = 1024
 

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from layers.backends.calls import FAR_POSITION
+from layers.backends.ops import FAR_POSITION
 
 _FAR = tl.constexpr(FAR_POSITION)
 _TAU = tl.constexpr(math.tau)

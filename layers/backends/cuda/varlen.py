@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends import packing, tables
-from layers.backends.calls import Attention
-from layers.backends.cuda import cards
-from layers.backends.extras import has_extras, with_extras
-from layers.backends.page_format import CUDA_PAGE_SIZE
-from layers.tracing import constant_in_graphs
+from layers._support.torch_state import constant_in_graphs
+from layers.backends.common.page_format import CUDA_PAGE_SIZE
+from layers.backends.cuda import devices
+from layers.backends.ops import Attention
+from layers.backends.vendor import block_tables, packing
+from layers.backends.vendor.merge_sinks import has_extras, with_extras
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def _version_refusal(*needed: str) -> str | None:
 
 
 def _shared_refusal(call: Attention, *needed: str) -> str | None:
-    if not cards.has_flash(call.query.device):
+    if not devices.has_flash(call.query.device):
         return "it needs a CUDA device of compute capability 8.0 or above"
     heads, kv_heads = packing.head_counts(call)
     trains = call.needs_gradient()  # its log-sum-exp has no gradient
@@ -92,7 +92,7 @@ def attend(call: Attention) -> Tensor:
     if call.bounds is None:
         edges = _even_edges(call, queries[0]), _even_edges(call, keys[0])
     else:
-        edges = cards.uploaded((0, *query_ends), key.device), cards.uploaded((0, *key_ends), key.device)
+        edges = devices.uploaded((0, *query_ends), key.device), devices.uploaded((0, *key_ends), key.device)
     return _run(call, key, value, edges, (max(queries), max(keys)))
 
 
@@ -108,9 +108,9 @@ def paged_refusal(call: Attention) -> str | None:
         return f"the pages are {key.dtype}, but the query is {call.query.dtype}"
     if mask is not None:
         return "padding would need a dense mask"
-    if not isinstance(paging, tables.OwnPaging) and not (_is_aligned(key) and _is_aligned(value)):
+    if not isinstance(paging, block_tables.OwnPaging) and not (_is_aligned(key) and _is_aligned(value)):
         return "it reads heads that start on multiples of 16 bytes"
-    return tables.garbage_refusal(call)
+    return block_tables.garbage_refusal(call)
 
 
 def _is_aligned(pages: Tensor) -> bool:
@@ -119,22 +119,26 @@ def _is_aligned(pages: Tensor) -> bool:
 
 
 def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int, int], dict[str, Any]]:
-    paging, width, queries = tables.paging_of(call), tables.pages_in_reach(call), call.query.shape[1]
-    table = tables.table_in_reach(call, width)
+    paging, width, queries = (
+        block_tables.paging_of(call),
+        block_tables.pages_in_reach(call),
+        call.query.shape[1],
+    )
+    table = block_tables.table_in_reach(call, width)
     lengths = table.lengths.int()
     if paging.totals is None:
         query_edges = _even_edges(call, queries)
     else:
         query_edges = paging.totals.int()
         queries = max(paging.read(0)[1]) if paging.is_on_host() else queries
-    most_keys = max(tables.lengths_in_table(call)) if paging.is_on_host() else width * paging.page_size
+    most_keys = max(block_tables.lengths_in_table(call)) if paging.is_on_host() else width * paging.page_size
     edges = query_edges, F.pad(lengths.cumsum(dim=0, dtype=torch.int32), (1, 0))
     # Where it splits the keys, it writes every row's output to row 0, and may write past the output.
     return edges, (queries, most_keys), {"block_table": table.pages, "seqused_k": lengths, "num_splits": 1}
 
 
 def attend_pages(call: Attention) -> Tensor:
-    edges, most, pages = tables.once_per_step(
-        tables.paging_of(call), ("varlen", call.window), lambda: _paged_arguments(call)
+    edges, most, pages = block_tables.once_per_step(
+        block_tables.paging_of(call), ("varlen", call.window), lambda: _paged_arguments(call)
     )
     return _run(call, call.keys.key, call.keys.value, edges, most, **pages)

@@ -1,8 +1,8 @@
 """Ascend NPU operators from `torch_npu`, which is imported on first use. Fastest first."""
 
-from layers.backends.calls import Attention, Mixture, Normalization, Operator, Operators, Rotation, Store
 from layers.backends.npu import atb, attention, linear, paged, rotary, store
-from layers.backends.runs import then_in_runs
+from layers.backends.ops import Attention, Mixture, Normalization, Operator, Operators, Rotation, Store
+from layers.backends.vendor.split_batches import then_in_runs
 
 OPERATORS: Operators = {
     Rotation: (

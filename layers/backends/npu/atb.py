@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from layers.backends.calls import Rotation
-from layers.backends.npu import chips
+from layers.backends.npu import devices
 from layers.backends.npu.rotary import deliver_parts, head_counts, pair_refusal, writable_parts
+from layers.backends.ops import Rotation
 
 _MOST_ROWS = 2**20  # it keeps several copies of the whole table on the device
 _PROBE_ROWS = 256
@@ -73,14 +73,14 @@ def _probe_of(operator: Callable[..., None]) -> _Probe:
 
 def _finding(call: Rotation) -> _Finding:
     assert call.table is not None
-    return _probe_of(chips.library()._npu_rotary_embedding).finding(
+    return _probe_of(devices.library()._npu_rotary_embedding).finding(
         call.table.cos_sin_cache, call.query.dtype
     )
 
 
 def refusal(call: Rotation) -> str | None:
     dtype, size, families = call.query.dtype, call.cos.shape[-1], ("310P", "A2", "A3", "950")
-    reason = chips.refusal("_npu_rotary_embedding", families, chips.HALF_DTYPES, dtype)
+    reason = devices.refusal("_npu_rotary_embedding", families, devices.HALF_DTYPES, dtype)
     if reason := reason or pair_refusal(call):
         return reason
     if torch.compiler.is_compiling():
@@ -114,5 +114,7 @@ def rotate(call: Rotation) -> tuple[Tensor, Tensor | None]:
     batch, tokens, _, size = query.shape
     positions = call.positions.expand(batch, tokens).flatten().contiguous().to(query.device)
     flat = [part.view(batch * tokens, -1) for part in (query, key)]
-    chips.library()._npu_rotary_embedding(positions, *flat, size, _finding(call).table, not call.interleaved)
+    devices.library()._npu_rotary_embedding(
+        positions, *flat, size, _finding(call).table, not call.interleaved
+    )
     return deliver_parts(call, [query, key])

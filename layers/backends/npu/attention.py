@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends import packing
-from layers.backends.calls import Attention
-from layers.backends.extras import has_extras, with_extras
-from layers.backends.npu import chips
+from layers.backends.npu import devices
 from layers.backends.npu.masks import Attended, attend_in_reach, band
-from layers.backends.packing import head_counts, head_sizes
+from layers.backends.ops import Attention
+from layers.backends.vendor import packing
+from layers.backends.vendor.merge_sinks import has_extras, with_extras
+from layers.backends.vendor.packing import head_counts, head_sizes
 
 INFER = "npu_fused_infer_attention_score"
 PACKED_SIZES = ((128, 128), (192, 128), (192, 192))  # of key and value heads
@@ -23,7 +23,7 @@ MOST_DECODE_KEYS = 262_144
 
 
 def inference_refusal(call: Attention, operator: str, *, kept: bool) -> str | None:
-    reason = chips.refusal(operator, ("A2", "A3"), chips.HALF_DTYPES, call.query.dtype)
+    reason = devices.refusal(operator, ("A2", "A3"), devices.HALF_DTYPES, call.query.dtype)
     if reason := reason or packing.option_refusal(call, kept=kept, sinks=True):
         return reason
     return "it has no backward" if call.needs_gradient() else None
@@ -45,7 +45,7 @@ def run_infer(
 ) -> Attended:
     """`query` and the result are `[B, S, N, D]` whatever the layout. The log-sum-exp comes if needed."""
     (batch, tokens, heads, _), extras = query.shape, has_extras(call)
-    output, lse = chips.library().npu_fused_infer_attention_score(
+    output, lse = devices.library().npu_fused_infer_attention_score(
         in_layout(query, layout), key, value, input_layout=layout, num_heads=heads,
         num_key_value_heads=head_counts(call)[1], scale=call.scale, softmax_lse_flag=extras, **options,
     )  # fmt: skip
@@ -122,7 +122,7 @@ def sink_refusal(call: Attention) -> str | None:
 
 def infer_with_sinks(call: Attention) -> Tensor:
     query, key, value, query_ends, key_ends = packing.pack(call)
-    output = chips.library().npu_fused_infer_attention_score_v2(
+    output = devices.library().npu_fused_infer_attention_score_v2(
         query,
         key,
         value,
@@ -139,7 +139,7 @@ def infer_with_sinks(call: Attention) -> Tensor:
 
 
 def fusion_refusal(call: Attention) -> str | None:
-    reason = chips.refusal("npu_fusion_attention", ("A2", "950"), chips.ALL_DTYPES, call.query.dtype)
+    reason = devices.refusal("npu_fusion_attention", ("A2", "950"), devices.ALL_DTYPES, call.query.dtype)
     if reason := reason or packing.option_refusal(call, dropout=True) or packing.gather_refusal(call):
         return reason
     if torch.compiler.is_compiling():
@@ -157,7 +157,7 @@ def fusion_refusal(call: Attention) -> str | None:
 
 def fusion(call: Attention) -> Tensor:
     def run(layout: str, *tensors: Tensor, **options: Any) -> Tensor:
-        return chips.library().npu_fusion_attention(
+        return devices.library().npu_fusion_attention(
             *(x.contiguous() for x in tensors), call.query.shape[2], layout, scale=call.scale,
             keep_prob=1 - call.dropout, **options,
         )[0]  # fmt: skip

@@ -5,17 +5,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from layers.backends import grouped
-from layers.backends.calls import Mixture, Normalization
-from layers.backends.fields import unknown_field_refusal
-from layers.backends.npu import chips
-from layers.tracing import PLAIN_TYPES
+from layers._support.torch_state import PLAIN_TYPES
+from layers.backends.npu import devices
+from layers.backends.ops import Mixture, Normalization
+from layers.backends.vendor import grouped_moe
+from layers.backends.vendor.refusals import unknown_field_refusal
 
 _MOST_EXPERTS = 128  # in one list of weights
 
 
 def norm_refusal(call: Normalization) -> str | None:
-    reason = chips.refusal("npu_rms_norm", ("910", "310P", "A2", "A3"), chips.ALL_DTYPES, call.input.dtype)
+    reason = devices.refusal(
+        "npu_rms_norm", ("910", "310P", "A2", "A3"), devices.ALL_DTYPES, call.input.dtype
+    )
     if reason := reason or unknown_field_refusal(call, "input", "weight", "epsilon"):
         return reason
     if type(call.input) not in PLAIN_TYPES or type(call.weight) not in PLAIN_TYPES:
@@ -26,12 +28,12 @@ def norm_refusal(call: Normalization) -> str | None:
 
 
 def normalize(call: Normalization) -> Tensor:
-    return chips.library().npu_rms_norm(call.input, call.weight.to(call.input.dtype), call.epsilon)[0]
+    return devices.library().npu_rms_norm(call.input, call.weight.to(call.input.dtype), call.epsilon)[0]
 
 
 def mix_refusal(call: Mixture) -> str | None:
-    reason = chips.refusal("npu_grouped_matmul", ("A2", "A3"), chips.HALF_DTYPES, call.tokens.dtype)
-    if reason := reason or grouped.refusal(call):
+    reason = devices.refusal("npu_grouped_matmul", ("A2", "A3"), devices.HALF_DTYPES, call.tokens.dtype)
+    if reason := reason or grouped_moe.refusal(call):
         return reason
     return "its matrices have sides under 65,536" if max(call.matrices[0].shape) >= 65_536 else None
 
@@ -39,7 +41,7 @@ def mix_refusal(call: Mixture) -> str | None:
 def _product(matrices: list[Tensor], rows: Tensor, kind: int, ends: Tensor) -> Tensor:
     weights = [matrix.t() for matrix in matrices[kind::3]]
     weights = weights if len(weights) > 1 else [weights[0][None]]  # a lone weight is read as a stack
-    return chips.library().npu_grouped_matmul(
+    return devices.library().npu_grouped_matmul(
         [rows], weights, group_list=ends, split_item=2, group_type=0, group_list_type=0
     )[0]
 
@@ -50,7 +52,7 @@ def mix(call: Mixture) -> Tensor:
         numbers = call.numbers[start : start + _MOST_EXPERTS]
         product = partial(_product, call.matrices[3 * start : 3 * (start + _MOST_EXPERTS)])
         # The groups must cover all rows, so the choices of other experts join the first, to be dropped.
-        matches = grouped.matches(call.chosen, numbers)
-        results = grouped.run_experts(call, matches.float().argmax(dim=1), len(numbers), product)
-        sums.append(grouped.summed(call, results, matches.any(dim=1)))
+        matches = grouped_moe.matches(call.chosen, numbers)
+        results = grouped_moe.run_experts(call, matches.float().argmax(dim=1), len(numbers), product)
+        sums.append(grouped_moe.summed(call, results, matches.any(dim=1)))
     return (sums[0] if len(sums) == 1 else torch.stack(sums).sum(dim=0)).to(call.tokens.dtype)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Attention, Keys
-from layers.tracing import outside_inference_mode
+from layers._support.torch_state import outside_inference_mode
+from layers.backends.ops import Attention, Keys
 
 _NO_LIMIT = 2**31 - 1
 _FULL, _CAUSAL, _BAND = 0, 3, 4  # sparse_mode; the last two align the queries with the last keys

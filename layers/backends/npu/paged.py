@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends import packing, tables
-from layers.backends.calls import Attention
-from layers.backends.extras import has_extras, with_extras
 from layers.backends.npu import attention
 from layers.backends.npu.masks import Attended, Dense, band
 from layers.backends.npu.store import is_head_major
-from layers.backends.packing import head_counts, head_sizes
-from layers.backends.tables import OwnPaging, once_per_step, paging_of
+from layers.backends.ops import Attention
+from layers.backends.vendor import block_tables, packing
+from layers.backends.vendor.block_tables import OwnPaging, once_per_step, paging_of
+from layers.backends.vendor.merge_sinks import has_extras, with_extras
+from layers.backends.vendor.packing import head_counts, head_sizes
 
 _LATENT, _ROPE = 512, 64
 _MOST_LATENT_QUERIES = 16
@@ -45,12 +45,12 @@ def _extent(call: Attention) -> _Extent:
     paging = paging_of(call)
 
     def measure() -> _Extent:
-        width, size = tables.pages_in_reach(call), paging.page_size
+        width, size = block_tables.pages_in_reach(call), paging.page_size
         if _is_decode(call):  # under a mask the order is free, so a ring's page need not come twice
             width = min(width, paging.table.shape[1])
         if not paging.is_on_host():
             return _Extent(width, [width * size] * call.query.shape[0], width * call.query.shape[0])
-        lengths = [min(length, width * size) for length in tables.lengths_in_table(call)]
+        lengths = [min(length, width * size) for length in block_tables.lengths_in_table(call)]
         return _Extent(width, lengths, sum(-(-length // size) for length in lengths))
 
     return once_per_step(paging, ("extent", call.window), measure)
@@ -84,14 +84,14 @@ def _rows_refusal(call: Attention) -> str | None:
         return "in a graph it serves decode steps over our own caches only"
     if call.keys.mask is not None and not _is_decode(call):
         return "it takes padding for single queries only"
-    tables.read_once(paging)
+    block_tables.read_once(paging)
     if paging.totals is not None:
         counts = paging.read(0)[1]
         if min(counts) == 0 or max(counts) == 1 or len(counts) > attention.MOST_SEQUENCES:
             return (
                 f"packed, it takes up to {attention.MOST_SEQUENCES:,} rows, none empty and not all decoding"
             )
-    if reason := tables.garbage_refusal(call):
+    if reason := block_tables.garbage_refusal(call):
         return reason
     extent = _extent(call)
     if extent.pages > call.keys.key.shape[0]:
@@ -114,10 +114,10 @@ def refusal(call: Attention) -> str | None:
     return (_latent_refusal if _is_latent(call) else _pools_refusal)(call) or _rows_refusal(call)
 
 
-def _decode_mask(call: Attention, table: tables.Table) -> Dense | None:
+def _decode_mask(call: Attention, table: block_tables.Table) -> Dense | None:
     """With one query the band is ignored, so this hides what lies behind the window."""
     paging, mask = paging_of(call), call.keys.mask
-    if paging.is_on_host() and mask is None and not tables.starts_inside_a_page(call):
+    if paging.is_on_host() and mask is None and not block_tables.starts_inside_a_page(call):
         return None
     slots, lengths = table.pages.shape[1] * paging.page_size, table.lengths[:, None]
     age = (lengths + (slots - 1) - torch.arange(slots, device=lengths.device)) % slots
@@ -138,7 +138,9 @@ def _attend_latents(call: Attention, options: dict[str, Any]) -> Attended:
 
 def attend(call: Attention) -> Tensor:
     paging, extent = paging_of(call), _extent(call)
-    table = once_per_step(paging, ("table", call.window), lambda: tables.table_in_reach(call, extent.width))
+    table = once_per_step(
+        paging, ("table", call.window), lambda: block_tables.table_in_reach(call, extent.width)
+    )
     options = {
         "block_table": table.pages,
         "block_size": paging.page_size,

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Rotation
-from layers.backends.npu import chips
-from layers.backends.overlap import overlap
-from layers.backends.rotation_op import operand_refusal
-from layers.tracing import needs_gradient
+from layers._support.overlap import overlap
+from layers._support.torch_state import needs_gradient
+from layers.backends.custom_ops.rotary import operand_refusal
+from layers.backends.npu import devices
+from layers.backends.ops import Rotation
 
 UNIFIED_BUFFER_BYTES = {"A2": 192 * 1024, "A3": 192 * 1024, "310P": 248 * 1024, "950": 248 * 1024}
 _MOST_FUSED_HEADS = 255
@@ -77,7 +77,7 @@ def unified_buffer_need(heads: int, size: int, dtype: torch.dtype) -> int:
 
 def fused_refusal(call: Rotation) -> str | None:
     dtype, size = call.query.dtype, call.cos.shape[-1]
-    reason = chips.refusal("npu_apply_rotary_pos_emb", UNIFIED_BUFFER_BYTES, chips.ALL_DTYPES, dtype)
+    reason = devices.refusal("npu_apply_rotary_pos_emb", UNIFIED_BUFFER_BYTES, devices.ALL_DTYPES, dtype)
     if reason := reason or pair_refusal(call):
         return reason
     if torch.compiler.is_compiling():
@@ -86,7 +86,7 @@ def fused_refusal(call: Rotation) -> str | None:
         )
     if call.interleaved:
         return "it ignores the interleaved mode on most chips"
-    chip, heads = chips.family(), sum(head_counts(call))
+    chip, heads = devices.family(), sum(head_counts(call))
     if size > 1024 if chip == "950" else size not in (64, 128):
         return f"it turns {'at most 1024' if chip == '950' else '64 or 128'} channels, not {size}"
     need, room = unified_buffer_need(heads, size, dtype), UNIFIED_BUFFER_BYTES[chip]
@@ -99,7 +99,7 @@ def fused_refusal(call: Rotation) -> str | None:
 
 
 def fused(call: Rotation) -> tuple[Tensor, Tensor | None]:
-    turned = chips.library().npu_apply_rotary_pos_emb(
+    turned = devices.library().npu_apply_rotary_pos_emb(
         *writable_parts(call), *_rows_per_token(call, call.query.dtype)
     )
     return deliver_parts(call, list(turned))
@@ -107,7 +107,7 @@ def fused(call: Rotation) -> tuple[Tensor, Tensor | None]:
 
 def mrope_refusal(call: Rotation) -> str | None:
     dtype, rotary_dim = call.query.dtype, call.cos.shape[-1]
-    if reason := chips.refusal("npu_mrope", ("A2", "A3"), chips.ALL_DTYPES, dtype) or pair_refusal(call):
+    if reason := devices.refusal("npu_mrope", ("A2", "A3"), devices.ALL_DTYPES, dtype) or pair_refusal(call):
         return reason
     if torch.compiler.is_compiling():
         return "TorchAir has no converter for it"
@@ -125,17 +125,17 @@ def mrope(call: Rotation) -> tuple[Tensor, Tensor | None]:
     positions = torch.arange(len(cache), device=cache.device)
     mode = "interleave" if call.interleaved else "half"
     return call.deliver(
-        list(chips.library().npu_mrope(positions, query, key, cache, call.head_size, rotary_mode=mode))
+        list(devices.library().npu_mrope(positions, query, key, cache, call.head_size, rotary_mode=mode))
     )
 
 
 def mul_refusal(call: Rotation) -> str | None:
     size, families = call.cos.shape[-1], ("910", "310P", "A2", "A3")
-    reason = chips.refusal("npu_rotary_mul", families, chips.ALL_DTYPES, call.query.dtype)
+    reason = devices.refusal("npu_rotary_mul", families, devices.ALL_DTYPES, call.query.dtype)
     if reason := reason or operand_refusal(call):
         return reason
-    if chips.family() in ("910", "310P") and (size != 128 or call.interleaved):
-        return f"on {chips.family()} it turns 128 channels in NeoX style only"
+    if devices.family() in ("910", "310P") and (size != 128 or call.interleaved):
+        return f"on {devices.family()} it turns 128 channels in NeoX style only"
     if size >= 896 or max(head_counts(call)) >= 1000:
         return f"it takes under 896 channels and 1,000 heads, not {size} and {max(head_counts(call))}"
     if call.interleaved and torch.compiler.is_compiling():
@@ -155,4 +155,4 @@ def mul(call: Rotation) -> tuple[Tensor, Tensor | None]:
     if call.interleaved:
         cos, sin = (rows[..., : size // 2].repeat_interleave(2, dim=-1) for rows in (cos, sin))
     mode = "interleave" if call.interleaved else "half"
-    return deliver_parts(call, [chips.library().npu_rotary_mul(part, cos, sin, mode) for part in parts])
+    return deliver_parts(call, [devices.library().npu_rotary_mul(part, cos, sin, mode) for part in parts])

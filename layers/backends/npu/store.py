@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Paging, Store
-from layers.backends.fields import unknown_field_refusal
-from layers.backends.npu import chips
+from layers.backends.npu import devices
+from layers.backends.ops import Paging, Store
 from layers.backends.reference.pages import writes
-from layers.backends.tables import once_per_step
+from layers.backends.vendor.block_tables import once_per_step
+from layers.backends.vendor.refusals import unknown_field_refusal
 
 
 def is_head_major(pages: Tensor) -> bool | None:
@@ -20,7 +20,7 @@ def _targets(call: Store) -> list[Tensor]:
 
 
 def _refusal(call: Store, operator: str, families: tuple[str, ...]) -> str | None:
-    reason = chips.refusal(operator, families, chips.ALL_DTYPES, call.pages.key.dtype)
+    reason = devices.refusal(operator, families, devices.ALL_DTYPES, call.pages.key.dtype)
     if reason := reason or unknown_field_refusal(call, "key", "value", "pages", "enabled"):
         return reason
     return "the tokens go to one slice, which a plain copy fills" if call.pages.paging is None else None
@@ -49,7 +49,7 @@ def scatter_pair(call: Store) -> None:
     key, value = (x.flatten(0, 1).contiguous() for x in (key, value))
     torch.autograd.graph.increment_version((key_pages, value_pages))  # a vendor's operator may not
     # The default mode is for pages in the NZ format.
-    chips.library().npu_scatter_pa_kv_cache(key, value, key_pages, value_pages, slots, cache_mode="Norm")
+    devices.library().npu_scatter_pa_kv_cache(key, value, key_pages, value_pages, slots, cache_mode="Norm")
 
 
 def each_refusal(call: Store) -> str | None:
@@ -72,4 +72,4 @@ def scatter_each(call: Store) -> None:
             heads = torch.arange(pages.shape[2], device=pages.device)
             indices = torch.stack(torch.broadcast_tensors(places[:, :1], heads, places[:, 1:]), dim=-1)
             pages = pages.transpose(1, 2)
-        chips.library().npu_scatter_nd_update_(pages, indices, new.flatten(0, 1))
+        devices.library().npu_scatter_nd_update_(pages, indices, new.flatten(0, 1))

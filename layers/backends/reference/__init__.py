@@ -3,31 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-from layers.backends import calls
-from layers.backends.reference import attention, experts, linear, pages, recurrence, rotary, selection
-from layers.tracing import abandon_recording
+from layers._support.torch_state import abandon_recording
+from layers.backends import ops
+from layers.backends.reference import attention, linear, moe, pages, recurrence, rotary, sparse_attention
 
 _FUNCTIONS: dict[type, Callable[[Any], Any]] = {
-    calls.Rotation: rotary.rotate,
-    calls.Attention: attention.attend,
-    calls.Store: pages.store,
-    calls.Normalization: linear.normalize,
-    calls.Projection: linear.project,
-    calls.HeadProduct: linear.multiply_heads,
-    calls.Balancing: linear.balance,
-    calls.Routing: experts.route,
-    calls.Mixture: experts.mix,
-    calls.Convolution: recurrence.convolve,
-    calls.Recurrence: recurrence.recur,
-    calls.Selection: selection.select,
-    calls.SelectedAttention: selection.attend,
+    ops.Rotation: rotary.rotate,
+    ops.Attention: attention.attend,
+    ops.Store: pages.store,
+    ops.Normalization: linear.normalize,
+    ops.Projection: linear.project,
+    ops.HeadProduct: linear.multiply_heads,
+    ops.Balancing: linear.balance,
+    ops.Routing: moe.route,
+    ops.Mixture: moe.mix,
+    ops.Convolution: recurrence.convolve,
+    ops.Recurrence: recurrence.recur,
+    ops.Selection: sparse_attention.select,
+    ops.SelectedAttention: sparse_attention.attend,
 }
 
 
-def _accept(call: calls.Call) -> None:
+def _accept(call: ops.Call) -> None:
     abandon_recording()  # it reads values as it goes, and a recording would keep all of its copies
 
 
-OPERATORS: calls.Operators = {
-    kind: (calls.Operator("reference", _accept, function),) for kind, function in _FUNCTIONS.items()
+OPERATORS: ops.Operators = {
+    kind: (ops.Operator("reference", _accept, function),) for kind, function in _FUNCTIONS.items()
 }

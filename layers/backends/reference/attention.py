@@ -6,13 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from layers.backends.allocation import new_result
-from layers.backends.attention_op import Passes, opaque_in_graphs, with_autograd
-from layers.backends.calls import Attention, Kept, Keys, Paging
-from layers.backends.reference import exported
-from layers.backends.reference.pages import pieces
-from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
-from layers.tracing import (
+from layers._support.allocation import new_result
+from layers._support.torch_state import (
     PLAIN_TYPES,
     is_exporting,
     is_fixed,
@@ -21,6 +16,11 @@ from layers.tracing import (
     with_gradients,
     without_autocast,
 )
+from layers.backends.custom_ops.attention import Passes, opaque_in_graphs, with_autograd
+from layers.backends.ops import Attention, Kept, Keys, Paging
+from layers.backends.reference import exported
+from layers.backends.reference.pages import pieces
+from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
 
 _MOST_QUERIES = 128  # in one block
 _MOST_SCORES = 2**24  # in one block: 64 MiB of float32

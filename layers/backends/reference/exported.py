@@ -6,9 +6,9 @@ Each block of queries gathers the keys in its reach, so with a window the memory
 import torch
 from torch import Tensor
 
-from layers.backends.calls import NOWHERE, Attention, Kept
+from layers._support.torch_state import capped, never_exceeds
+from layers.backends.ops import NOWHERE, Attention, Kept
 from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
-from layers.tracing import capped, never_exceeds
 
 _BLOCK = 64  # queries
 

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.calls import Balancing, HeadProduct, Normalization, Projection
-from layers.backends.quantized import QuantizedTensor, expanded, expanded_rows, row_ranges
-from layers.tracing import PLAIN_TYPES
+from layers._support.torch_state import PLAIN_TYPES
+from layers.backends.ops import Balancing, HeadProduct, Normalization, Projection
+from layers.quantization.tensor import QuantizedTensor, expanded, expanded_rows, row_ranges
 
 
 def normalize(call: Normalization) -> Tensor:

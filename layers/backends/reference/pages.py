@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Store
-from layers.tracing import readable
+from layers._support.torch_state import readable
+from layers.backends.ops import Store
 
 _MOST_PIECES = 32
 # On a device each piece costs several launches.

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.calls import Convolution, History, Recurrence
-from layers.backends.recurrence_op import opaque_in_graphs
-from layers.tracing import without_autocast
+from layers._support.torch_state import without_autocast
+from layers.backends.custom_ops.recurrence import opaque_in_graphs
+from layers.backends.ops import Convolution, History, Recurrence
 
 _CHUNK = 64
 _LENGTH_EPSILON = 1e-6  # under the root of a query's or a key's length

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from layers.backends.calls import Rotation
+from layers.backends.ops import Rotation
 
 
 def rotate(call: Rotation) -> tuple[Tensor, Tensor | None]:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.calls import Attention, Kept
-from layers.tracing import without_autocast
+from layers._support.torch_state import without_autocast
+from layers.backends.ops import Attention, Kept
 
 
 class Seen(NamedTuple):

@@ -8,9 +8,9 @@ from torch.export import Dim, export
 from layers import SlidingWindowAttention, TorchairRotaryEmbedding
 from layers.attention.latent import LatentAttention
 from layers.rotary.angles import Angles
-from tests import oracles
-from tests.layers.attention.cases import Case, heads, qkv
-from tests.oracles import assert_matches
+from tests.support import oracles
+from tests.support.attention import Case, heads, qkv
+from tests.support.oracles import assert_matches
 
 EVERYTHING = {"softcap": 5.0, "learned_sinks": True, "keep_first": 3}
 

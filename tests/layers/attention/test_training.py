@@ -6,11 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from layers import SlidingWindowAttention
-from layers.attention.kept import find_kept
-from layers.backends.attention_op import flattened
-from layers.backends.calls import Attention, Keys
-from tests.layers.attention.cases import Case, expected, heads, qkv
-from tests.oracles import assert_matches, exact
+from layers.backends.custom_ops.attention import flattened
+from layers.backends.ops import Attention, Keys
+from layers.cache.keep_first import find_kept
+from tests.support.attention import Case, expected, heads, qkv
+from tests.support.oracles import assert_matches, exact
 
 EVERYTHING = {"num_kv_heads": 2, "softcap": 5.0, "learned_sinks": True, "keep_first": 3}
 both = pytest.mark.parametrize("name", ["cpu", "reference"])

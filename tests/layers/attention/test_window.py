@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import SlidingWindowAttention
-from tests.layers.attention.cases import cases, expected, feed, qkv
-from tests.oracles import assert_matches, operator_slack
+from tests.support.attention import cases, expected, feed, qkv
+from tests.support.oracles import assert_matches, operator_slack
 
 
 @settings(max_examples=120)

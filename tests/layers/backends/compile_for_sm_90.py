@@ -8,8 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from layers import AscendRotaryEmbedding
-from layers.backends.calls import Attention, Keys, Paging
-from layers.backends.cuda import cards, paged, paged_kernel, rotary, rotary_kernel
+from layers.backends.cuda import devices, paged, paged_kernel, rotary, rotary_kernel
+from layers.backends.ops import Attention, Keys, Paging
 
 POINTERS = {
     torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64",
@@ -40,7 +40,7 @@ for call in (
 ):
     build(rotary_kernel.rotate, rotary.launch_arguments(call)[1])
 
-cards.multiprocessors = lambda device: 132
+devices.multiprocessors = lambda device: 132
 paging = Paging(torch.zeros(1, 1, dtype=torch.int32), 16, torch.tensor([16]))
 for size, value_size, mask, softcap in (
     (128, 128, torch.ones(1, 16, dtype=torch.bool), 30.0),

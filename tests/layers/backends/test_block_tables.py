@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import PagedKV, SlidingWindowAttention
+from layers.backends.common.page_format import page_format
 from layers.backends.cuda import kernels
-from layers.backends.page_format import page_format
-from layers.cache.face import KVCache
-from tests.layers.attention.cases import expected, feed, heads, qkv
-from tests.layers.attention.test_paged import LAYOUTS, Scene
-from tests.oracles import assert_matches, operator_slack
+from layers.cache.kv_cache import KVCache
+from tests.support.attention import expected, feed, heads, qkv
+from tests.support.oracles import assert_matches, operator_slack
+from tests.support.pages import LAYOUTS, Scene
 
 TABLE = {
     "npu": "npu_fused_infer_attention_score with a block table",

@@ -10,17 +10,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
-from layers.attention.window import attend_with_sinks
-from layers.backends.calls import HeadMatrices, HeadProduct, Mixture, Routing
+from layers.attention.sliding_window import attend_with_sinks
 from layers.backends.cpu import linear as cpu_linear
 from layers.backends.cpu import native
+from layers.backends.ops import HeadMatrices, HeadProduct, Mixture, Routing
 from layers.linear import Linear, checked_projection, project
 from layers.norm import RMSNorm
-from tests import oracles
-from tests.layers.attention.cases import DTYPES, cases, expected, feed, qkv
-from tests.oracles import assert_matches, exact
-
-THREADS = st.sampled_from([1, 2, 3, 5])
+from tests.support import oracles
+from tests.support.attention import DTYPES, cases, expected, feed, qkv
+from tests.support.kernels import (
+    THREADS,
+    instruction_set,  # noqa: F401
+    unaligned,
+)
+from tests.support.oracles import assert_matches, exact
 
 
 def test_the_kernels_are_built():
@@ -28,17 +31,6 @@ def test_the_kernels_are_built():
     x = torch.ones(1, 1, 1, 8)
     assert SlidingWindowAttention(1, 8).explain(x, x, x) == "uses native attention"
     assert AscendRotaryEmbedding(8).explain(torch.tensor([[0]]), x, x) == "uses native rotary"
-
-
-@pytest.fixture(params=["avx512", "avx2", "portable"])
-def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(cpu_linear, "HAS_BFLOAT16_UNITS", False)  # so that the kernel takes every product
-    original, threads = native.kernels.instruction_set(), torch.get_num_threads()
-    if not native.kernels.use_instruction_set(request.param):
-        pytest.skip(f"this processor lacks {request.param}")
-    yield
-    native.kernels.use_instruction_set(original)
-    torch.set_num_threads(threads)
 
 
 @settings(max_examples=60)
@@ -75,12 +67,6 @@ def test_rotary(instruction_set, pairs, tail, tokens, dtype, neox, inplace, thre
     truth = oracles.rotate(x, positions, oracles.frequencies(2 * pairs), neox=neox)
     module = AscendRotaryEmbedding(x.shape[-1], 2 * pairs, is_neox_style=neox)
     assert_matches(torch.cat(module(positions, x[:, :, :3], x[:, :, 3:], inplace=inplace), dim=2), truth)
-
-
-def unaligned(tensor):
-    """The same values one byte off, as in a mapped file with an odd header."""
-    memory = bytearray(1) + bytearray(tensor.detach().flatten().view(torch.uint8).tolist())
-    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
 
 
 @settings(max_examples=80)

@@ -5,9 +5,12 @@ import torch
 from hypothesis import given, settings
 
 from layers import SlidingWindowAttention
-from tests.layers.attention.cases import DTYPES, Case, cases, heads, qkv
-from tests.layers.backends.test_cpu import THREADS, instruction_set  # noqa: F401
-from tests.oracles import assert_matches
+from tests.support.attention import DTYPES, Case, cases, heads, qkv
+from tests.support.kernels import (
+    THREADS,
+    instruction_set,  # noqa: F401
+)
+from tests.support.oracles import assert_matches
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 

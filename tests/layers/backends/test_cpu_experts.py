@@ -7,11 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import backends
-from layers.backends.calls import HeadMatrices, HeadProduct, Mixture, Routing
-from layers.backends.cpu.recording import Recording
-from tests.layers.attention.cases import DTYPES
-from tests.layers.backends.test_cpu import THREADS, instruction_set, unaligned  # noqa: F401
-from tests.oracles import assert_matches, exact
+from layers.backends.cpu.replay.recording import Recording
+from layers.backends.ops import HeadMatrices, HeadProduct, Mixture, Routing
+from tests.support.attention import DTYPES
+from tests.support.kernels import (
+    THREADS,
+    instruction_set,  # noqa: F401
+    unaligned,
+)
+from tests.support.oracles import assert_matches, exact
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 SIZES, ANY_DTYPE = st.sampled_from([1, 7, 16, 50, 130]), st.sampled_from(DTYPES)

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from torch.nn.attention import flex_attention, varlen
 
 from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
-from layers.backends.calls import Attention, Keys, Paging, Rotation
-from layers.backends.cuda import cards, flex
-from tests import oracles
-from tests.layers.attention.cases import Case, cases, expected, feed, heads, qkv
-from tests.layers.attention.test_paged import Scene
-from tests.oracles import assert_matches, exact, operator_slack, phase_slack
+from layers.backends.cuda import devices, flex
+from layers.backends.ops import Attention, Keys, Paging, Rotation
+from tests.support import oracles
+from tests.support.attention import Case, cases, expected, feed, heads, qkv
+from tests.support.oracles import assert_matches, exact, operator_slack, phase_slack
+from tests.support.pages import Scene
 
 
 @pytest.fixture(autouse=True)
@@ -142,7 +142,7 @@ def test_flex_attention_skips_the_blocks_outside_the_window():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_real_flex_attention_gives_what_kept_tokens_need(monkeypatch, device):
     if device == "cpu":  # where only the uncompiled form has a log-sum-exp
-        monkeypatch.setattr(cards, "capability", lambda device: (9, 0))
+        monkeypatch.setattr(devices, "capability", lambda device: (9, 0))
         monkeypatch.setattr(flex, "run_kernel", flex_attention.flex_attention)
     flex_case(20, 20, 4, masked=True, keep_first=2, softcap=0.8, learned_sinks=True).check()
 
@@ -241,7 +241,7 @@ def test_varlen_attention(install_cuda, window, causal, queries, bounds):
 )
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_real_varlen_attn_takes_our_arguments(monkeypatch, paged):
-    monkeypatch.setattr(cards, "has_flash", lambda device: True)
+    monkeypatch.setattr(devices, "has_flash", lambda device: True)
     layer = SlidingWindowAttention(4, 64, 6, num_kv_heads=2, keep_first=2, backend="cuda")
     tensors = [x.to("meta") for x in qkv(30, 64, torch.float16, batch=2)]
     call = {"cache": layer.new_cache()} if paged else {}

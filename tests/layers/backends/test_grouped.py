@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from layers import backends
-from layers.backends.calls import Mixture, Normalization
-from layers.backends.fields import unknown_field_refusal
-from tests.oracles import assert_matches, exact, operator_slack
+from layers.backends.ops import Mixture, Normalization
+from layers.backends.vendor.refusals import unknown_field_refusal
+from tests.support.oracles import assert_matches, exact, operator_slack
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from layers import SlidingWindowAttention
 from layers.backends.npu import masks
-from tests.layers.attention.cases import Case, cases, heads, qkv
-from tests.oracles import assert_matches, exact
+from tests.support.attention import Case, cases, heads, qkv
+from tests.support.oracles import assert_matches, exact
 
 INFER, FUSION = "npu_fused_infer_attention_score", "npu_fusion_attention"
 SINKS = INFER + "_v2"

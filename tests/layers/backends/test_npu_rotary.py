@@ -10,9 +10,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
-from tests import oracles
-from tests.npu_stand_in import SOC_VERSIONS
-from tests.oracles import assert_matches, frequencies, operator_slack, phase_slack
+from tests.support import oracles
+from tests.support.npu_stand_in import SOC_VERSIONS
+from tests.support.oracles import assert_matches, frequencies, operator_slack, phase_slack
 
 FUSED, ATB, MROPE, MUL = "npu_apply_rotary_pos_emb", "_npu_rotary_embedding", "npu_mrope", "npu_rotary_mul"
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32

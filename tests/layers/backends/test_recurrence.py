@@ -6,20 +6,18 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layers import backends
-from layers.backends.calls import Convolution, Recurrence
-from tests.layers.attention.cases import DTYPES
-from tests.layers.backends.test_cpu import THREADS, instruction_set, unaligned  # noqa: F401
-from tests.oracles import assert_matches, exact
+from layers.backends.ops import Convolution, Recurrence
+from tests.support.kernels import (
+    ANY_DTYPE,
+    SIZES,
+    THREADS,
+    assert_both_give,
+    instruction_set,  # noqa: F401
+    unaligned,
+)
+from tests.support.oracles import exact
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
-SIZES, ANY_DTYPE = st.sampled_from([1, 7, 16, 70]), st.sampled_from(DTYPES)
-
-
-def assert_both_give(call, truth):
-    assert backends.explain(call, "cpu").startswith("uses native")
-    for backend in ("cpu", "reference"):
-        assert_matches(backends.run(call, backend), truth)
 
 
 @settings(max_examples=15)

@@ -6,11 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import backends
-from layers.attention.selected import distant
-from layers.backends.calls import Balancing, Keys, Mixture, Places, SelectedAttention, Selection
-from tests.layers.backends.test_cpu import THREADS, instruction_set  # noqa: F401
-from tests.layers.backends.test_recurrence import ANY_DTYPE, SIZES, assert_both_give
-from tests.oracles import exact
+from layers.attention.sparse import distant
+from layers.backends.ops import Balancing, Keys, Mixture, Places, SelectedAttention, Selection
+from tests.support.kernels import (
+    ANY_DTYPE,
+    SIZES,
+    THREADS,
+    assert_both_give,
+    instruction_set,  # noqa: F401
+)
+from tests.support.oracles import exact
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 

@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from layers.hf import attention, patch
 from layers.hf.cache import InPlaceLayer
 from layers.hf.rotary import RotaryAdapter
-from tests.checkpoints import VOCAB, assert_same_logits, padded_batch
+from tests.support.checkpoints import VOCAB, assert_same_logits, padded_batch
 
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 RECURRENT = re.compile("LinearAttention|LightningAttention|RecurrentBlock")

@@ -13,8 +13,8 @@ from transformers import CONFIG_MAPPING, DataCollatorWithFlattening, DynamicCach
 
 from layers.hf import patch, unpatch
 from layers.hf.rotary import RotaryAdapter
-from tests.checkpoints import assert_same_logits, padded_batch, small_model
 from tests.layers.hf.census import CACHE, WINDOW, attention_calls, scores, tiny_config, tiny_model
+from tests.support.checkpoints import assert_same_logits, padded_batch, small_model
 
 pytestmark = pytest.mark.filterwarnings("error:a patched model is using")
 HAS_BLOCKS = hasattr(masking_utils, "blockwise_overlay")

@@ -16,8 +16,8 @@ from transformers.generation import continuous_batching
 
 from layers.hf import RotaryEmbedding, patch, unpatch
 from layers.hf.rotary import RotaryAdapter
-from tests.checkpoints import assert_same_logits, padded_batch, small_model
 from tests.layers.hf.census import CACHE, attention_calls
+from tests.support.checkpoints import assert_same_logits, padded_batch, small_model
 
 pytestmark = pytest.mark.filterwarnings("error:a patched model is using")
 

@@ -11,8 +11,9 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from layers.hf import patch, unpatch
-from tests import checkpoints
-from tests.checkpoints import (
+from tests.layers.hf.census import CACHE
+from tests.support import checkpoints
+from tests.support.checkpoints import (
     DECODERS,
     PATCH_ONLY,
     REAL_MODEL,
@@ -21,7 +22,6 @@ from tests.checkpoints import (
     padded_batch,
     small_config,
 )
-from tests.layers.hf.census import CACHE
 
 every_family = pytest.mark.parametrize("family", [*DECODERS, *PATCH_ONLY])
 

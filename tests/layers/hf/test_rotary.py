@@ -9,8 +9,8 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from layers import AscendRotaryEmbedding
 from layers.hf import RotaryEmbedding, patch, unpatch
 from layers.hf.rotary import RotaryAdapter
-from tests.checkpoints import YARN, assert_same_logits, padded_batch, small_model
 from tests.layers.hf.census import attention_calls, tiny_config, tiny_model
+from tests.support.checkpoints import YARN, assert_same_logits, padded_batch, small_model
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
-from tests import oracles
-from tests.oracles import assert_matches, frequencies, operator_slack, phase_slack
+from tests.support import oracles
+from tests.support.oracles import assert_matches, frequencies, operator_slack, phase_slack
 
 KINDS = [AscendRotaryEmbedding, TorchairRotaryEmbedding]
 SECTIONS = {"mrope_section": [4, 3, 1]}

@@ -7,10 +7,10 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
-from layers.rotary import families
-from tests import oracles
-from tests.layers.rotary.test_scaling import LONGROPE, assert_same_rows, modeling, transformers_rotary
-from tests.oracles import assert_matches, frequencies, phase_slack
+from layers.rotary import hf_model_types
+from tests.support import oracles
+from tests.support.oracles import assert_matches, frequencies, phase_slack
+from tests.support.rotary import LONGROPE, assert_same_rows, modeling, transformers_rotary
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 HALF = {"partial_rotary_factor": 0.5}
@@ -78,9 +78,9 @@ def test_turns_as_the_model_does(model_type, block):
 def test_every_listed_model_type_exists():
     config_of("qwen4_text")  # the lists are those of a recent release
     listed = (
-        *families.ADJACENT_PAIRS, *families.TRAILING_CHANNELS, *families.WHOLE_HEAD,
-        *families.CONSECUTIVE_SECTIONS, *families.INTERLEAVED_SECTIONS,
-        *(name for name, _ in families.OWN_KEYS),
+        *hf_model_types.ADJACENT_PAIRS, *hf_model_types.TRAILING_CHANNELS, *hf_model_types.WHOLE_HEAD,
+        *hf_model_types.CONSECUTIVE_SECTIONS, *hf_model_types.INTERLEAVED_SECTIONS,
+        *(name for name, _ in hf_model_types.OWN_KEYS),
     )  # fmt: skip
     assert [name for name in listed if name not in CONFIG_MAPPING] == []
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
-from tests import oracles
-from tests.oracles import assert_matches, frequencies, phase_slack
+from tests.support import oracles
+from tests.support.oracles import assert_matches, frequencies, phase_slack
 
 SCALINGS = [
     None,

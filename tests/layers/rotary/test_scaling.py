@@ -1,7 +1,6 @@
 """Each scaling rule against transformers, and against figures worked out from its formula."""
 
 import copy
-import importlib
 import json
 import math
 
@@ -11,18 +10,12 @@ from transformers import AutoConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
-from models.deepseek import softmax_scale
-from tests import oracles
-from tests.checkpoints import PUBLISHED
-from tests.oracles import assert_matches, frequencies, phase_slack
+from models.families.deepseek_v3 import softmax_scale
+from tests.support import oracles
+from tests.support.checkpoints import PUBLISHED
+from tests.support.oracles import assert_matches, frequencies, phase_slack
+from tests.support.rotary import LONGROPE, ORIGINAL, assert_same_rows, transformers_rotary
 
-ORIGINAL = {"original_max_position_embeddings": 16}
-LONGROPE = {
-    "rope_type": "longrope",
-    **ORIGINAL,
-    "short_factor": [1.0, 1.2] * 8,
-    "long_factor": [2.0, 5.0] * 8,
-}
 RULES = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 3.0},
@@ -53,25 +46,6 @@ RULES = [
     {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0},
     {"rope_type": "proportional", "partial_rotary_factor": 0.5},
 ]
-
-
-def modeling(config):
-    return importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-
-
-def transformers_rotary(config):
-    members = vars(modeling(config)).items()
-    return next(kind for name, kind in members if name.endswith("RotaryEmbedding") and "Vision" not in name)(
-        config
-    )
-
-
-def assert_same_rows(module, theirs, positions, *layer_type):
-    expected = theirs(torch.ones(1), positions, *layer_type)
-    expected = (expected.real, expected.imag) if isinstance(expected, torch.Tensor) else expected
-    for rows, truth in zip(module.cos_sin(positions), expected, strict=True):
-        torch.testing.assert_close(rows[..., : truth.shape[-1]], truth, rtol=0, atol=1e-6)
-        assert rows.shape[-1] in (truth.shape[-1], 2 * truth.shape[-1])
 
 
 @pytest.mark.parametrize("kind", [AscendRotaryEmbedding, TorchairRotaryEmbedding])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
-from tests.oracles import assert_matches, frequencies
+from tests.support.oracles import assert_matches, frequencies
 
 
 def turn(module, positions, **options):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from layers import AscendDeepseekScalingRotaryEmbedding, AscendRotaryEmbedding, TorchairRotaryEmbedding
-from tests import oracles
-from tests.oracles import assert_matches, frequencies
+from tests.support import oracles
+from tests.support.oracles import assert_matches, frequencies
 
 each_kind = pytest.mark.parametrize("kind", [AscendRotaryEmbedding, TorchairRotaryEmbedding])
 

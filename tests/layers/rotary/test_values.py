@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import AscendDeepseekScalingRotaryEmbedding, AscendRotaryEmbedding, TorchairRotaryEmbedding
-from layers.backends.overlap import overlap, overlaps_itself
-from tests import oracles
-from tests.oracles import assert_matches, frequencies, operator_slack, phase_slack
+from layers._support.overlap import overlap, overlaps_itself
+from tests.support import oracles
+from tests.support.oracles import assert_matches, frequencies, operator_slack, phase_slack
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

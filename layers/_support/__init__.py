@@ -1,0 +1,1 @@
+"""Checks and helpers that import nothing else of ropewalk."""

@@ -1,0 +1,69 @@
+"""What every way of running experts shares: sorting tokens to them, and one operator for a graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from layers.backends.ops import Mixture, Projection
+from layers.quantization.tensor import put_together, taken_apart
+
+Kernel = Callable[[Mixture], Tensor]
+
+
+def gate_within(limit: float, gate: Tensor, up: Tensor) -> Tensor:
+    return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def weighted_sum(
+    tokens: Tensor, weights: Tensor, chosen: Tensor, run: Callable[[int, Tensor], Tensor | None]
+) -> Tensor:
+    """Of `run(expert, its tokens)`, which is None for an expert held elsewhere. Reads `chosen` back."""
+    experts, order = chosen.flatten().sort(stable=True)
+    numbers, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
+    rows, shares = (order // chosen.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
+    output = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, weights.dtype))
+    for number, own_rows, share in zip(numbers, rows, shares, strict=True):
+        result = run(number, tokens.index_select(0, own_rows))
+        if result is not None:
+            output.index_add_(0, own_rows, result * share)
+    return output.to(tokens.dtype)
+
+
+def one_by_one(call: Mixture, project: Callable[[Projection], list[Tensor]]) -> Tensor:
+    held = {number: call.matrices[3 * i : 3 * i + 3] for i, number in enumerate(call.numbers)}
+
+    def run(number: int, x: Tensor) -> Tensor | None:
+        if number not in held:
+            return None
+        gate, up, down = held[number]
+        outputs = project(Projection(x, [gate, up], [None, None], gated=call.limit is None))
+        inner = outputs[0] if call.limit is None else gate_within(call.limit, *outputs)
+        return project(Projection(inner, [down], [None]))[0]
+
+    return weighted_sum(call.tokens, call.weights, call.chosen, run)
+
+
+def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
+    """Which experts run depends on the data, so a graph without gradients sees them all as one operator."""
+
+    @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
+    def op(
+        tokens: Tensor, weights: Tensor, chosen: Tensor, numbers: list[int], limit: float | None,
+        firsts: list[Tensor], others: list[Tensor | None], formats: list[int],
+    ) -> Tensor:  # fmt: skip
+        matrices = put_together(firsts, others, formats)
+        return kernel(Mixture(tokens, weights, chosen, numbers, matrices, limit)).contiguous()
+
+    @op.register_fake
+    def _(tokens: Tensor, *others: object) -> Tensor:
+        return tokens.new_empty(tokens.shape)
+
+    def mix(call: Mixture) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return kernel(call)
+        return op(
+            call.tokens, call.weights, call.chosen, call.numbers, call.limit, *taken_apart(call.matrices)
+        )
+
+    return mix

@@ -1,0 +1,31 @@
+"""What a CUDA device can do, and how small lists reach it."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from layers._support.torch_state import constant_in_graphs, outside_inference_mode
+
+
+@constant_in_graphs
+def capability(device: torch.device) -> tuple[int, int] | None:
+    """None for a device of another type."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@constant_in_graphs
+def has_flash(device: torch.device) -> bool:
+    return (capability(device) or (0, 0)) >= (8, 0) and torch.backends.cuda.is_flash_attention_available()
+
+
+@functools.lru_cache(maxsize=8)
+def uploaded(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """In int32, and not to be written to. All layers ask for the same, so only the first waits for a copy."""
+    with outside_inference_mode():  # a backward pass may have to save it
+        return torch.tensor(numbers, dtype=torch.int32, device=device)

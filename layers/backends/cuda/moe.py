@@ -1,0 +1,101 @@
+"""Experts without a wait for the device. Their weights must lie in stacks, as `models.load` leaves them."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers._support.torch_state import without_autocast
+from layers.backends.common.moe import Kernel, opaque_in_graphs
+from layers.backends.cuda import devices
+from layers.backends.ops import Mixture
+from layers.backends.reference import moe as reference
+from layers.backends.vendor import grouped_moe
+
+_MOST_GROUPS = 1023
+_MOST_GATHERED_BYTES = 2**28
+
+
+def _stack(matrices: list[Tensor], numbers: list[int]) -> Tensor | None:
+    """A view `[experts, out, in]` from the first of `numbers` to the last, if they lie like that."""
+    first, count = matrices[0], numbers[-1] - numbers[0] + 1
+    start, size = first.data_ptr(), first.nbytes
+    for number, matrix in zip(numbers, matrices, strict=True):
+        index = number - numbers[0]
+        if not (0 <= index < count and matrix.data_ptr() == start + index * size and matrix.is_contiguous()):
+            return None
+    if first.storage_offset() * first.element_size() + count * size > first.untyped_storage().nbytes():
+        return None
+    return first.as_strided((count, *first.shape), (first.numel(), first.shape[1], 1))
+
+
+def _stacks(call: Mixture) -> list[Tensor] | None:
+    stacks = [_stack(call.matrices[kind::3], call.numbers) for kind in range(3)]
+    found = [stack for stack in stacks if stack is not None]
+    return found if len(found) == 3 else None
+
+
+def _stack_refusal(call: Mixture) -> str | None:
+    if reason := grouped_moe.refusal(call):
+        return reason
+    if not torch.compiler.is_compiling() and _stacks(call) is None:
+        return "the experts' weights do not lie in one tensor; load the model straight to the device"
+    return None
+
+
+def _over_stacks(name: str, run: Callable[[Mixture, list[Tensor], Tensor, Tensor], Tensor]) -> Kernel:
+    """`run` gets the stacks, and for each choice its place in them and whether it has one."""
+
+    def kernel(call: Mixture) -> Tensor:
+        stacks = _stacks(call)
+        if stacks is None:  # a graph could not see this when it chose the operator
+            return reference.mix(call)
+        held = grouped_moe.matches(call.chosen, call.numbers).any(dim=1)
+        results = run(call, stacks, call.chosen.flatten() - call.numbers[0], held)
+        return grouped_moe.summed(call, results, held).to(call.tokens.dtype)
+
+    return opaque_in_graphs(name, kernel)
+
+
+def grouped_refusal(call: Mixture) -> str | None:
+    if (devices.capability(call.tokens.device) or (0, 0))[0] not in (
+        9,
+        10,
+    ) or call.tokens.dtype != torch.bfloat16:
+        return "but for bfloat16 on compute capability 9 or 10, it reads its counts back for each product"
+    if reason := _stack_refusal(call):
+        return reason
+    inner, hidden = call.matrices[0].shape
+    if inner % 8 or hidden % 8 or call.numbers[-1] - call.numbers[0] >= _MOST_GROUPS:
+        return f"it takes up to {_MOST_GROUPS:,} experts, whose sides are multiples of 8"
+    return None
+
+
+def _in_groups(call: Mixture, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
+    def product(rows: Tensor, kind: int, ends: Tensor) -> Tensor:
+        return F.grouped_mm(rows, stacks[kind].mT, offs=ends.int())
+
+    count = len(stacks[0])
+    return grouped_moe.run_experts(
+        call, places.where(held, count), count, product
+    )  # it skips rows past the end
+
+
+def gathered_refusal(call: Mixture) -> str | None:
+    if reason := _stack_refusal(call):
+        return reason
+    if 3 * call.chosen.numel() * call.matrices[0].numel() * call.tokens.element_size() > _MOST_GATHERED_BYTES:
+        return f"it would copy more than {_MOST_GATHERED_BYTES >> 20} MiB of weights"
+    return None
+
+
+def _gathered(call: Mixture, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
+    gate, up, down = (stack.index_select(0, places.where(held, 0)).mT for stack in stacks)
+    rows = call.tokens.repeat_interleave(call.chosen.shape[1], dim=0)[:, None]
+    with without_autocast(rows):
+        return ((F.silu(rows @ gate) * (rows @ up)) @ down)[:, 0]
+
+
+mix_grouped = _over_stacks("mix_grouped", _in_groups)
+mix_gathered = _over_stacks("mix_gathered", _gathered)

@@ -1,0 +1,169 @@
+"""Shows an attention kernel to `torch.compile` and to autograd as one operator, whatever the length."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers._support.allocation import new_result
+from layers._support.torch_state import is_batched, needs_gradient
+from layers.backends.ops import Attention, Kept, Keys, Paging
+
+Kernel = Callable[[Attention], Tensor]
+
+# The call's operands come first, and its other tensors next.
+_SCHEMA = (
+    "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? kept_query, Tensor? kept_key, "
+    "Tensor? kept_value, Tensor? kept_positions, Tensor? mask, Tensor? bounds, Tensor? seed, "
+    "SymInt? window, bool causal, float scale, float? softcap, float dropout"
+)
+_OPERANDS, _TENSORS = 7, 11
+
+
+def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
+    """For inference without dropout. Outside a graph, `kernel` is called directly."""
+
+    @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
+    def op(
+        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, paging: list[Tensor],
+        kept: list[Tensor], window: int | None, causal: bool, scale: float, softcap: float | None,
+        sinks: Tensor | None, kept_query: Tensor | None, bounds: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        pages = Paging(paging[0], key.shape[1], *paging[1:]) if paging else None  # type: ignore[arg-type]
+        keys = Keys(key, value, mask, pages, Kept(*kept) if kept else None)
+        call = Attention(query, keys, window, causal, scale, softcap, 0.0, sinks, kept_query, bounds)
+        return kernel(call).contiguous()
+
+    @op.register_fake
+    def _(query: Tensor, key: Tensor, value: Tensor, *options: object) -> Tensor:
+        return query.new_empty((*query.shape[:3], value.shape[3]))
+
+    def attend(call: Attention) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return kernel(call)
+        key, value, mask, paging, kept = call.keys
+        parts = () if paging is None else (paging.table, paging.lengths, paging.totals), kept or ()
+        lists = [[tensor for tensor in part if tensor is not None] for part in parts]
+        return op(
+            call.query, key, value, mask, *lists, call.window, call.causal, call.scale, call.softcap,
+            call.sinks, call.kept_query, call.bounds,
+        )  # fmt: skip
+
+    return attend
+
+
+class Passes(NamedTuple):
+    """Attention to keys that are not paged, for training. The generator draws the dropout, if there is any.
+
+    `forward` gives the output, and then the notes that `backward` needs, which are shaped like
+    `empty_notes`. `backward` takes the output's gradient and the notes. It adds to its last argument,
+    a call whose operands stand for their gradients. `traceable` is the same attention in PyTorch's own
+    operators, for what a backward kernel cannot give.
+    """
+
+    forward: Callable[[Attention, torch.Generator | None], list[Tensor]]
+    backward: Callable[[Attention, torch.Generator | None, Tensor, list[Tensor], Attention], None]
+    empty_notes: Callable[[Attention], list[Tensor]]
+    traceable: Callable[[Attention, torch.Generator | None], Tensor]
+
+
+def flattened(call: Attention) -> tuple[Any, ...]:
+    """The arguments of an operator of `with_autograd`. A seed lets backward drop the same weights."""
+    kept = call.keys.kept and call.keys.kept.in_order()
+    operands = call._replace(keys=call.keys._replace(kept=kept)).operands()
+    seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
+    options = call.window, call.causal, call.scale, call.softcap, call.dropout
+    return *operands, kept and kept.positions, call.keys.mask, call.bounds, seed, *options
+
+
+def _call_of(arguments: tuple[Any, ...]) -> Attention:
+    query, key, value, sinks, kept_query, kept_key, kept_value, positions, mask, bounds = arguments[:10]
+    keys = Keys(key, value, mask, None, None if positions is None else Kept(kept_key, kept_value, positions))
+    window, causal, scale, softcap, dropout = arguments[_TENSORS:]
+    return Attention(query, keys, window, causal, scale, softcap, dropout, sinks, kept_query, bounds)
+
+
+def _generator_of(arguments: tuple[Any, ...]) -> torch.Generator | None:
+    seed = arguments[_TENSORS - 1]
+    return None if seed is None else torch.Generator(arguments[0].device).manual_seed(int(seed))
+
+
+def with_autograd(name: str, passes: Passes) -> Kernel:
+    """Registers the operators `name` and `name_backward`."""
+
+    @torch.library.custom_op(f"ropewalk::{name}", mutates_args=(), schema=f"({_SCHEMA}) -> Tensor[]")
+    def forward_op(*arguments: Any) -> list[Tensor]:
+        return passes.forward(_call_of(arguments), _generator_of(arguments))
+
+    @forward_op.register_fake
+    def _(*arguments: Any) -> list[Tensor]:
+        query, _, value = arguments[:3]
+        return [query.new_empty((*query.shape[:3], value.shape[3])), *passes.empty_notes(_call_of(arguments))]
+
+    schema = f"(Tensor gradient, Tensor[] notes, {_SCHEMA}) -> Tensor[]"
+
+    @torch.library.custom_op(f"ropewalk::{name}_backward", mutates_args=(), schema=schema)
+    def backward_op(gradient: Tensor, notes: list[Tensor], *arguments: Any) -> list[Tensor]:
+        call, wide = _call_of(arguments), torch.promote_types(gradient.dtype, torch.float32)
+        sums = [x if x is None else new_result(x, x.shape, wide).zero_() for x in call.operands()]
+        passes.backward(call, _generator_of(arguments), gradient, notes, call.with_operands(sums))
+        pairs = zip(sums, call.operands(), strict=True)
+        return [total.to(x.dtype) for total, x in pairs if total is not None and x is not None]
+
+    @backward_op.register_fake
+    def _(gradient: Tensor, notes: list[Tensor], *arguments: Any) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x in arguments[:_OPERANDS] if x is not None]
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        tensors = *inputs[:_TENSORS], *output[1:]
+        ctx.options, ctx.forms = inputs[_TENSORS:], list(map(_form_of, tensors))
+        ctx.save_for_backward(*tensors)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        saved, gradient = ctx.saved_tensors, gradients[0]
+        _check_unchanged(saved, ctx.forms)
+        arguments, notes = (*saved[:_TENSORS], *ctx.options), list(saved[_TENSORS:])
+        if gradient is None:
+            return (None,) * len(arguments)
+        if torch.is_grad_enabled() or is_batched(gradient):
+            return _traced_gradients(passes, arguments, gradient)
+        found = iter(backward_op(gradient, notes, *arguments))
+        return tuple(
+            next(found) if i < _OPERANDS and x is not None else None for i, x in enumerate(arguments)
+        )
+
+    forward_op.register_autograd(backward, setup_context=remember)
+
+    def attend(call: Attention) -> Tensor:
+        return forward_op(*flattened(call))[0]
+
+    return attend
+
+
+def _form_of(x: Tensor | None) -> tuple[torch.dtype, torch.Size, torch.device] | None:
+    return None if x is None else (x.dtype, x.shape, x.device)
+
+
+def _check_unchanged(saved: tuple[Tensor | None, ...], forms: list[Any]) -> None:
+    """Autograd passes on whatever a hook on saved tensors gives back, and a kernel would trust it."""
+    for found, form in zip(map(_form_of, saved), forms, strict=True):
+        if found != form:
+            raise ValueError(
+                "a tensor that attention saved for its backward must come back with its dtype, shape and "
+                f"device, {form}, got {found}; see to the unpack hook"
+            )
+
+
+def _traced_gradients(passes: Passes, arguments: tuple[Any, ...], gradient: Tensor) -> tuple[Any, ...]:
+    """For a second derivative, or many gradients at once. It holds every weight in memory."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the operands apart, should one be made from another or be passed twice.
+        views = {i: x.view_as(x) for i, x in enumerate(arguments[:_OPERANDS]) if needs_gradient(x)}
+        arguments = tuple(views.get(i, x) for i, x in enumerate(arguments))
+        output = passes.traceable(_call_of(arguments), _generator_of(arguments))
+    found = torch.autograd.grad(output, list(views.values()), gradient, create_graph=again)
+    return tuple(map(dict(zip(views, found, strict=True)).get, range(len(arguments))))

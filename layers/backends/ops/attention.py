@@ -1,0 +1,217 @@
+"""The calls that attend to keys and store them. One record serves our caches, callers' pages and no cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers._support.torch_state import needs_gradient
+
+NOWHERE = 2**62  # a position past the end of any sequence
+
+
+@dataclass
+class Paging:
+    """Where the tokens of R rows lie in `[pages, page_size, ...]`. The last of each row are the call's own.
+
+    The table is circular: a row that outgrows it starts again at its first page, which is how a window
+    reuses the pages behind it. The call's tokens are `[R, S]`, or with `totals` packed as `[1, T]`.
+    """
+
+    table: Tensor  # int32 [R, width]
+    page_size: int
+    lengths: Tensor  # int64 [R]
+    totals: Tensor | None = None  # int64 [R + 1], from 0 to T
+    # Copies of the last two for a paging on a device, where reading them would wait for it.
+    on_host: tuple[Tensor, Tensor | None] | None = None
+    _new_places: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def slots(self) -> int:
+        """How many tokens of a row the table can hold."""
+        return self.table.shape[1] * self.page_size
+
+    def locate(self, positions: Tensor, rows: Tensor | int | None = None) -> tuple[Tensor, Tensor]:
+        """The page and the slot of `positions`, which is `[R, n]` unless `rows` says whose they are."""
+        if rows is None:
+            rows = torch.arange(self.table.shape[0], device=self.table.device)[:, None]
+        columns = positions // self.page_size % self.table.shape[1]
+        return self.table[rows, columns].long(), positions % self.page_size
+
+    def last_positions(self, count: int) -> Tensor:
+        """`[R, count]`; negative where a row is shorter."""
+        return self.lengths[:, None] + torch.arange(-count, 0, device=self.lengths.device)
+
+    def new_places(self, tokens: int) -> tuple[Tensor, Tensor]:
+        """`locate` for the call's own tokens, in their shape. All layers of a step share the answer."""
+        if self._new_places is None:
+            if self.totals is None:
+                self._new_places = self.locate(self.last_positions(tokens))
+            else:
+                rows, positions = packed_positions(self.lengths, self.totals, tokens)
+                self._new_places = self.locate(positions[None], rows[None])
+        return self._new_places
+
+    def is_on_host(self) -> bool:
+        """Whether `read` is free."""
+        return not torch.compiler.is_compiling() and (self.lengths.is_cpu or self.on_host is not None)
+
+    def read(self, tokens: int) -> tuple[list[int], list[int]]:
+        """Each row's length, and how many of its tokens are the call's own."""
+        lengths, totals = self.on_host or (self.lengths, self.totals)
+        if totals is None:
+            return lengths.tolist(), [tokens] * len(lengths)
+        return lengths.tolist(), [end - begin for begin, end in pairwise(totals.tolist())]
+
+
+def packed_positions(lengths: Tensor, totals: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """The row and the position of each packed token, `[T]`, given the lengths after them."""
+    numbers = torch.arange(tokens, device=totals.device)
+    rows = torch.searchsorted(totals, numbers, right=True) - 1
+    return rows, numbers + (lengths - totals[1:])[rows]
+
+
+class Kept(NamedTuple):
+    """The first real tokens of each sequence, which stay visible outside the window."""
+
+    key: Tensor  # [sequences, K, Nkv, D]
+    value: Tensor
+    positions: Tensor  # [sequences, K], rising. NOWHERE, or in a cache any future position, for none
+    rows: Tensor | None = None  # which rows of `key` and `value` the sequences have, if not all in order
+
+    def in_order(self) -> "Kept":
+        return self if self.rows is None else Kept(self.key[self.rows], self.value[self.rows], self.positions)
+
+
+class Keys(NamedTuple):
+    """Keys and values `[pages, page_size, Nkv, D]`. Without `paging`, each batch row is one full page.
+
+    `mask` is `[pages, page_size]`, true for a real token. With `paging`, zeros lie under it, while the
+    slots that no query reaches may hold anything.
+    """
+
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None
+    paging: Paging | None = None
+    kept: Kept | None = None
+
+    def cleaned(self) -> "Keys":
+        """With zeros under the mask: a weight of zero does not cancel a NaN."""
+        if self.mask is None or self.paging is not None:
+            return self
+        real = self.mask[:, :, None, None]
+        return Keys(self.key.where(real, 0), self.value.where(real, 0), self.mask, None, self.kept)
+
+    def last(self, count: int) -> "Keys":
+        """A copy of the last `count` tokens of each paged row, as one page. A shorter row starts masked."""
+        paging, kept = self.paging, self.kept
+        assert paging is not None
+        positions = paging.last_positions(count)
+        places = paging.locate(positions.clamp(min=0))
+        key, value = self.key[places], self.value[places]
+        mask = None if self.mask is None else self.mask[places]
+        if not (paging.is_on_host() and min(paging.read(0)[0]) >= count):
+            begun = positions >= 0
+            key, value = (x.masked_fill_(~begun[:, :, None, None], 0) for x in (key, value))
+            mask = begun if mask is None else mask & begun
+        if kept is not None:
+            kept = kept._replace(positions=kept.positions - positions[:, :1])
+        if paging.totals is None:
+            return Keys(key, value, mask, None, kept)
+        table = torch.arange(key.shape[0], dtype=torch.int32, device=key.device)[:, None]
+        on_host = paging.on_host and (torch.full_like(paging.on_host[0], count), paging.on_host[1])
+        own = Paging(table, count, torch.full_like(paging.lengths, count), paging.totals, on_host)
+        return Keys(key, value, mask, own, kept)
+
+
+class Attention(NamedTuple):
+    """Attends `query`, `[B, Sq, N, D]`, the last tokens of `keys`; gives `[B, Sq, N, Dv]` in its dtype.
+
+    Paged keys may have a dtype of their own. For keys that are not paged, `bounds` are the running totals
+    of the sequences packed into the only batch row, in int64 on the host.
+    """
+
+    query: Tensor
+    keys: Keys
+    window: int | None
+    causal: bool
+    scale: float
+    softcap: float | None
+    dropout: float
+    sinks: Tensor | None
+    kept_query: Tensor | None
+    bounds: Tensor | None
+
+    def reach(self) -> tuple[int, int]:
+        """How far back and how far ahead a query sees."""
+        keys = self.keys
+        slots = keys.key.shape[1] if keys.paging is None else keys.paging.slots
+        span = slots if self.window is None else self.window - 1
+        return span, 0 if self.causal else span
+
+    def sees_kept(self, queries: Tensor, kept: Tensor) -> Tensor:
+        """`[B, Sq, K]`, from positions `[B or 1, Sq]` and `[B, K]`: which lie outside a query's window."""
+        (behind, ahead), distance = self.reach(), queries[:, :, None] - kept[:, None]
+        if self.causal:
+            return distance > behind
+        return (distance > behind) | ((distance < -ahead) & (kept[:, None] != NOWHERE))
+
+    def needs_gradient(self) -> bool:
+        return needs_gradient(self.query, self.keys.key, self.keys.value, self.sinks, self.kept_query)
+
+    def operands(self) -> list[Tensor | None]:
+        """The tensors that may have a gradient."""
+        keys = self.keys
+        kept = (None, None) if keys.kept is None else keys.kept[:2]
+        return [self.query, keys.key, keys.value, self.sinks, self.kept_query, *kept]
+
+    def with_operands(self, operands: Sequence[Any]) -> "Attention":
+        query, key, value, sinks, kept_query, kept_key, kept_value = operands
+        kept = self.keys.kept and self.keys.kept._replace(key=kept_key, value=kept_value)
+        keys = self.keys._replace(key=key, value=value, kept=kept)
+        return self._replace(query=query, keys=keys, sinks=sinks, kept_query=kept_query)
+
+    def sequences(self) -> list[tuple[int, int, int]]:
+        """For each sequence, the positions of its first key, of its first query, and of its end.
+
+        Without `paging` these hold for every batch row alike. With it they are read back, if need be.
+        """
+        queries, length = self.query.shape[1], self.keys.key.shape[1]
+        if self.keys.paging is not None:
+            return [(0, end - own, end) for end, own in zip(*self.keys.paging.read(queries), strict=True)]
+        if self.bounds is None:
+            return [(0, length - queries, length)]
+        return [(begin, max(begin, length - queries), end) for begin, end in pairwise(self.bounds.tolist())]
+
+    def keys_in_reach(self) -> int:
+        """How many of its last keys a row's queries may see, at most. Nothing is read back for this."""
+        paging = self.keys.paging
+        if paging is None:
+            return min(self.keys.key.shape[1], self.query.shape[1] + self.reach()[0])
+        return span_of(paging, self.query.shape[1], self.window, paging.slots)
+
+
+def span_of(paging: Paging, tokens: int, window: int | None, most: int) -> int:
+    """How many of its last keys a row's own tokens may see: `most`, unless the window or lengths say less."""
+    behind = most if window is None else window - 1
+    if not paging.is_on_host():
+        return min(most, tokens + behind)
+    rows = zip(*paging.read(tokens), strict=True)
+    return max(min(length, own + behind) for length, own in rows if own)
+
+
+class Store(NamedTuple):
+    """Writes `key` and `value`, shaped like the queries of an `Attention`, as the last tokens of `pages`.
+
+    There is no `value` if it is a part of the key. No row has more tokens than its table has slots.
+    Where the mask of `pages` says that a token is not real, zeros are written.
+    """
+
+    key: Tensor
+    value: Tensor | None
+    pages: Keys
+    enabled: Tensor | None = None  # in a graph: a flag that, if false, leaves the pages as they are

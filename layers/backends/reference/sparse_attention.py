@@ -1,0 +1,117 @@
+"""Choosing keys and attending to them, a block of queries at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from layers._support.torch_state import is_transformed, needs_gradient, without_autocast
+from layers.backends.ops import Distant, Keys, Places, SelectedAttention, Selection
+
+_MOST_QUERIES = 128  # in one block
+_MOST_VALUES = 2**24  # in one tensor of a block: 64 MiB of float32
+
+
+def _block_size(values_per_query: int) -> int:
+    return max(1, min(_MOST_QUERIES, _MOST_VALUES // values_per_query))
+
+
+def _places(keys: Keys, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    return (rows, positions) if keys.paging is None else keys.paging.locate(positions, rows)
+
+
+def select(call: Selection) -> Tensor:
+    query, distant = call.query, call.distant
+    weights = torch.ones_like(query[..., 0]) if call.weights is None else call.weights
+    paging = distant.keys.paging
+    if paging is None or paging.table.shape[0] == query.shape[0]:
+        return _select_level(query, weights, distant, call.budget)
+    sizes = distant.rows[0].unique_consecutive(return_counts=True)[1].tolist()
+    packed = zip(*(x.split(sizes, dim=1) for x in (query, weights, *distant[1:])), strict=True)
+    return torch.cat(
+        [_select_level(q, w, Distant(distant.keys, *own), call.budget) for q, w, *own in packed], 1
+    )
+
+
+def _select_level(query: Tensor, weights: Tensor, distant: Distant, budget: int) -> Tensor:
+    """Each batch row is one sequence."""
+    batch, _, heads, _ = query.shape
+    most, wide = distant.most(), torch.promote_types(query.dtype, torch.float32)
+    numbers = torch.arange(most, device=query.device)
+    keys = distant.keys.key[:, :, 0][_places(distant.keys, distant.rows[:, :1], numbers[None])].to(wide)
+    size, chosen = _block_size(batch * heads * most), []
+    with without_autocast(query):
+        parts = (x.split(size, dim=1) for x in (query, weights, distant.counts[..., None]))
+        for queries, head_weights, counts in zip(*parts, strict=True):
+            scores = (queries.to(wide).flatten(1, 2) @ keys.mT).relu().unflatten(1, (-1, heads))
+            scores = (head_weights.to(wide)[:, :, None] @ scores)[:, :, 0]
+            best = scores.where(numbers < counts, -torch.inf).topk(min(budget, most)).indices
+            chosen.append(best.where(best < counts, -1).int())
+    return F.pad(torch.cat(chosen, dim=1), (0, budget - min(budget, most)), value=-1)
+
+
+def attend(call: SelectedAttention) -> Tensor:
+    query, near, distant = call.query, call.near, call.distant
+    batch, tokens, heads, size = query.shape
+    if near.paging is None:
+        length = near.key.shape[1]
+        own = torch.arange(length - tokens, length, device=query.device).expand(batch, -1)
+    else:
+        own = Places.of(near.paging, tokens).positions
+    if call.chosen is None:
+        chosen = torch.arange(distant.most(), device=query.device).expand(batch, tokens, -1)
+    else:
+        chosen = call.chosen
+
+    keys_each = call.window + chosen.shape[2] * call.run
+    step = _block_size(batch * keys_each * max(heads, near.key.shape[2] * size))
+    parts = (x.split(step, dim=1) for x in (query, own, distant.rows, distant.counts, chosen))
+    # Recomputing a block keeps its copies of the keys out of memory.
+    recompute = tokens > step and needs_gradient(query, *near[:2], *distant.keys[:2], call.sinks)
+    recompute = recompute and (torch.compiler.is_compiling() or not is_transformed())
+
+    def attend_block(*block: Tensor) -> Tensor:
+        with without_autocast(query):
+            return _attend_block(call, *block)
+
+    outputs = [
+        checkpoint(attend_block, *block, use_reentrant=False) if recompute else attend_block(*block)
+        for block in zip(*parts, strict=True)
+    ]
+    return torch.cat(outputs, dim=1)
+
+
+def _gather(keys: Keys, rows: Tensor, positions: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query's keys and values, `[B, S, K, Nkv, D]`, which are zeros where it does not see them."""
+    places = _places(keys, rows[..., None], positions.where(seen, 0))
+    seen = seen if keys.mask is None else seen & keys.mask[places]
+    return (
+        keys.key[places].where(seen[..., None, None], 0),
+        keys.value[places].where(seen[..., None, None], 0),
+        seen,
+    )
+
+
+def _attend_block(
+    call: SelectedAttention, query: Tensor, own: Tensor, rows: Tensor, counts: Tensor, chosen: Tensor
+) -> Tensor:
+    device, wide = query.device, torch.promote_types(query.dtype, torch.float32)
+    numbers = (chosen.long()[..., None] * call.run + torch.arange(call.run, device=device)).flatten(2)
+    parts = [_gather(call.distant.keys, rows, numbers, (numbers >= 0) & (numbers < counts[..., None]))]
+    if call.window:
+        positions = own[..., None] - torch.arange(call.window, device=device)
+        parts.append(_gather(call.near, rows, positions, positions >= 0))
+
+    grouped = (query.to(wide) * call.scale).unflatten(2, (call.near.key.shape[2], -1))
+    logits = [
+        (grouped @ key.to(wide).permute(0, 1, 3, 4, 2)).where(seen[:, :, None, None], -torch.inf)
+        for key, _, seen in parts
+    ]
+    if call.sinks is not None:
+        logits.append(call.sinks.to(wide).view(*grouped.shape[2:4], 1).expand(*grouped.shape[:4], 1))
+    weights = F.dropout(torch.cat(logits, dim=-1).softmax(dim=-1), call.dropout)
+    shares = weights.split([x.shape[-1] for x in logits], dim=-1)
+    outputs = [
+        share @ value.to(wide).transpose(2, 3) for share, (_, value, _) in zip(shares, parts, strict=False)
+    ]
+    return sum(outputs[1:], outputs[0]).flatten(2, 3).to(query.dtype)

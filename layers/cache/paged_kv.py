@@ -1,0 +1,132 @@
+"""A cache whose pages belong to the caller, and the checks that make them safe to hand to a kernel."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from layers._support import checks
+from layers._support.cu_seqlens import read_totals
+from layers._support.torch_state import is_exporting, readable
+from layers.backends.ops import Keys, Paging
+
+
+@dataclass(frozen=True, eq=False)
+class PagedKV:
+    """The caller's own pages, as a `cache` for `SlidingWindowAttention`. It holds no state.
+
+    Table entries and slots out of a row's reach are never read, and may hold anything.
+
+    Args:
+        key_pages: `[pages, page_size, Nkv, D]`, of any strides with adjacent channels.
+        value_pages: Likewise, with any head size.
+        block_table: `[B, most pages]`. Token j of row b is in page `block_table[b, j // page_size]`.
+        lengths: `[B]`, counting the tokens of the call.
+    """
+
+    key_pages: Tensor
+    value_pages: Tensor
+    block_table: Tensor
+    lengths: Tensor
+
+
+def checked_keys(cache: PagedKV, query: Tensor, totals: Tensor | None, window: int | None) -> Keys:
+    """For a `query` of `[B, S, N, D]`, or of `[1, T, N, D]` with the running `totals` of its rows."""
+    key, value, table, lengths = cache.key_pages, cache.value_pages, cache.block_table, cache.lengths
+    for name, pages in (("key_pages", key), ("value_pages", value)):
+        checks.float_tensor(name, pages)
+        if pages.dim() != 4 or pages.numel() == 0 or pages.device != query.device:
+            raise ValueError(
+                f"{name} must be [pages, page_size, Nkv, D] on {query.device}, got {checks.describe(pages)}"
+            )
+        if pages.stride(3) != 1 and pages.shape[3] != 1:
+            raise ValueError(f"{name} must have adjacent channels, got strides {list(pages.stride())}")
+    if value.shape[:3] != key.shape[:3] or value.dtype != key.dtype:
+        raise ValueError(
+            f"value_pages must be like key_pages, {checks.describe(key)}, but for the head size; "
+            f"got {checks.describe(value)}"
+        )
+    if totals is not None:
+        _check_indices("cu_seqlens", totals, 1, None)
+    rows = query.shape[0] if totals is None else totals.shape[0] - 1
+    _check_indices("block_table", table, 2, rows)
+    _check_indices("lengths", lengths, 1, rows)
+
+    sizes = query.shape[1], key.shape[0], key.shape[1], window
+    if torch.compiler.is_compiling():
+        if key.is_cpu and not is_exporting():
+            table = _checked_table(table, lengths, totals, *sizes)
+    elif key.is_cpu or all(x is None or readable(x) for x in (table, lengths, totals)):
+        _check_values(table, lengths, totals, *sizes)
+    on_host = None
+    if not key.is_cpu and lengths.is_cpu and (totals is None or totals.is_cpu):
+        on_host = lengths, totals
+    table, lengths = (
+        table.to(key.device, torch.int32).contiguous(),
+        lengths.to(key.device, torch.long).contiguous(),
+    )
+    totals = None if totals is None else totals.to(key.device, torch.long).contiguous()
+    return Keys(key, value, None, Paging(table, key.shape[1], lengths, totals, on_host))
+
+
+def _check_indices(name: str, tensor: Tensor, axes: int, rows: int | None) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} must be an int32 or int64 tensor, got {checks.describe(tensor)}")
+    if tensor.dim() != axes or (rows is not None and tensor.shape[0] != rows):
+        first = "B + 1" if rows is None else rows
+        shape = f"[{first}, most pages]" if axes == 2 else f"[{first}]"
+        raise ValueError(f"{name} must have shape {shape}, got {list(tensor.shape)}")
+
+
+def _check_values(
+    table: Tensor,
+    lengths: Tensor,
+    totals: Tensor | None,
+    tokens: int,
+    pages: int,
+    page_size: int,
+    window: int | None,
+) -> None:
+    counts = [tokens] * len(lengths) if totals is None else read_totals(totals, tokens, "queries")
+    slots, reached = table.shape[1] * page_size, []
+    for row, (length, count) in enumerate(zip(lengths.tolist(), counts, strict=True)):
+        if count and not count <= length <= slots:
+            raise ValueError(
+                f"lengths[{row}] must be from the row's {count} queries to the {slots} tokens that "
+                f"block_table has room for, got {length}"
+            )
+        first = 0 if window is None else max(0, length - count - window + 1)
+        reached.append((first // page_size, -(-length // page_size)) if count else (0, 0))
+    if table.numel() == 0:
+        return
+    lowest, highest = table.aminmax()
+    if 0 <= int(lowest) <= int(highest) < pages:
+        return
+    firsts, ends = table.new_tensor(reached).T[:, :, None]
+    columns = torch.arange(table.shape[1], device=table.device)
+    wrong = ((table < 0) | (table >= pages)) & (firsts <= columns) & (columns < ends)
+    if wrong.any():
+        row, column = wrong.nonzero()[0].tolist()
+        raise ValueError(
+            f"block_table[{row}, {column}] must be a page from 0 to {pages - 1}, got {table[row, column]}"
+        )
+
+
+@torch.library.custom_op("ropewalk::checked_table", mutates_args=())
+def _checked_table(
+    table: Tensor,
+    lengths: Tensor,
+    totals: Tensor | None,
+    tokens: int,
+    pages: int,
+    page_size: int,
+    window: int | None,
+) -> Tensor:
+    """In a graph, nothing that needs this result can run before the check."""
+    _check_values(table, lengths, totals, tokens, pages, page_size, window)
+    return table.clone(memory_format=torch.contiguous_format)
+
+
+@_checked_table.register_fake
+def _(table: Tensor, *others: object) -> Tensor:
+    return table.new_empty(table.shape)

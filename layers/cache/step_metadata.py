@@ -1,0 +1,209 @@
+"""One step, as the layers of one kind see it: tensors that say where its tokens go and what they can see."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from operator import sub
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers import backends
+from layers._support.torch_state import abandon_recording
+from layers.attention.arguments import check_no_gradient
+from layers.backends.ops import History, Kept, Keys, Paging, Places, Store
+from layers.backends.ops.attention import span_of
+from layers.backends.vendor.block_tables import OwnPaging
+from layers.cache.block_table import PageTable
+from layers.cache.recurrent_state import States
+from layers.cache.storage import Kind, Pages
+
+# What a trial could not store in its place: a function of a later batch and of tensors `[B, S, ...]`.
+Note = tuple[Callable[..., object], tuple[Tensor, ...]]
+
+
+class _RecordedPaging(OwnPaging):
+    def read(self, tokens: int) -> tuple[list[int], list[int]]:
+        abandon_recording()  # a replay would not act on other lengths
+        return super().read(tokens)
+
+
+@dataclass
+class Batch:
+    """Nothing that it writes before the commit is a slot that the cache's present state needs.
+
+    A chunk that would overwrite such slots of a ring is `staged`: it goes to a copy of the tokens in
+    reach, and its tail reaches the ring through `at_commit`.
+    """
+
+    table: PageTable
+    all_lengths: Sequence[int] | None  # of every row of the cache after the step, if the host knows them
+    paging: Paging  # of the R rows in the step, as they are after it
+    tokens: int  # along the second axis. For a `Grouped` kind these and the paging count entries
+    staged: bool
+    rows: Tensor | None  # [R], if these are not all rows in order
+    kept_positions: Tensor | None  # [R, K]
+    adds_kept: bool
+    fits: Tensor | None  # in a graph, where the writes may run before the check of max_length
+    stored_mask: Tensor | None = None  # [pages, page_size]
+    mask: Tensor | None = None  # of the keys that `extend` gives: the same, unless the step is staged
+    spans: Tensor | None = None  # of a `Recurrence`, for a kind that has states
+    at_commit: list[Callable[[], object]] = field(default_factory=list)
+    notes: list[Note] | None = None  # of a trial, in the order of the layers
+    _places: Places | None = None
+
+    def tensors(self) -> list[Tensor]:
+        """All that differs between two steps of one shape."""
+        paging = self.paging
+        own = paging.table, paging.lengths, paging.totals, self.rows, self.kept_positions, self.spans
+        return [x for x in own if x is not None]
+
+    def own_tensors(self) -> None:
+        """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
+        paging = self.paging
+        totals, self.rows, self.kept_positions, self.spans = (
+            x if x is None else x.clone() for x in (paging.totals, self.rows, self.kept_positions, self.spans)
+        )
+        self.paging = _RecordedPaging(paging.table.clone(), paging.page_size, paging.lengths.clone(), totals)
+        self._places = None
+
+    def places(self) -> Places:
+        """All layers of a step share the answer."""
+        if self._places is None:
+            self._places = Places.of(self.paging, self.tokens)
+        return self._places
+
+    def store_mask(self, bits: Pages, real: Tensor) -> None:
+        """Keeps which of the step's tokens are `real`. Those before the first mask all were."""
+        new, fresh = real[:, :, None, None], len(bits.stored) == 0
+        bits.admit(new, new, self.table, self.all_lengths)
+        if fresh:
+            bits.stored[0].fill_(True)
+        self.mask = self._write(Keys(*bits.pair(bits.stored), None, self.paging), new, None, "reference").key[
+            ..., 0, 0
+        ]
+        self.stored_mask = bits.stored[0][..., 0, 0]
+
+    def extend(self, pages: Pages, key: Tensor, value: Tensor, backend: str | None) -> Keys:
+        """Stores the step's keys and values, and gives all that its queries can see."""
+        self._check_planned(key)
+        pages.admit(key, value, self.table, self.all_lengths)
+        if self.staged:
+            self.note(lambda batch, *own: batch.extend(pages, *own, backend), key, value)
+        kept = None
+        if self.kept_positions is not None:
+            held = pages.kept_for(self.kept_positions.shape[1])
+            if self.adds_kept:
+                self._keep(held, (key, value), self.kept_positions)
+            kept = Kept(*pages.pair(held), self.kept_positions, self.rows)
+        keys = Keys(*pages.pair(pages.stored), self.stored_mask, self.paging, kept)
+        return self._write(keys, key, None if pages.values_in_keys else value, backend)
+
+    def remember(self, pages: Pages, recent: Tensor) -> History:
+        """Stores `[B, S, C]` in a ring, and gives it beside the earlier tokens that the ring holds."""
+        self._check_planned(recent)
+        new = recent[:, :, None]
+        pages.admit(new, new, self.table, self.all_lengths)
+        keys = Keys(*pages.pair(pages.stored), None, self.paging)
+        if self.staged:
+            self.note(lambda batch, own: batch.remember(pages, own), recent)
+            self.at_commit.append(partial(backends.run, self._tail(keys, new, None), pages.backend))
+        else:
+            backends.run(Store(new, None, keys, self.fits), pages.backend)
+        return History(recent, keys.key, self.paging)
+
+    def note(self, store: Callable[..., object], *tensors: Tensor) -> None:
+        """In a trial: each token that is accepted needs `store(its batch, *its part of the tensors)`."""
+        if self.notes is not None:
+            self.notes.append((store, tuple([x.clone() for x in tensors])))
+
+    def _check_planned(self, x: Tensor) -> None:
+        """A hook may have changed the tokens, and the kernels trust the paging to describe them."""
+        planned = self.paging.lengths.shape[0] if self.paging.totals is None else 1, self.tokens
+        if x.shape[:2] != planned:
+            raise ValueError(f"the step was planned for {list(planned)} tokens, got {list(x.shape)}")
+
+    def _write(self, keys: Keys, key: Tensor, value: Tensor | None, backend: str | None) -> Keys:
+        if self.staged:
+            self.at_commit.append(partial(backends.run, self._tail(keys, key, value), backend))
+            window, tokens = self.table.window or 1, key.shape[1]
+            keys = keys.last(span_of(self.paging, tokens, window, tokens + window - 1))
+            mask = keys.mask if self.mask is None else self.mask
+            keys = keys._replace(
+                mask=mask, value=keys.key[..., : keys.value.shape[3]] if value is None else keys.value
+            )
+        backends.run(Store(key, value, keys, self.fits), backend)
+        return keys
+
+    def _tail(self, keys: Keys, key: Tensor, value: Tensor | None) -> Store:
+        """Copies as many of each row's last tokens as its ring holds."""
+        paging, ring = self.paging, self.paging.slots
+        if paging.totals is None:
+            tail = [x if x is None else x[:, -ring:].clone() for x in (key, value)]
+        else:
+            counts = paging.read(0)[1]
+            ends, counts = list(accumulate(counts)), [min(count, ring) for count in counts]
+            tokens = [i for end, count in zip(ends, counts, strict=True) for i in range(end - count, end)]
+            tail = [x if x is None else x[:, tokens] for x in (key, value)]
+            totals = paging.totals.new_tensor([0, *accumulate(counts)])
+            paging = Paging(paging.table, paging.page_size, paging.lengths, totals)
+        return Store(tail[0], tail[1], Keys(*keys[:3], paging), self.fits)  # type: ignore[arg-type]
+
+    def _keep(self, kept: tuple[Tensor, ...], new: tuple[Tensor, Tensor], positions: Tensor) -> None:
+        """Copies the step's tokens that are at `positions` into `kept`."""
+        totals, tokens = self.paging.totals, new[0].shape[1]
+        behind_end = self.paging.lengths[:, None] - positions
+        if totals is None:
+            rows = torch.arange(positions.shape[0], device=positions.device)[:, None]
+            found, places = behind_end <= tokens, tokens - behind_end
+        else:
+            rows = totals.new_zeros(())
+            found, places = behind_end <= totals.diff()[:, None], totals[1:, None] - behind_end
+        found = (found & (behind_end > 0))[:, :, None, None]
+        for held, x in zip(kept, new, strict=False):
+            picked = x[rows, places.clamp(0, tokens - 1)].to(held.dtype)
+            if self.rows is None:
+                held.copy_(picked.where(found, held))
+            else:
+                held[self.rows] = picked.where(found, held[self.rows])
+
+
+class LayerCache(NamedTuple):
+    """What a layer is given as its `cache` during a step, for each of its needs."""
+
+    pages: Pages
+    batch: Batch
+
+    @property
+    def length(self) -> int:
+        """Of the longest of the step's rows, before the step."""
+        return max(map(sub, *self.batch.paging.read(self.batch.tokens)))
+
+    def extend(self, kind: Kind, key: Tensor, value: Tensor, backend: str | None) -> Keys:
+        if kind != (held := self.pages.kind):
+            raise ValueError(
+                f"the cache was made for window={held.window} and keep_first={held.keep_first}, "
+                + "but this layer has window={} and keep_first={}".format(*kind)
+            )
+        return self.batch.extend(self.pages, key, value, backend)
+
+    def append(self, key: Tensor, value: Tensor) -> Keys:
+        """`extend`, for a layer whose needs are all that says where its keys go."""
+        check_no_gradient(key)
+        return self.batch.extend(self.pages, key, value, self.pages.backend)
+
+    def remember(self, recent: Tensor) -> History:
+        check_no_gradient(recent)
+        return self.batch.remember(self.pages, recent)
+
+    def states(self, like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """The `states` and the `spans` of a `Recurrence`."""
+        assert isinstance(self.pages, States)
+        table = self.batch.table
+        return self.pages.hold(like, shape, len(table.rows), table.rollback), self.batch.spans
+
+
+def history_of(recent: Tensor, cache: LayerCache | None) -> History:
+    return History(recent) if cache is None else cache.remember(recent)

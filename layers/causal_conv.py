@@ -1,0 +1,40 @@
+"""A short causal convolution over the tokens."""
+
+import torch
+from torch import Tensor, nn
+
+from layers._support import checks
+from layers._support.fast_path import transparent
+from layers.backends.ops import Convolution
+from layers.cache.step_metadata import LayerCache, history_of
+from layers.cache.storage import Pages, ring_of
+from layers.operation import Operation
+from layers.settings import Configured
+
+
+@transparent
+class CausalConvolution(Configured):
+    """Mixes each channel with its own earlier values, then applies SiLU. `weight` is as in `nn.Conv1d`."""
+
+    _fixed = ("dilation",)
+
+    def __init__(self, channels: int, taps: int, dilation: int = 1, backend: str | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(
+            torch.zeros(channels, 1, checks.integer("a kernel size", taps, most=2**16))
+        )
+        self.dilation = dilation
+        self.operation = Operation(f"convolution (taps={taps}, dilation={dilation})", backend)
+
+    def ring(self) -> Pages:
+        """What it needs of a cache."""
+        return ring_of((self.weight.shape[2] - 1) * self.dilation + 1, self.operation.backend)
+
+    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
+        """`[B, S, channels]`."""
+        weight = self.weight
+        if x.dim() != 3 or weight.shape[:-1] != (x.shape[2], 1):
+            raise ValueError(
+                f"a weight of {list(weight.shape)} does not fit an input of shape {list(x.shape)}"
+            )
+        return self.operation(Convolution(*history_of(x, cache), weight, self.dilation))

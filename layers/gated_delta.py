@@ -1,0 +1,134 @@
+"""The gated delta rule: linear attention whose memory is one matrix a head, however long the text."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from layers._support import checks
+from layers._support.fast_path import transparent
+from layers.backends.ops import Recurrence
+from layers.cache.recurrent_state import States
+from layers.cache.step_metadata import Batch, LayerCache, history_of
+from layers.cache.storage import Needs
+from layers.causal_conv import CausalConvolution
+from layers.linear import Linear, project
+from layers.norm import RMSNorm
+from layers.operation import Operation
+from layers.settings import Check, Configured
+
+
+def _gate_name(name: str, value: str) -> str:
+    checks.one_of("the output gate", value, ("silu", "swish", "sigmoid"))
+    return value
+
+
+@transparent
+class GatedDeltaRule(Configured):
+    """Each token fades the memory, then corrects what the memory recalls for its key towards its value.
+
+    Args:
+        fused: Two input projections that are ordered by key head, as Qwen3-Next has, instead of four.
+        output_gate: "silu" or "sigmoid".
+    """
+
+    _fixed = ("key_size", "value_size", "fused")
+    _checks: ClassVar[Mapping[str, Check]] = {
+        "key_heads": checks.integer,
+        "value_heads": checks.integer,
+        "output_gate": _gate_name,
+    }
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        key_heads: int,
+        key_size: int,
+        value_heads: int,
+        value_size: int,
+        taps: int,
+        eps: float,
+        fused: bool = False,
+        output_gate: str = "silu",
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        if value_heads % key_heads:
+            raise ValueError(
+                f"the value heads must be a multiple of the {key_heads} key heads, got {value_heads}"
+            )
+        self.key_heads, self.key_size = key_heads, key_size
+        self.value_heads, self.value_size = value_heads, value_size
+        self.fused, self.output_gate = fused, output_gate
+        keys, values = key_heads * key_size, value_heads * value_size
+        if fused:
+            self.in_proj_qkvz = Linear(hidden_size, 2 * keys + 2 * values, False, backend)
+            self.in_proj_ba = Linear(hidden_size, 2 * value_heads, False, backend)
+        else:
+            self.in_proj_qkv = Linear(hidden_size, 2 * keys + values, False, backend)
+            self.in_proj_z = Linear(hidden_size, values, False, backend)
+            self.in_proj_b = Linear(hidden_size, value_heads, False, backend)
+            self.in_proj_a = Linear(hidden_size, value_heads, False, backend)
+        self.conv1d = CausalConvolution(2 * keys + values, taps, backend=backend)
+        self.dt_bias = nn.Parameter(torch.ones(value_heads))
+        self.A_log = nn.Parameter(torch.zeros(value_heads))
+        self.recurrence = Operation(f"delta rule (key_size={key_size}, value_size={value_size})", backend)
+        self.norm = RMSNorm(value_size, eps, backend)
+        self.out_proj = Linear(values, hidden_size, False, backend)
+        self._ring = self.conv1d.ring()
+
+    def needs(self, dtype: torch.dtype | None) -> Needs:
+        """Rings for the inputs of the convolution and of the rule, and states. None is ever rounded."""
+        ring = self._ring
+        return ring, ring, ring, States(ring.kind, backend=ring.backend)
+
+    def forward(self, hidden: Tensor, cache: tuple[LayerCache, ...] | None = None) -> Tensor:
+        """`hidden` is `[B, S, hidden_size]`."""
+        mixed, gate, strength, step = self._project_fused(hidden) if self.fused else self._project(hidden)
+        mixed = self.conv1d(mixed, cache and cache[0])
+        wide = torch.promote_types(mixed.dtype, torch.float32)
+        log_decay = -self.A_log.to(wide).exp() * F.softplus(step.to(wide) + self.dt_bias.to(wide))
+        gates = torch.cat((strength.to(wide).sigmoid(), log_decay), dim=-1)
+
+        output = self.norm(self.recurrence(self._recurrence_of(mixed, gates, cache))).flatten(2)
+        return self.out_proj(output * (gate.sigmoid() if self.output_gate == "sigmoid" else F.silu(gate)))
+
+    def _project(self, hidden: Tensor) -> list[Tensor]:
+        """Queries, keys and values side by side; the output gate; the strength of a write; the time step."""
+        return project(hidden, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
+
+    def _project_fused(self, hidden: Tensor) -> list[Tensor]:
+        wide, narrow = (
+            x.unflatten(-1, (self.key_heads, -1)) for x in project(hidden, self.in_proj_qkvz, self.in_proj_ba)
+        )
+        values = self.value_heads // self.key_heads * self.value_size
+        parts = *wide.split([self.key_size, self.key_size, values, values], dim=-1), *narrow.chunk(2, dim=-1)
+        query, key, value, *others = (x.flatten(2) for x in parts)
+        return [torch.cat((query, key, value), dim=-1), *others]
+
+    def _recurrence_of(
+        self, mixed: Tensor, gates: Tensor, cache: tuple[LayerCache, ...] | None
+    ) -> Recurrence:
+        heads, call = self.value_heads, Recurrence(mixed, gates, self.key_heads, self.key_size)
+        channels = 2 * self.key_heads * self.key_size + heads * self.value_size
+        fits = mixed.shape[2:] == (channels,) and gates.shape == (*mixed.shape[:2], 2 * heads)
+        if not fits or heads % self.key_heads:
+            raise ValueError(
+                f"the rule takes {channels} channels and {2 * heads} gates a token, "
+                f"got {list(mixed.shape)} and {list(gates.shape)}"
+            )
+        if cache is None:
+            return call
+        (_, ring, paging), (_, gate_ring, _) = history_of(mixed, cache[1]), history_of(gates, cache[2])
+        states, spans = cache[3].states(gates, (heads, self.key_size, self.value_size))
+        assert ring is not None and gate_ring is not None
+        call = call._replace(rings=(ring, gate_ring), paging=paging, states=states, spans=spans)
+
+        def advance(batch: Batch, mixed: Tensor, gates: Tensor) -> None:
+            self.recurrence(call._replace(input=mixed, gates=gates, paging=batch.paging, spans=batch.spans))
+
+        cache[3].batch.note(advance, mixed, gates)  # a state that has taken in a wrong guess is of no use
+        return call

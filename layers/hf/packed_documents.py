@@ -1,0 +1,86 @@
+"""Where the packed documents and the chunks of a call begin."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers._support import checks
+from layers.hf.mask import MaskPattern, changes
+
+Lengths = tuple[Tensor | None, Tensor | None, Tensor | None]  # cu_seq_lens_q, cu_seq_lens_k and seq_idx
+
+
+def given_lengths(arguments: dict[str, Any]) -> Lengths | None:
+    """What a padding-free collator has added to the call."""
+    numbers = arguments.get("seq_idx")
+    if numbers is not None and torch.compiler.is_compiling():
+        return None, None, numbers  # the same layout, in a shape that does not depend on it
+    totals = arguments.get("cu_seq_lens_q")
+    return None if totals is None and numbers is None else (totals, arguments.get("cu_seq_lens_k"), numbers)
+
+
+def given_starts(lengths: Lengths, query: Tensor, keys: int) -> Tensor:
+    """`[B, S]`, true at each document's first token. `query` is `[B, N, S, D]`."""
+    (totals, key_totals, numbers), (batch, _, queries, _) = lengths, query.shape
+    if keys != queries:
+        raise ValueError(
+            f"packed lengths cannot continue a cache: expected one key per query, got {keys} for {queries}"
+        )
+    starts = torch.zeros(batch * queries + 1, dtype=torch.bool, device=query.device)
+    if totals is not None:
+        _check_totals(totals, key_totals, batch * queries)
+        starts = starts.index_fill(0, totals.to(query.device, torch.long), True)
+    starts = starts[:-1].view(batch, queries)
+    if numbers is not None:
+        checks.integer_tensor("seq_idx", numbers)
+        if numbers.shape != starts.shape:
+            raise ValueError(f"seq_idx must have shape {list(starts.shape)}, got {list(numbers.shape)}")
+        starts = starts | changes(numbers.to(query.device))
+    return starts
+
+
+def _check_totals(totals: Tensor, key_totals: Tensor | None, tokens: int) -> None:
+    checks.integer_tensor("cu_seq_lens_q", totals)
+    if torch.compiler.is_compiling():
+        return
+    ends = totals.tolist()
+    if totals.dim() != 1 or ends[:1] != [0] or ends[-1] != tokens or ends != sorted(ends):
+        raise ValueError(f"cu_seq_lens_q must rise from 0 to the {tokens} tokens, got {ends}")
+    if key_totals is not None and key_totals is not totals and key_totals.tolist() != ends:
+        raise ValueError(f"cu_seq_lens_k must equal cu_seq_lens_q, {ends}, got {key_totals.tolist()}")
+
+
+def all_starts(pattern: MaskPattern, given: Tensor | None) -> Any:
+    """`[B, keys]`, true at each key that sees none before it. A document's chunks begin with it."""
+    starts, offsets = pattern.starts, pattern.chunk_offsets
+    if given is not None:
+        starts = given if starts is None else given | starts.to(given.device)
+    if pattern.chunk_size is None or offsets is None:
+        return starts
+    if given is not None:
+        offsets = offsets.to(given.device)
+        offsets = offsets - offsets.expand_as(given).gather(1, _latest(given)).clamp(min=0)
+    chunks = offsets % pattern.chunk_size == 0
+    return chunks if starts is None else starts | chunks
+
+
+def _latest(starts: Tensor) -> Tensor:
+    """For each token, the index of the last start up to it."""
+    return (torch.arange(starts.shape[1], device=starts.device) * starts).cummax(dim=1).values
+
+
+def running_totals(starts: Tensor) -> Tensor:
+    """`cu_seqlens` for the rows of `starts` laid end to end."""
+    flags = F.pad(F.pad(starts[:, 1:], (1, 0), value=True).flatten(), (0, 1), value=True)
+    if not torch.compiler.is_compiling():
+        return flags.nonzero()[:, 0]
+    # Empty sequences fill it to one size for every layout.
+    return torch.arange(flags.shape[0], device=flags.device).where(flags, starts.numel()).sort().values
+
+
+def same_document(starts: Tensor, slots: int) -> Tensor:
+    """The dense form, `[B, 1, S, slots]`. Slots past the S tokens are a static cache's unused ones."""
+    numbers = starts.cumsum(dim=1)
+    return numbers[:, None, :, None] == F.pad(numbers, (0, slots - starts.shape[1]), value=-1)[:, None, None]

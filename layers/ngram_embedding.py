@@ -1,0 +1,145 @@
+"""Embeddings of the last few tokens together, from hashed tables."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from itertools import compress, count, islice
+
+import torch
+from torch import Tensor, nn
+
+from layers._support import checks
+from layers._support.fast_path import transparent
+from layers._support.torch_state import needs_gradient
+from layers.backends.cpu.replay.recording import run_and_record
+from layers.cache.step_metadata import LayerCache, history_of
+from layers.indices import IndexHolder, check_range
+from layers.settings import Configured
+
+# Over all tables of a model, which then takes a second or two to build. Qwen4 has 16 and 512 for each.
+MOST_HEADS = MOST_SHARDS = 2**14
+_SEGMENT = 2**16
+
+
+@functools.lru_cache(maxsize=16)
+def _primes_in_segment(start: int) -> tuple[int, ...]:
+    """Sieves `_SEGMENT` numbers from `start`, which is at least 2. Each table of a model needs the same."""
+    is_prime = bytearray([1]) * _SEGMENT
+    for divisor in range(2, math.isqrt(start + _SEGMENT) + 1):
+        first = max(divisor * divisor - start, -start % divisor)
+        is_prime[first::divisor] = bytes(len(range(first, _SEGMENT, divisor)))
+    return tuple(compress(count(start), is_prime))
+
+
+def _primes_from(least: int) -> Iterator[int]:
+    for start in count(max(2, least), _SEGMENT):
+        yield from _primes_in_segment(start)
+
+
+def _look_up(
+    rows: Tensor, numbers: list[int], shards: list[Tensor], shard_rows: int, width: int, dtype: torch.dtype
+) -> Tensor:
+    output, homes = rows.new_zeros((*rows.shape, width), dtype=dtype), rows // shard_rows
+    needed = set(homes.unique().tolist())
+    for number, shard in zip(numbers, shards, strict=True):
+        if number in needed:
+            own = homes == number
+            output[own] = shard[rows[own] % shard_rows].to(dtype)
+    return output
+
+
+_look_up_op = torch.library.custom_op("ropewalk::look_up", _look_up, mutates_args=())
+
+
+@_look_up_op.register_fake
+def _(
+    rows: Tensor, numbers: object, shards: object, shard_rows: int, width: int, dtype: torch.dtype
+) -> Tensor:
+    return rows.new_empty((*rows.shape, width), dtype=dtype)
+
+
+@transparent
+class Shard(nn.Module):
+    def __init__(self, number: int, rows: int, width: int) -> None:
+        super().__init__()
+        self.number, self.weight = number, nn.Parameter(torch.zeros(rows, width))
+
+
+@transparent
+class ShardedEmbedding(Configured):
+    """A table in the pieces that checkpoints store, which can stay memory-mapped: it may take 95 GiB.
+
+    The rows of a shard that another rank holds come as zeros.
+    """
+
+    _fixed = ("rows", "shard_rows", "width")
+
+    def __init__(self, rows: int, width: int, shards: int) -> None:
+        super().__init__()
+        self.rows, self.shard_rows, self.width = rows, -(-rows // shards), width
+        for number, first in enumerate(range(0, rows, self.shard_rows)):
+            self.add_module(f"shard_{number}", Shard(number, min(self.shard_rows, rows - first), width))
+
+    def forward(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        shards: list[Shard] = list(self.children())  # type: ignore[arg-type]
+        weights: list[Tensor] = [shard.weight for shard in shards]
+        call = rows, [shard.number for shard in shards], weights, self.shard_rows, self.width, dtype
+        if torch.compiler.is_compiling() and not needs_gradient(*weights):
+            return _look_up_op(*call)
+        output = rows.new_empty((*rows.shape, self.width), dtype=dtype)
+        run_and_record(lambda: output.copy_(_look_up(*call)))
+        return output
+
+
+@transparent
+class NGramEmbedding(IndexHolder):
+    """Each of the last 2 to `longest` tokens is hashed, and every head looks the hash up in its own rows.
+
+    No n-gram reaches back past an `end_token`. Each head has a prime number of rows, which no other head of
+    the model has: those of table `number` go on from where the earlier tables' ended.
+    """
+
+    layer_multipliers: Tensor
+    ngram_heads_vocab_sizes: Tensor
+    ngram_heads_offsets: Tensor
+
+    def __init__(
+        self, size: int, *, longest: int, heads: int, least_rows: int, number: int, multiple: int,
+        shards: int, end_token: int,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.end_token = checks.integer("eos_token_id", end_token, 0, 2**24)
+        heads = checks.integer("heads_per_ngram", heads, most=256) * (
+            checks.integer("ngram_size", longest, 2, 16) - 1
+        )
+        checks.integer("the number of n-gram heads in all layers", (number + 1) * heads, most=MOST_HEADS)
+        shards = checks.integer("split_ngram_parts", shards)
+        checks.integer("split_ngram_parts, summed over all layers,", (number + 1) * shards, most=MOST_SHARDS)
+        primes = _primes_from(checks.integer("ngram_vocab_size_base", least_rows, most=2**31))
+        rows = sum(islice(primes, number * heads, (number + 1) * heads))
+        rows += -rows % checks.integer("make_ngram_vocab_size_divisible_by", multiple, most=2**24)
+        self.register_buffer("layer_multipliers", torch.ones(longest, dtype=torch.long))
+        self.register_buffer("ngram_heads_vocab_sizes", torch.ones(heads, dtype=torch.long))
+        self.register_buffer("ngram_heads_offsets", torch.zeros(heads, dtype=torch.long))
+        self.ngram_embedding = ShardedEmbedding(rows, size // heads, shards)
+
+    def check_indices(self, buffers: Mapping[str, Tensor], prefix: str) -> None:
+        """Each head's rows must lie within the table."""
+        sizes, rows = buffers["ngram_heads_vocab_sizes"], self.ngram_embedding.rows
+        offsets = buffers["ngram_heads_offsets"]
+        check_range(f"{prefix}ngram_heads_vocab_sizes", sizes, 1, rows)
+        check_range(f"{prefix}ngram_heads_offsets", offsets, 0, rows - 1)
+        check_range(f"{prefix}ngram_heads_offsets + ngram_heads_vocab_sizes", offsets + sizes, 1, rows)
+
+    def forward(self, token_ids: Tensor, dtype: torch.dtype, cache: LayerCache | None = None) -> Tensor:
+        """`[B, S]` to `[B, S, size]`. `cache` is a ring of `longest` tokens."""
+        # Float32 holds every id exactly. Counted from the end token, the zeros before a row's start are one.
+        history = history_of((token_ids - self.end_token).float()[..., None], cache)
+        first, *others = self.layer_multipliers
+        hashes, ended = [token_ids[..., None] * first], torch.zeros_like(history.recent, dtype=torch.bool)
+        for behind, multiplier in enumerate(others, 1):
+            earlier = history.delayed(behind).long()
+            ended = ended | (earlier == 0)
+            hashes.append(hashes[-1] ^ ((earlier.masked_fill(ended, 0) + self.end_token) * multiplier))
+        rows = torch.stack(hashes[1:], dim=2) % self.ngram_heads_vocab_sizes.view(len(others), -1)
+        return self.ngram_embedding(rows.flatten(2) + self.ngram_heads_offsets, dtype).flatten(2)

@@ -1,0 +1,1 @@
+"""Quantized weights: their number formats, their tensor class, and rounding to them."""

@@ -1,0 +1,124 @@
+"""Makes `QuantizedTensor`s: by rounding floats, from codes that exist, and by cutting another."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers._support.allocation import new_result
+from layers.quantization.formats import BITS, RUN, pack, unpack
+from layers.quantization.tensor import QuantizedTensor, expanded
+
+GROUPS = {"int8": 64, "int4": 32}  # the weights that share a scale: 8.25 and 4.75 bits for each
+_SPACINGS = (14.5, 15.25, 16)  # steps over the range of a 4-bit group
+_PIECE = 2**18  # weights rounded at a time, which stay in the processor's cache
+
+
+def rounded(weight: Tensor, code: str, name: str = "the weight") -> QuantizedTensor:
+    """A matrix in one of `GROUPS`, on its own device."""
+    (rows, columns), group = weight.shape, GROUPS[code]
+    row_bytes, groups = _whole(columns, RUN) * BITS[code] // 8, -(-columns // group)
+    like = torch.empty(0, dtype=torch.uint8, device=weight.device)
+    codes, scales = new_result(like, (rows, row_bytes)), like.new_empty((rows, groups), dtype=torch.bfloat16)
+    zeros = like.new_empty((rows, groups), dtype=torch.int8) if code == "int4" else None
+    for indices in torch.arange(rows, device=weight.device).split(max(1, _PIECE // columns)):
+        own = slice(int(indices[0]), int(indices[-1]) + 1)
+        values = expanded(selected(weight, 0, indices), torch.float32)
+        values = F.pad(values, (0, -columns % group)).unflatten(1, (groups, group))
+        if zeros is None:
+            integers, scales[own] = _symmetric(values)
+        else:
+            integers, scales[own], zeros[own] = _with_zeros(values)
+        codes[own] = pack(code, integers.flatten(1).to(torch.int8))[:, :row_bytes]
+    if not scales.isfinite().all():
+        raise ValueError(f"{name} holds values that are not finite, and cannot be quantized")
+    return QuantizedTensor(codes, scales, zeros, None, code, 1, group, columns, weight.dtype)
+
+
+def _as_stored(scales: Tensor) -> Tensor:
+    """Codes are chosen for the rounded scale, so its few digits cost nothing. Its range is float32's."""
+    return scales.bfloat16().float().clamp(min=torch.finfo(torch.bfloat16).tiny)
+
+
+def _symmetric(values: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _as_stored(values.abs().amax(dim=-1) / 127)
+    return (values / scales[..., None]).round_().clamp_(-127, 127), scales
+
+
+def _with_zeros(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The 16 levels about span the group, and include 0. Of a few spacings, the best fit is refined.
+
+    The fit is by least squares, weighted towards large values, which matter most to a model.
+    """
+    low, high = values.amin(dim=-1, keepdim=True).clamp(max=0), values.amax(dim=-1, keepdim=True).clamp(min=0)
+    span = _as_stored(high - low)
+    unit = values / span  # or its powers would leave the range of float32
+    importance, middle, fits = unit.square(), (high + low) / (2 * span), []
+    for levels in _SPACINGS:
+        zeros = (7.5 - levels * middle).round().clamp(0, 15)
+        steps = (unit * levels).round_().add_(zeros).clamp_(0, 15).sub_(zeros)
+        weighted = steps * importance
+        overlap = torch.linalg.vecdot(weighted, unit)[..., None]
+        scales = overlap / torch.linalg.vecdot(weighted, steps)[..., None].clamp(min=1e-30)
+        fits.append(torch.cat((scales * overlap, scales, zeros), dim=-1))
+    best = functools.reduce(lambda a, b: a.where(a[..., :1] >= b[..., :1], b), fits)
+    scales, zeros = _as_stored(best[..., 1:2] * span), best[..., 2:]
+    return (values / scales).round_().add_(zeros).clamp_(0, 15), scales[..., 0], zeros[..., 0]
+
+
+def from_blocks(
+    code: str, packed: Tensor, scales: Tensor, zeros: Tensor | None, block: tuple[int, int], columns: int
+) -> QuantizedTensor:
+    """From packed codes with a scale for each `block`. They are not read if that holds whole runs."""
+    block_rows, group = block[0], block[1] if block[1] < columns else _whole(columns, RUN)
+    if group % RUN or columns % RUN:
+        groups = torch.arange(columns, device=packed.device) // group
+        return from_groups(code, unpack(code, packed)[:, :columns], scales, zeros, groups, block_rows)
+    zeros = None if zeros is None else zeros.contiguous()
+    return QuantizedTensor(
+        packed.contiguous(), scales.contiguous(), zeros, None, code, block_rows, group, columns
+    )
+
+
+def from_groups(
+    code: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor, block_rows: int = 1
+) -> QuantizedTensor:
+    """From a byte for each code, where `groups`, `[columns]`, names each column's column of the scales.
+
+    The columns are sorted by group, and padded wherever a group does not hold whole runs.
+    """
+    columns, (groups, sources) = len(groups), groups.sort(stable=True)
+    used, counts = groups.unique_consecutive(return_counts=True)
+    size = math.gcd(*counts[:-1].tolist()) or _whole(columns, RUN)
+    size = RUN if size % RUN else size
+    repeats = -(-counts // size)
+    padding = repeats * size - counts
+    natural = torch.arange(columns, device=codes.device)
+    places = natural + (padding.cumsum(0) - padding).repeat_interleave(counts)
+    order = sources.new_full((_whole(int(places[-1]) + 1, RUN),), columns).index_copy(0, places, sources)
+    packed = pack(code, F.pad(codes.view(torch.uint8), (0, 1)).gather(1, order.expand(len(codes), -1)))
+    used = used.repeat_interleave(repeats)
+    return QuantizedTensor(
+        packed, scales.index_select(1, used), None if zeros is None else zeros.index_select(1, used),
+        None if torch.equal(order[:columns], natural) else order, code, block_rows, size, columns,
+    )  # fmt: skip
+
+
+def selected(weight: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """`index_select`, under which a quantized weight stays one, with the same values."""
+    if not isinstance(weight, QuantizedTensor):
+        return weight.index_select(axis, indices)
+    if axis == 0:
+        return weight.rows(indices)
+    places = indices if weight.order is None else weight.order.argsort()[indices]
+    codes = unpack(weight.code, weight.codes).gather(1, places.expand(len(weight), -1))
+    part = from_groups(
+        weight.code, codes, weight.scales, weight.zeros, places // weight.group, weight.block_rows
+    )
+    return part.replaced(dtype=weight.dtype)
+
+
+def _whole(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

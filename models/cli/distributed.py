@@ -1,0 +1,60 @@
+"""Joins the other processes when the command runs under `torchrun`."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from models.loading.placement import available_device
+
+Value = TypeVar("Value")
+
+
+def is_first() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def from_first(value: Value) -> Value:
+    """The first rank's `value`, on every rank."""
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+@contextlib.contextmanager
+def joined(device: str) -> Iterator[DeviceMesh | None]:
+    """A mesh over all ranks, on the collective library of the device. Only the first rank has a stdout."""
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if ranks == 1:
+        yield None
+        return
+    kind = available_device(device).type
+    if kind != device:
+        raise ValueError(f"each rank takes its own device, so give --device {kind}, not {device}")
+    if kind != "cpu":
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
+    with _stdout_on_stderr():  # where gloo in torch 2.10 announces each connection
+        dist.init_process_group(dist.get_default_backend_for_device(kind))
+        mesh = init_device_mesh(kind, (ranks,))
+    try:
+        with contextlib.nullcontext() if is_first() else contextlib.redirect_stdout(io.StringIO()):
+            yield mesh
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

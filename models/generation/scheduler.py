@@ -1,0 +1,188 @@
+"""Runs many prompts through the rows of one cache: which prompt has which row, and what each round does."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import accumulate, chain, count
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from layers._support.torch_state import without_gradients
+from models.generation.model_runner import Feeder
+from models.generation.sampler import NO_TOKEN, History, Sampler
+from models.generation.speculative.drafter import Drafter
+from models.parallel import agree_on
+
+_RESERVED_TOKENS = 1024  # of an answer, which may well end long before max_new_tokens
+
+_Item = TypeVar("_Item")
+
+
+class Step(NamedTuple):
+    """One new token of one row. A row's last step has a `finish_reason`, and includes the stop token."""
+
+    row: int
+    token: int
+    finish_reason: Literal["stop", "length"] | None
+
+
+class Request(NamedTuple):
+    prompt: Sequence[int]
+    max_new_tokens: int
+    earlier: Sequence[int] = ()  # tokens that are cached already, for a repetition penalty and a draft
+
+
+@dataclass
+class _Running:
+    number: int  # of its request
+    row: int  # of the cache
+    pending: Sequence[int]  # tokens that the cache lacks
+    left: int
+    history: History
+    is_prompt: bool = True
+
+
+# Some requests, and the logits for the next token of each.
+_Turn = tuple[list[_Running], Tensor]
+
+
+def expected_length(prompt_tokens: int, max_new_tokens: int) -> int:
+    """How many tokens of a prompt and its answer are worth making room for at once."""
+    return prompt_tokens + min(max_new_tokens, _RESERVED_TOKENS)
+
+
+def arrived(waiting: Iterator[_Item], most: int, ready: Callable[[], bool], wait: bool) -> Iterator[_Item]:
+    """Up to `most` items, for as long as `ready` says that the next takes no waiting.
+
+    With `wait`, the first one is waited for.
+    """
+    for number in range(most):
+        if not ((wait and number == 0) or ready()) or (item := next(waiting, None)) is None:
+            return
+        yield item
+
+
+class Scheduler:
+    """Each round feeds every running request all its pending tokens, and then chooses one more for each.
+
+    With a `drafter`, a round also feeds guesses, and a request whose guess was right takes another turn.
+    If the cache is `recycled`, a finished request's row is emptied for the next. Otherwise request i goes on
+    from row i. At most `batch_size` run at once.
+    """
+
+    def __init__(
+        self, feeder: Feeder, sampler: Sampler, stops: Collection[int], *, batch_size: int, recycled: bool,
+        drafter: Drafter | None,
+    ) -> None:  # fmt: skip
+        self._feeder, self._sampler, self._stops, self._drafter = feeder, sampler, stops, drafter
+        self._ledger, self._batch_size, self._recycled = feeder.cache.ledger, batch_size, recycled
+        self._running: dict[int, _Running] = {}  # by request number
+        self._free_rows = list(range(len(feeder.expected)))  # a heap
+        self._finished_rows: list[int] = []  # are emptied together, since that takes as long as for one
+        self._abreast = not recycled  # no row may get ahead where that would show
+
+    def finish(self, number: int) -> None:
+        """Ends a request, also from outside and between two of its steps."""
+        if (request := self._running.pop(number, None)) is not None and self._recycled:
+            self._finished_rows.append(request.row)
+
+    def steps(self, requests: Iterable[Request], ready: Callable[[], bool] = lambda: True) -> Iterator[Step]:
+        """Takes each request only when there is a row for it. `Step.row` counts the requests.
+
+        `ready` says whether the next request can be had at once. It is waited for only if none is running.
+        """
+        waiting, previous = enumerate(requests), None
+        while True:
+            self._empty_finished_rows()
+            room = self._batch_size - len(self._running)
+            for number, new in arrived(waiting, room, ready, wait=not self._running):
+                self._admit(number, new)
+            if not self._running:
+                return
+            if not self._recycled and previous != (previous := list(self._running)):
+                self._ledger.mark()
+            for running, logits in self._round(sorted(self._running.values(), key=lambda own: own.row)):
+                tokens = self._choose(running, logits)
+                for request, token in sorted(zip(running, tokens, strict=True), key=lambda x: x[0].number):
+                    if request.number in self._running:
+                        yield self._advance(request, token)
+
+    def _empty_finished_rows(self) -> None:
+        self._ledger.cut(dict.fromkeys(self._finished_rows, 0))
+        for row in self._finished_rows:
+            self._feeder.expected[row] = 0
+            heappush(self._free_rows, row)
+        self._finished_rows.clear()
+
+    def _admit(self, number: int, request: Request) -> None:
+        row, expected = heappop(self._free_rows) if self._recycled else number, self._feeder.expected
+        held = 0 if self._recycled else self._feeder.length(row)
+        expected[row] = held + expected_length(len(request.prompt), request.max_new_tokens)
+        text = request.earlier, request.prompt
+        history = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
+        self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, history)
+        if self._drafter is not None:
+            self._drafter.start(row, chain(*text), history, expected[row])
+
+    def _round(self, running: list[_Running]) -> Iterable[_Turn]:
+        feeder, parts = self._feeder, {request.row: request.pending for request in running}
+        reads = any(request.is_prompt for request in running)
+        if self._drafter is not None:
+            most = {request.row: 0 if reads else self._most_guesses(request) for request in running}
+            guesses = self._drafter.guess(most, self._stops, self._abreast)
+            parts = {row: [*own, *guesses[row]] if guesses[row] else own for row, own in parts.items()}
+            self._drafter.feeding(sum(map(len, parts.values())))
+            if any(guesses.values()):
+                return self._turns(running, parts)
+        return [(running, without_gradients(feeder.read if reads else feeder.decode, parts))]
+
+    def _most_guesses(self, request: _Running) -> int:
+        limit = self._ledger.limit
+        room = request.left if limit is None else limit - self._feeder.length(request.row)
+        return min(request.left, room) - 1
+
+    def _turns(self, running: list[_Running], parts: dict[int, Sequence[int]]) -> Iterator[_Turn]:
+        """The cache takes each token just before its turn, so it is always as it would be without guesses."""
+        trial, logits = without_gradients(self._feeder.try_out, parts)
+        firsts = dict(zip(parts, accumulate(map(len, parts.values()), initial=0), strict=False))
+        for turn in count():
+            places = {request.row: firsts[request.row] + turn for request in running}
+            self._ledger.accept(trial, places)
+            state = self._ledger.state()
+            yield running, logits[list(places.values())]
+            right = [
+                request
+                for request in running
+                if request.number in self._running
+                and request.pending == parts[request.row][turn + 1 : turn + 2]
+            ]
+            changed = self._ledger.state() is not state  # by its owner, between two steps
+            if not right or (self._abreast and (len(right) < len(running) or changed)):
+                return
+            running = right
+
+    def _choose(self, running: list[_Running], logits: Tensor) -> list[int]:
+        chosen = self._sampler.choose(logits, [request.history for request in running])
+        tokens = agree_on(chosen, self._feeder.model).tolist()
+        if NO_TOKEN in tokens:
+            raise _overflow(logits.dtype)
+        if self._drafter is not None:
+            self._drafter.take({request.row: token for request, token in zip(running, tokens, strict=True)})
+        return tokens
+
+    def _advance(self, request: _Running, token: int) -> Step:
+        request.pending, request.left, request.is_prompt = [token], request.left - 1, False
+        request.history.seen.add(token)
+        if token not in self._stops and request.left > 0:
+            return Step(request.number, token, None)
+        self.finish(request.number)
+        return Step(request.number, token, "stop" if token in self._stops else "length")
+
+
+def _overflow(dtype: torch.dtype) -> FloatingPointError:
+    advice = "a weight may be damaged, or a float16 cache have overflowed"
+    if dtype == torch.float16:
+        advice = "try a dtype of bfloat16 or float32"
+    return FloatingPointError(f"the logits are not finite in {dtype}; {advice}")

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposes draft tokens and chooses how many to verify."""

@@ -1,0 +1,122 @@
+"""The two sources of guesses at a text's next token: a small model, and the text itself."""
+
+import operator
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from models.generation.model_runner import Feeder
+from models.generation.sampler import NO_TOKEN, History, Sampler
+
+_SEARCHED = 2**15  # the latest tokens of a text
+_MATCHES = (1, 2, 4, 8, 16)  # in tokens
+
+
+class Guess(NamedTuple):
+    token: int  # or NO_TOKEN
+    percent: int  # how sure the guesser is
+
+
+@dataclass
+class Text:
+    """One row's tokens, and the guesses that follow them."""
+
+    tokens: "array[int]"
+    history: History
+    expected: int  # a length worth making room for
+    guesses: list[Guess] = field(default_factory=list)
+    compared: int = 0  # how many of the tokens a draft's cache is known to hold
+
+    def guessed(self) -> list[int]:
+        return [guess.token for guess in self.guesses]
+
+    def since(self, start: int) -> "array[int]":
+        """From this position on, with the guesses."""
+        return self.tokens[start:] + array("i", self.guessed()[max(0, start - len(self.tokens)) :])
+
+
+def shared_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """Of the beginning that the two have in common."""
+    return sum(takewhile(bool, map(operator.eq, first, second)))
+
+
+class Lookup:
+    """Finds the longest ending of a text earlier in it, and guesses what followed it the last time."""
+
+    relative_cost = 0.001
+
+    def unread(self, texts: Mapping[int, Text]) -> int:
+        return len(texts)
+
+    def guess(self, texts: Mapping[int, Text]) -> list[Guess]:
+        return [_look_up(text.since(-_SEARCHED)) for text in texts.values()]
+
+
+def _look_up(tokens: "array[int]") -> Guess:
+    data, size, guess = tokens.tobytes(), tokens.itemsize, Guess(NO_TOKEN, 0)
+    end = len(data) - size
+    for count in _MATCHES:
+        ending = data[-count * size :]
+        while (found := data.rfind(ending, 0, end)) > 0 and found % size:  # it straddles two tokens
+            end = found + len(ending) - 1
+        if found < 0:
+            break
+        end = found + len(ending)
+        guess = Guess(tokens[end // size], 100 * count // (count + 3))
+    return guess
+
+
+class DraftModel:
+    """Its cache catches up with a text only when it is asked, and keeps the beginning that the two share.
+
+    `relative_cost` is what a step of it is likely to take, beside one of the model that it drafts for.
+    """
+
+    def __init__(self, feeder: Feeder, sampler: Sampler, vocab_size: int, relative_cost: float) -> None:
+        self._feeder, self._sampler, self._vocab_size = feeder, sampler, vocab_size
+        self.relative_cost = relative_cost
+        self._held = [array("i") for _ in feeder.expected]  # by each row of the cache
+        self._peaks = [0] * len(self._held)
+
+    def unread(self, texts: Mapping[int, Text]) -> int:
+        """How many tokens the next guess has to feed."""
+        return sum(
+            len(text.tokens) + len(text.guesses) - self._usable(row, text) for row, text in texts.items()
+        )
+
+    def guess(self, texts: Mapping[int, Text]) -> list[Guess]:
+        feeder = self._feeder
+        kept = {row: self._usable(row, text) for row, text in texts.items()}
+        feeder.cache.ledger.cut({row: count for row, count in kept.items() if count < len(self._held[row])})
+        parts = {row: self._lacking(row, text, kept[row]) for row, text in texts.items()}
+        logits = (feeder.decode if sum(map(len, parts.values())) == len(parts) else feeder.read)(parts)
+        if lacking := self._vocab_size - logits.shape[1]:  # negative if the draft has the longer padding
+            logits = F.pad(logits, (0, lacking), value=-torch.inf)
+        ahead = [text.guessed() for text in texts.values()]
+        tokens = self._sampler.choose(logits, [text.history for text in texts.values()], ahead).to(
+            logits.device
+        )
+        chances = logits.float().softmax(dim=1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+        return list(map(Guess, tokens.tolist(), (100 * chances).nan_to_num().int().tolist()))
+
+    def _usable(self, row: int, text: Text) -> int:
+        """How many of its tokens the row can keep. The text's last one has to be fed, for its logits."""
+        ledger, shared = self._feeder.cache.ledger, text.compared
+        if unknown := self._held[row][shared:]:
+            shared += shared_length(unknown, text.since(shared)[:-1])
+        text.compared = min(shared, len(text.tokens))
+        return 0 if ledger.has_window and shared < self._peaks[row] - ledger.rollback else shared
+
+    def _lacking(self, row: int, text: Text, kept: int) -> Sequence[int]:
+        """Gives the tokens that follow the row's first `kept`, and counts them as held."""
+        held = self._held[row]
+        held[kept:] = new = text.since(kept)
+        self._peaks[row] = max(self._peaks[row] if kept else 0, len(held))
+        self._feeder.expected[row] = text.expected
+        last = self._feeder.model.config.vocab_size - 1
+        return array("i", (min(token, last) for token in new))

@@ -1,0 +1,143 @@
+"""`stream` and `generate`: checks their arguments, and sets up a `Scheduler` with its parts."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
+
+from layers._support import checks
+from models.cache import DecoderCache
+from models.decoder import CausalLM, check_cache
+from models.generation.compilation import compiled_decode
+from models.generation.model_runner import Feeder, last_logits
+from models.generation.sampler import Sampler
+from models.generation.scheduler import Request, Scheduler, Step, expected_length
+from models.generation.speculative.drafter import MOST_GUESSES, Drafter, check_draft
+from models.generation.speculative.proposers import DraftModel, Lookup
+
+Draft = CausalLM | Literal["lookup"] | None
+
+
+def stream(
+    model: CausalLM,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    stop_token_ids: Collection[int] | None = None,
+    cache: DecoderCache | None = None,
+    compile: bool = False,
+    batch_size: int | None = None,
+    draft: Draft = None,
+) -> Iterator[Step]:
+    """Yields new tokens as they are chosen; greedily unless `temperature` is above 0.
+
+    Args:
+        prompts: Lists of token ids, of any lengths.
+        seed: Seeds every row alike, so that a row samples as it would alone.
+        stop_token_ids: None takes the checkpoint's, and `()` none.
+        cache: Continued by the prompts. It ends up holding all but each row's last new token.
+        compile: Decodes as one graph. A cache that is passed in must then have a `max_length`.
+        batch_size: The most prompts that run at once; the next takes a finished one's place. None is all.
+        draft: A smaller model with the same vocabulary, or "lookup" for the text so far. It guesses tokens,
+            which `model` checks several to a step. The tokens are the same, and come sooner.
+    """
+    rows = _checked_prompts(prompts, model.config.vocab_size)
+    checks.integer("max_new_tokens", max_new_tokens, 0)
+    sampler = Sampler(temperature, top_k, top_p, repetition_penalty, seed)
+    if stop_token_ids is not None and not isinstance(stop_token_ids, Collection):
+        raise ValueError(f"stop_token_ids must be a list of token ids, got {stop_token_ids!r}")
+    stop_ids = model.stop_token_ids if stop_token_ids is None else stop_token_ids
+    stops = {checks.integer("a stop token id", token, 0) for token in stop_ids}
+    batch_size = len(rows) if batch_size is None else min(checks.integer("batch_size", batch_size), len(rows))
+    if draft is not None:
+        check_draft(draft, model)
+    if not rows or max_new_tokens == 0:
+        return iter(())
+    if cache is not None:
+        check_cache(cache, model)
+        cache.ledger.check_step(list(map(len, rows)))
+    length = expected_length(max(map(len, rows)), max_new_tokens) if compile else None
+    count = batch_size if cache is None else len(rows)
+    drafter = drafter_for(model, draft, sampler, count, length)
+    feeder = feeder_for(model, cache or new_cache(model, length, drafter is not None), count, compile)
+    scheduler = Scheduler(
+        feeder, sampler, stops, batch_size=batch_size, recycled=cache is None, drafter=drafter
+    )
+    return scheduler.steps(Request(prompt, max_new_tokens) for prompt in rows)
+
+
+def new_cache(model: CausalLM, compiled_length: int | None, drafted: bool, rollback: int = 0) -> DecoderCache:
+    """Makes a cache. With a `compiled_length` every row starts with that much room, as graphs need."""
+    cache = model.new_cache(rollback=rollback)
+    cache.ledger.level = compiled_length
+    cache.ledger.spare = MOST_GUESSES if drafted else 0
+    return cache
+
+
+def feeder_for(model: CausalLM, cache: DecoderCache, rows: int, compile: bool) -> Feeder:
+    if compile and cache.ledger.max_length is None and cache.ledger.level is None:
+        raise ValueError("compile=True needs a cache of fixed size: make it with new_cache(max_length=...)")
+    return Feeder(model, cache, rows, compiled_decode(model.device) if compile else last_logits)
+
+
+def drafter_for(
+    model: CausalLM, draft: Draft, sampler: Sampler, rows: int, compiled_length: int | None
+) -> Drafter | None:
+    if not isinstance(draft, CausalLM):
+        return None if draft is None else Drafter(model, Lookup())
+    cache = new_cache(draft, compiled_length, True, MOST_GUESSES)
+    feeder = feeder_for(draft, cache, rows, compiled_length is not None)
+    own, whole = (sum(x.numel() for x in each.parameters()) for each in (draft, model))
+    return Drafter(model, DraftModel(feeder, sampler, model.config.vocab_size, own / whole))
+
+
+def generate(
+    model: CausalLM,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    stop_token_ids: Collection[int] | None = None,
+    cache: DecoderCache | None = None,
+    compile: bool = False,
+    batch_size: int | None = None,
+    draft: Draft = None,
+) -> list[list[int]]:
+    """Each row's new tokens. See `stream`."""
+    steps = stream(
+        model,
+        prompts,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop_token_ids=stop_token_ids,
+        cache=cache,
+        compile=compile,
+        batch_size=batch_size,
+        draft=draft,
+    )
+    tokens: list[list[int]] = [[] for _ in prompts]
+    for step in steps:
+        tokens[step.row].append(step.token)
+    return tokens
+
+
+def _checked_prompts(prompts: Sequence[Sequence[int]], vocab_size: int) -> list[list[int]]:
+    if not isinstance(prompts, list | tuple):
+        raise ValueError(f"prompts must be a list of token-id lists, got {checks.describe(prompts)}")
+    for row, prompt in enumerate(prompts):
+        if not isinstance(prompt, list | tuple) or not prompt:
+            raise ValueError(f"prompt {row} must be a list of at least one token id, got {prompt!r:.60}")
+    return [
+        [checks.integer("a token id", token, 0, vocab_size - 1) for token in prompt] for prompt in prompts
+    ]

@@ -1,0 +1,84 @@
+"""How the makers' checkpoints differ from the models here: in some names, and in how tensors are cut."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from models.loading.safetensors_io import FUSED_EXPERTS, per_expert
+
+# In order. Each leaves a name that is already transformers' as it is.
+_DEEPSEEK_V4 = (
+    (r"^(model\.)?embed\.", "embed_tokens."),
+    (r"^head\.", "lm_head."),
+    (r"\bhc_head_(fn|base|scale)$", r"hc_head.hc_\1"),
+    (r"\.hc_(attn|ffn)_(fn|base|scale)$", r".\1_hc.\2"),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.ffn\.", ".mlp."),
+    (r"\.self_attn\.indexer\.(compressor\.)?", ".self_attn.compressor.indexer."),
+    (r"\.indexer\.weights_proj\.", ".indexer.scorer.weights_proj."),
+    (r"(\.self_attn\.(.+\.)?)norm\.", r"\1kv_norm."),
+    (r"\.q_norm\.", ".q_a_norm."),
+    (r"\.w(q_a|q_b|kv|gate|o_a|o_b)\.", r".\1_proj."),
+    (r"\.ape$", ".position_bias"),
+    (r"\.attn_sink$", ".sinks"),
+    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"(_proj)\.scale$", r"\1.weight_scale_inv"),
+)
+_TABLE = re.compile(r"(.+\.ngram_embedding)\.(shard_(\d+)\.)?weight")
+
+
+def respelled(name: str, model_type: str) -> str:
+    """With the language model of a multimodal checkpoint as the whole model."""
+    name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name)
+    for pattern, replacement in _DEEPSEEK_V4 if model_type == "deepseek_v4" else ():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def with_separate_experts(stored: Mapping[str, Tensor], config: Any) -> dict[str, Tensor]:
+    """As views, so nothing is read. Qwen3-VL publishes its stacks transposed."""
+    tensors = {}
+    for name, tensor in stored.items():
+        stack = FUSED_EXPERTS.fullmatch(name) if config.model_type == "qwen3_vl_moe_text" else None
+        if stack and tensor.dim() == 3 and _is_transposed(stored, stack[1], config.hidden_size):
+            tensor = tensor.mT
+        tensors.update(per_expert(name, tensor))
+    return tensors
+
+
+def _is_transposed(stored: Mapping[str, Tensor], experts: str, hidden_size: int) -> bool:
+    """One of the two stacks may be square, but never both."""
+    axes = {f"{experts}.gate_up_proj": slice(2, 3), f"{experts}.down_proj": slice(1, 2)}
+    return any(stored[name].shape[axis] != (hidden_size,) for name, axis in axes.items() if name in stored)
+
+
+def reshard_tables(tensors: dict[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
+    """Cuts each n-gram table as the config says, if it is stored whole or in other pieces."""
+    wanted, found = _shards(shapes), _shards(tensors)
+    for table, names in wanted.items():
+        rows = [shapes[name][0] for name in names]
+        pieces = [
+            tensors[name] for name in found.get(table, ()) if tensors[name].shape[1:] == shapes[names[0]][1:]
+        ]
+        if sum(map(len, pieces)) == sum(rows) and list(map(len, pieces)) != rows:
+            pieces = list((pieces[0] if len(pieces) == 1 else torch.cat(pieces)).split(rows))
+        if list(map(len, pieces)) == rows:
+            for name in found[table]:
+                del tensors[name]
+            tensors.update(zip(names, pieces, strict=True))
+
+
+def _shards(names: Mapping[str, object]) -> dict[str, list[str]]:
+    """The names of each table's pieces, in order."""
+    tables: dict[str, list[str]] = {}
+    for match in sorted(filter(None, map(_TABLE.fullmatch, names)), key=lambda match: int(match[3] or 0)):
+        tables.setdefault(match[1], []).append(match[0])
+    return tables

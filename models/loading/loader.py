@@ -1,0 +1,122 @@
+"""`load`: builds a decoder without memory, then reads, reconciles, checks and assigns its tensors."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding, backends
+from layers._support import checks
+from layers.quantization.quantize import GROUPS
+from layers.rotary.base import RotaryBase
+from models import parallel
+from models.decoder import CausalLM, Options
+from models.families import deepseek_v3, deepseek_v4, deepseek_v32, qwen, qwen3_next, qwen4
+from models.loading import key_mapping, layouts, quantized, safetensors_io
+from models.loading.assign import Weights
+from models.loading.config import read_config, read_generation_config, stop_tokens
+from models.loading.lora import AdapterChoice, find_origin
+from models.loading.memory import unmap_if_room
+from models.loading.placement import available_device, check_dtypes, release_freed_memory, stack_experts
+from models.loading.source import Source
+
+BUILDERS: dict[str, Callable[[Any, Options], CausalLM]] = {
+    **dict.fromkeys(qwen.FAMILIES, qwen.build),
+    **dict.fromkeys(qwen3_next.MODEL_TYPES, qwen3_next.build),
+    **dict.fromkeys(qwen4.MODEL_TYPES, qwen4.build),
+    "deepseek_v2": deepseek_v3.build,
+    "deepseek_v3": deepseek_v3.build,
+    "deepseek_v32": deepseek_v32.build,
+    "deepseek_v4": deepseek_v4.build,
+}
+ROTARIES: dict[str, type[RotaryBase]] = {"ascend": AscendRotaryEmbedding, "torchair": TorchairRotaryEmbedding}
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    backend: str | None = None,
+    rotary: str = "ascend",
+    rope_scaling: Mapping[str, Any] | None = None,
+    window: int | None = None,
+    keep_first: int = 0,
+    revision: str | None = None,
+    device_mesh: DeviceMesh | None = None,
+    cache_dtype: torch.dtype | None = None,
+    quantize: str | None = None,
+    adapter: AdapterChoice = None,
+) -> CausalLM:
+    """A decoder in eval mode with frozen weights, from a Hub name or a folder of safetensors.
+
+    A LoRA adapter there is merged into the base model that it names. A folder's weights are read into
+    memory if they fit in half of what is free. Larger ones, and those in the Hub's cache, are memory-mapped.
+
+    Args:
+        dtype: Of weights and activations. With None, weights stay as stored, and activations on a CPU
+            are float32.
+        device: Defaults to the CPU, or to the mesh's device. "meta" builds the model and reads no weights.
+        backend: Of every layer. The default follows the device.
+        rotary: "ascend" for `AscendRotaryEmbedding`, "torchair" for `TorchairRotaryEmbedding`.
+        rope_scaling: A rule in the form of `rope_parameters`, in place of the checkpoint's.
+        window: A window for every layer that has no shorter one.
+        keep_first: Tokens that windowed layers keep, and see as if they stood just before the window.
+        revision: A branch, tag or commit on the Hub.
+        device_mesh: A one-dimensional mesh to shard heads, MLPs and experts over.
+        cache_dtype: Of the keys and values in the model's caches. With None, that of the activations.
+        quantize: "int8" or "int4", to round the matrices to that many bits as they are read.
+        adapter: A folder or Hub name with a LoRA adapter to merge into the weights. False leaves out the
+            one in `name_or_folder`. A folder with both weights and an adapter needs one of the two.
+    """
+    checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+    checks.one_of("cache_dtype", cache_dtype, (None, *checks.FLOAT_DTYPES))
+    checks.one_of("quantize", quantize, (None, *GROUPS))
+    checks.one_of("rotary", rotary, ROTARIES)
+    window = None if window is None else checks.integer("window", window)
+    options = Options(
+        ROTARIES[rotary], backends.check_name(backend), window, checks.integer("keep_first", keep_first, 0)
+    )
+    target = available_device(parallel.device_of(device_mesh, device))
+    if quantize and target.type == "meta":
+        raise ValueError(f"quantize={quantize!r} needs weights to round, and the meta device reads none")
+    check_dtypes(target, backend, dtype=dtype, cache_dtype=cache_dtype)
+
+    origin = find_origin(Source(name_or_folder, revision), adapter)
+    base = origin.base
+    config = read_config(base, BUILDERS, rope_scaling)
+    try:
+        with torch.device("meta"):
+            model = BUILDERS[config.model_type](config, options)
+    except TypeError as error:  # transformers lets most settings be null
+        unset = ", ".join(name for name, value in vars(config).items() if value is None and name[0] != "_")
+        raise ValueError(f"config.json leaves a needed setting null, among {unset}: {error}") from error
+    if keep_first and not any(model.model.windows):
+        raise ValueError(f"keep_first={keep_first} needs a window, but no layer has one; pass window= too")
+    model.stop_token_ids = stop_tokens(config, read_generation_config(*origin.sources()))
+    model.cache_dtype = cache_dtype
+    model.model.float32_on_cpu = dtype is None
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    cuts = {} if device_mesh is None else parallel.shard(model, device_mesh)
+
+    if target.type != "meta":
+        reader = quantized.declared_reader(config, base)
+        mapped = safetensors_io.read_tensors(base, getattr(config, "transformers_weights", None))
+        stored = key_mapping.renamed(layouts.with_separate_experts(mapped, config), shapes, config)
+        layouts.reshard_tables(stored, shapes)
+        tensors = quantized.gathered(stored, shapes, reader, config, base)
+        key_mapping.share_tied(tensors, config)
+        updates = {} if origin.adapter is None else origin.adapter.read(tensors, shapes, config)
+        key_mapping.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)
+        Weights(tensors, updates, dtype, target, quantize).assign_to(model, cuts)
+        stack_experts(model, target, backend)
+        if base.may_be_overwritten():
+            unmap_if_room(model, mapped.values(), 1 if device_mesh is None else device_mesh.size())
+        release_freed_memory()
+        for module in model.model.rotaries():
+            module.to_empty(device=target)
+    elif dtype is not None:
+        model.to(dtype)
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,59 @@
+"""Turns a device's name into a device that exists, and puts weights there in a form that it can use."""
+
+import ctypes
+import importlib
+import sys
+
+import torch
+from torch import Tensor, nn
+
+from layers.backends.npu import devices
+from layers.moe import MixtureOfExperts
+
+
+def available_device(name: str | torch.device | None) -> torch.device:
+    try:
+        if str(name).startswith("npu"):
+            importlib.import_module("torch_npu")  # torch learns of the device type from this import
+        device = torch.device("cpu" if name is None else name)
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        cause = str(error).split("\n")[0][:200]
+        raise ValueError(f"the device {name!r} is not available: {cause}") from error
+
+
+def _lacks(dtype: torch.dtype | None, device: torch.device, backend: str | None) -> bool:
+    return dtype == torch.bfloat16 and "npu" in (device.type, backend) and devices.lacks_bfloat16()
+
+
+def check_dtypes(device: torch.device, backend: str | None, **dtypes: torch.dtype | None) -> None:
+    for name, dtype in dtypes.items():
+        if _lacks(dtype, device, backend):
+            raise ValueError(
+                f"{name} must be float16 or float32 on an Ascend {devices.family()}, got {dtype}"
+            )
+
+
+def placed(tensor: Tensor, dtype: torch.dtype, device: torch.device, backend: str | None) -> Tensor:
+    """`tensor.to(device, dtype)`, but in float16 on a chip without bfloat16, which never sees that dtype."""
+    dtype = torch.float16 if _lacks(dtype, device, backend) else dtype
+    return (tensor.to(dtype) if _lacks(tensor.dtype, device, backend) else tensor).to(device, dtype)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the gaps that conversions leave between the weights: a quarter of their size."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def stack_experts(model: nn.Module, device: torch.device, backend: str | None) -> None:
+    """On CUDA, makes each kind of expert weight views of one tensor, which a grouped product can take."""
+    if (backend or device.type) != "cuda":
+        return
+    for layer in model.modules():
+        if isinstance(layer, MixtureOfExperts):
+            for kind in ("gate_proj", "up_proj", "down_proj"):
+                weights = [getattr(expert, kind).weight for expert in layer.experts.values()]
+                if {type(x) for x in weights} == {nn.Parameter} and len({x.dtype for x in weights}) == 1:
+                    for weight, view in zip(weights, torch.stack([x.data for x in weights]), strict=True):
+                        weight.data = view

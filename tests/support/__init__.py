@@ -1,0 +1,1 @@
+"""Oracles, stand-ins and helpers that several test files share."""

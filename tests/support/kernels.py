@@ -1,0 +1,39 @@
+"""What the property tests of the native kernels share."""
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from layers import backends
+from layers.backends.cpu import linear as cpu_linear
+from layers.backends.cpu import native
+from tests.support.attention import DTYPES
+from tests.support.oracles import assert_matches
+
+THREADS = st.sampled_from([1, 2, 3, 5])
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instruction_set(request, monkeypatch):
+    monkeypatch.setattr(cpu_linear, "HAS_BFLOAT16_UNITS", False)  # so that the kernel takes every product
+    original, threads = native.kernels.instruction_set(), torch.get_num_threads()
+    if not native.kernels.use_instruction_set(request.param):
+        pytest.skip(f"this processor lacks {request.param}")
+    yield
+    native.kernels.use_instruction_set(original)
+    torch.set_num_threads(threads)
+
+
+def unaligned(tensor):
+    """The same values one byte off, as in a mapped file with an odd header."""
+    memory = bytearray(1) + bytearray(tensor.detach().flatten().view(torch.uint8).tolist())
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+SIZES, ANY_DTYPE = st.sampled_from([1, 7, 16, 70]), st.sampled_from(DTYPES)
+
+
+def assert_both_give(call, truth):
+    assert backends.explain(call, "cpu").startswith("uses native")
+    for backend in ("cpu", "reference"):
+        assert_matches(backends.run(call, backend), truth)
