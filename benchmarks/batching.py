@@ -15,7 +15,7 @@ import models
 from benchmarks.measure import Row, agree, best_of, best_times, race, seconds_of
 from benchmarks.perplexity import reference_tokens
 from layers import KVCache, PagedKV, SlidingWindowAttention
-from layers.cache.lengths import Share
+from layers.cache.lengths import ActiveRows
 from models.cli.arguments import DEFAULT_MODEL
 from models.decoder import CausalLM
 
@@ -58,30 +58,30 @@ def _paged(work: str, rows: list[tuple[int, int]], page_size: int) -> Row:
     def packed(counts: tuple[int, ...]) -> list[Tensor]:
         return [torch.randn(sum(counts), heads, 64) for heads in (9, 3, 3)]
 
-    def in_pages(pool: Tensor, tensors: list[Tensor], lengths: Tensor, totals: Tensor) -> Tensor:
+    def in_pages(pool: Tensor, tensors: list[Tensor], lengths: Tensor, cu_seqlens: Tensor) -> Tensor:
         return layer(
-            *tensors, cache=PagedKV(pool[..., :64], pool[..., 64:], table, lengths), cu_seqlens=totals
+            *tensors, cache=PagedKV(pool[..., :64], pool[..., 64:], table, lengths), cu_seqlens=cu_seqlens
         )
 
     def in_our_cache(cache: KVCache, tensors: list[Tensor], counts: tuple[int, ...], commit: bool) -> Tensor:
-        share = Share(*zip(*((row, n) for row, n in enumerate(counts) if n), strict=True))
+        share = ActiveRows(*zip(*((row, n) for row, n in enumerate(counts) if n), strict=True))
         tensors = [x.unflatten(0, (len(counts) if len(set(counts)) == 1 else 1, -1)) for x in tensors]
-        cache.ledger.expected = list(map(sum, rows))
-        step = cache.ledger.plan(tensors[0], rows=len(rows), share=share)
+        cache.manager.expected = list(map(sum, rows))
+        step = cache.manager.plan(tensors[0], rows=len(rows), share=share)
         output = layer(*tensors, cache=step.layer(0))
         if commit:
-            cache.ledger.commit(step)
+            cache.manager.commit(step)
         return output.flatten(0, 1)
 
     history, step, cache = packed(cached), packed(new), layer.new_cache()
     in_pages(pools[0], history, torch.tensor(cached), torch.tensor([0, *accumulate(cached)]))
-    lengths, totals = torch.tensor(cached) + torch.tensor(new), torch.tensor([0, *accumulate(new)])
+    lengths, cu_seqlens = torch.tensor(cached) + torch.tensor(new), torch.tensor([0, *accumulate(new)])
     pools[1:] = pools[0]
     in_our_cache(cache, history, cached, True)
     caches = [cache.clone() for _ in range(LAYERS)]
-    agree(in_pages(pools[-1], step, lengths, totals), in_our_cache(caches[-1], step, new, False))
+    agree(in_pages(pools[-1], step, lengths, cu_seqlens), in_our_cache(caches[-1], step, new, False))
     ours, theirs = best_of(
-        partial(seconds_of, lambda: [in_pages(pool, step, lengths, totals) for pool in pools]),
+        partial(seconds_of, lambda: [in_pages(pool, step, lengths, cu_seqlens) for pool in pools]),
         partial(seconds_of, lambda: [in_our_cache(cache, step, new, False) for cache in caches]),
         rounds=15,
     )

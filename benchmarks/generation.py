@@ -138,7 +138,7 @@ def _memory(text: list[int]) -> Row:
         model = load(DEFAULT_MODEL)
         cache = model.new_cache()
         generate(model, [text], STEPS, cache)
-        used = cache.ledger.nbytes_for(cache.length)
+        used = cache.manager.nbytes_for(cache.length)
         needed.append(used + sum(parameter.nbytes for parameter in model.parameters()))
 
     peak = peak_bytes(run)

@@ -18,7 +18,7 @@ from models.cli.engine import Engine
 from models.decoder import CausalLM
 from models.generation.sampler import Sampler
 from models.generation.scheduler import Request, Scheduler
-from models.generation.streaming import feeder_for
+from models.generation.streaming import runner_for
 
 _TOY = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -66,8 +66,8 @@ def _rows_that_end_one_by_one() -> Row:
     model, count = _toy(num_hidden_layers=30), 128
 
     def run() -> None:
-        feeder = feeder_for(model, model.new_cache(), count, compile=False)
-        scheduler = Scheduler(feeder, Sampler(), (), batch_size=count, recycled=True, drafter=None)
+        runner = runner_for(model, model.new_cache(), count, compile=False)
+        scheduler = Scheduler(runner, Sampler(), (), batch_size=count, recycled=True, drafter=None)
         # Each number of rows lasts for three steps, which is just long enough to be recorded.
         for _ in scheduler.steps(Request([3, 4], 3 * row + 4) for row in range(count)):
             pass

@@ -14,12 +14,12 @@ from benchmarks.measure import Row, agree, best_times, race
 from layers import SlidingWindowAttention
 from layers.hf import patch
 
-Step = Callable[[], Sequence[Tensor]]
+TrainingStep = Callable[[], Sequence[Tensor]]
 _WINDOW, _BLOCK = 512, 256
 _FLOPS = 14 * 8 * 128  # for a query and a key: two products forward and five backward, in each head
 
 
-def _step(forward: Callable[[], Tensor], leaves: Sequence[Tensor], gradient: Tensor) -> Step:
+def _step(forward: Callable[[], Tensor], leaves: Sequence[Tensor], gradient: Tensor) -> TrainingStep:
     return torch.enable_grad()(lambda: torch.autograd.grad(forward(), leaves, gradient))
 
 
@@ -29,7 +29,7 @@ def _inputs(*tokens: int, heads: int = 8) -> tuple[list[Tensor], Tensor]:
     return tensors, torch.randn(*tokens, heads, 128)
 
 
-def _times(ours: Step, theirs: Step) -> list[float]:
+def _times(ours: TrainingStep, theirs: TrainingStep) -> list[float]:
     for pair in zip(ours(), theirs(), strict=True):
         agree(*pair)
     return best_times(ours, theirs, rounds=5)
@@ -77,7 +77,7 @@ def _patched() -> Iterator[Row]:
     models = patch(copy.deepcopy(original)), original
     tokens, gradient = torch.randint(1024, (1, 4096)), torch.randn(1, 4096, 576)
 
-    def step(model: Any, positions: Tensor) -> Step:
+    def step(model: Any, positions: Tensor) -> TrainingStep:
         return _step(lambda: model(tokens, position_ids=positions)[0], list(model.parameters()), gradient)
 
     for work, longest, target in (
@@ -89,9 +89,9 @@ def _patched() -> Iterator[Row]:
 
 
 def _packed() -> Iterator[Row]:
-    def step(layer: SlidingWindowAttention, tokens: int) -> Step:
-        (tensors, gradient), totals = _inputs(tokens, heads=32), torch.arange(0, tokens + 1, 128)
-        return _step(lambda: layer(*tensors, cu_seqlens=totals), tensors, gradient)
+    def step(layer: SlidingWindowAttention, tokens: int) -> TrainingStep:
+        (tensors, gradient), cu_seqlens = _inputs(tokens, heads=32), torch.arange(0, tokens + 1, 128)
+        return _step(lambda: layer(*tensors, cu_seqlens=cu_seqlens), tensors, gradient)
 
     for backend in (None, "reference"):
         for name, window, keep_first in (("no window", None, 0), ("window 64, 4 kept tokens", 64, 4)):

@@ -40,11 +40,11 @@ def steps(batch: Batch, heads: tuple[int, int, int], dtype: torch.dtype) -> tupl
     """
     from vllm import _cpu_ops as ops
 
-    from layers.vllm.attention import Impl, Step
+    from layers.vllm.attention import AttentionMetadata, Impl
 
     num_heads, kv_heads, size = heads
     lengths = torch.tensor([length for _, length in batch.rows], dtype=torch.int32)
-    totals = torch.tensor([0, *accumulate(queries for queries, _ in batch.rows)], dtype=torch.int32)
+    cu_seqlens = torch.tensor([0, *accumulate(queries for queries, _ in batch.rows)], dtype=torch.int32)
     width = -(-int(lengths.max()) // PAGE_SIZE)
     table = torch.randperm(len(lengths) * width, dtype=torch.int32).view(-1, width)
     slots = table.long()[:, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)
@@ -59,9 +59,12 @@ def steps(batch: Batch, heads: tuple[int, int, int], dtype: torch.dtype) -> tupl
     ops.cpu_attn_reshape_and_cache(*past, *their_pages, torch.arange(len(past[0])), "vec")
 
     our_output, their_output = torch.empty_like(query), torch.empty_like(query)
-    step, window = Step(len(query), totals, table, lengths, int(lengths.max())), batch.window or -1
+    step, window = (
+        AttentionMetadata(len(query), cu_seqlens, table, lengths, int(lengths.max())),
+        batch.window or -1,
+    )
     schedule = ops.cpu_attn_get_scheduler_metadata(
-        len(lengths), *heads, lengths, dtype, totals, True, window, "vec", True
+        len(lengths), *heads, lengths, dtype, cu_seqlens, True, window, "vec", True
     )
 
     def ours() -> Tensor:
@@ -70,7 +73,7 @@ def steps(batch: Batch, heads: tuple[int, int, int], dtype: torch.dtype) -> tupl
     def theirs() -> Tensor:
         ops.cpu_attn_reshape_and_cache(key, value, *their_pages, new, "vec")
         ops.cpu_attention_with_kv_cache(
-            query, *their_pages, their_output, totals, lengths, backend.scale, True, None, window, table,
+            query, *their_pages, their_output, cu_seqlens, lengths, backend.scale, True, None, window, table,
             0.0, schedule, None,
         )  # fmt: skip
         return their_output

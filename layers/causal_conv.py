@@ -4,15 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from layers._support import checks
-from layers._support.fast_path import transparent
-from layers.backends.ops import Convolution
+from layers._support.fast_path import replay_safe
+from layers.backends.ops import ConvolutionCall
 from layers.cache.step_metadata import LayerCache, history_of
-from layers.cache.storage import Pages, ring_of
+from layers.cache.storage import Storage, ring_of
 from layers.operation import Operation
 from layers.settings import Configured
 
 
-@transparent
+@replay_safe
 class CausalConvolution(Configured):
     """Mixes each channel with its own earlier values, then applies SiLU. `weight` is as in `nn.Conv1d`."""
 
@@ -26,7 +26,7 @@ class CausalConvolution(Configured):
         self.dilation = dilation
         self.operation = Operation(f"convolution (taps={taps}, dilation={dilation})", backend)
 
-    def ring(self) -> Pages:
+    def ring(self) -> Storage:
         """What it needs of a cache."""
         return ring_of((self.weight.shape[2] - 1) * self.dilation + 1, self.operation.backend)
 
@@ -37,4 +37,4 @@ class CausalConvolution(Configured):
             raise ValueError(
                 f"a weight of {list(weight.shape)} does not fit an input of shape {list(x.shape)}"
             )
-        return self.operation(Convolution(*history_of(x, cache), weight, self.dilation))
+        return self.operation(ConvolutionCall(*history_of(x, cache), weight, self.dilation))

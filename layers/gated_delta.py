@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers._support import checks
-from layers._support.fast_path import transparent
-from layers.backends.ops import Recurrence
-from layers.cache.recurrent_state import States
-from layers.cache.step_metadata import Batch, LayerCache, history_of
+from layers._support.fast_path import replay_safe
+from layers.backends.ops import DeltaRuleCall
+from layers.cache.recurrent_state import StateStorage
+from layers.cache.step_metadata import LayerCache, StepMetadata, history_of
 from layers.cache.storage import Needs
 from layers.causal_conv import CausalConvolution
 from layers.linear import Linear, project
@@ -25,8 +25,8 @@ def _gate_name(name: str, value: str) -> str:
     return value
 
 
-@transparent
-class GatedDeltaRule(Configured):
+@replay_safe
+class GatedDeltaNet(Configured):
     """Each token fades the memory, then corrects what the memory recalls for its key towards its value.
 
     Args:
@@ -83,7 +83,7 @@ class GatedDeltaRule(Configured):
     def needs(self, dtype: torch.dtype | None) -> Needs:
         """Rings for the inputs of the convolution and of the rule, and states. None is ever rounded."""
         ring = self._ring
-        return ring, ring, ring, States(ring.kind, backend=ring.backend)
+        return ring, ring, ring, StateStorage(ring.kind, backend=ring.backend)
 
     def forward(self, hidden: Tensor, cache: tuple[LayerCache, ...] | None = None) -> Tensor:
         """`hidden` is `[B, S, hidden_size]`."""
@@ -111,8 +111,8 @@ class GatedDeltaRule(Configured):
 
     def _recurrence_of(
         self, mixed: Tensor, gates: Tensor, cache: tuple[LayerCache, ...] | None
-    ) -> Recurrence:
-        heads, call = self.value_heads, Recurrence(mixed, gates, self.key_heads, self.key_size)
+    ) -> DeltaRuleCall:
+        heads, call = self.value_heads, DeltaRuleCall(mixed, gates, self.key_heads, self.key_size)
         channels = 2 * self.key_heads * self.key_size + heads * self.value_size
         fits = mixed.shape[2:] == (channels,) and gates.shape == (*mixed.shape[:2], 2 * heads)
         if not fits or heads % self.key_heads:
@@ -127,7 +127,7 @@ class GatedDeltaRule(Configured):
         assert ring is not None and gate_ring is not None
         call = call._replace(rings=(ring, gate_ring), paging=paging, states=states, spans=spans)
 
-        def advance(batch: Batch, mixed: Tensor, gates: Tensor) -> None:
+        def advance(batch: StepMetadata, mixed: Tensor, gates: Tensor) -> None:
             self.recurrence(call._replace(input=mixed, gates=gates, paging=batch.paging, spans=batch.spans))
 
         cache[3].batch.note(advance, mixed, gates)  # a state that has taken in a wrong guess is of no use

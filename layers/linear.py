@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import backends
-from layers._support.fast_path import is_plain, transparent
+from layers._support.fast_path import is_plain, replay_safe
 from layers._support.torch_state import without_autocast
 from layers.backends.common.moe import gate_within
-from layers.backends.ops import HeadMatrices, HeadProduct, Projection
+from layers.backends.ops import HeadMatrices, HeadProductCall, LinearCall
 from layers.settings import Configured
 
 
-@transparent
+@replay_safe
 class Linear(Configured, nn.Linear):
     """`nn.Linear` whose output has the input's dtype, whatever the weight's."""
 
@@ -37,7 +37,7 @@ class Linear(Configured, nn.Linear):
         return backends.run(checked_projection(input, (self,)), self.backend)[0]
 
 
-def checked_projection(x: Tensor, linears: Sequence[Any], gated: bool = False) -> Projection:
+def checked_projection(x: Tensor, linears: Sequence[Any], gated: bool = False) -> LinearCall:
     """Shapes are taken from the tensors, which users may have replaced, and not from `in_features`."""
     weights: list[Tensor] = [linear.weight for linear in linears]
     biases: list[Tensor | None] = [linear.bias for linear in linears]
@@ -50,7 +50,7 @@ def checked_projection(x: Tensor, linears: Sequence[Any], gated: bool = False) -
             )
     if gated and weights[0].shape != weights[1].shape:
         raise ValueError(f"gate and up must match, got {list(weights[0].shape)} and {list(weights[1].shape)}")
-    return Projection(x, weights, biases, gated)
+    return LinearCall(x, weights, biases, gated)
 
 
 class _Bare(NamedTuple):
@@ -76,7 +76,7 @@ def project(x: Tensor, *linears: Linear, gated: bool = False) -> list[Tensor]:
     return backends.run(checked_projection(x, linears, gated), linears[0].backend)
 
 
-@transparent
+@replay_safe
 class GatedMLP(Configured):
     """`down(silu(gate(x)) * up(x))`. A `limit` caps the gate from above, and `up` on both sides."""
 
@@ -95,7 +95,7 @@ class GatedMLP(Configured):
         return self.down_proj(inner[0] if self.limit is None else gate_within(self.limit, *inner))
 
 
-@transparent
+@replay_safe
 class GroupedLinear(Configured):
     """Takes each group of `[B, S, groups, in_features]` through its own rows of `weight`."""
 
@@ -108,4 +108,6 @@ class GroupedLinear(Configured):
         (rows, depth), groups = self.weight.shape, x.shape[-2]
         if x.dim() != 4 or depth != x.shape[3] or rows % groups:
             raise ValueError(f"a weight of {[rows, depth]} does not fit an input of shape {list(x.shape)}")
-        return backends.run(HeadProduct(x, HeadMatrices(self.weight, 0, rows // groups, True)), self.backend)
+        return backends.run(
+            HeadProductCall(x, HeadMatrices(self.weight, 0, rows // groups, True)), self.backend
+        )

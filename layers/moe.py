@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from layers import backends
 from layers._support import checks
-from layers._support.fast_path import is_plain, transparent
+from layers._support.fast_path import is_plain, replay_safe
 from layers._support.torch_state import abandon_recording, needs_gradient, readable
 from layers.backends.common.moe import weighted_sum
-from layers.backends.ops import Mixture, Routing
+from layers.backends.ops import MoECall, RoutingCall
 from layers.linear import GatedMLP, Linear, project_in_float32
 from layers.quantization.tensor import WEIGHT_TYPES
 from layers.settings import Configured
 
 
-@transparent
+@replay_safe
 class Router(Configured):
     """Picks `top_k` experts per token, in float32.
 
@@ -62,11 +62,11 @@ class Router(Configured):
         if bias is not None and bias.shape != (experts,):
             raise ValueError(f"e_score_correction_bias must be [{experts}], got {list(bias.shape)}")
         return backends.run(
-            Routing(logits, bias, top_k, groups, top_groups, self.normalize, self.scale), self.backend
+            RoutingCall(logits, bias, top_k, groups, top_groups, self.normalize, self.scale), self.backend
         )
 
 
-@transparent
+@replay_safe
 class MixtureOfExperts(Configured):
     """Runs each token through its chosen experts only, plus a shared one that is gated in Qwen2.
 
@@ -114,7 +114,7 @@ class MixtureOfExperts(Configured):
             output = output + self.shared_expert_gate(tokens).sigmoid() * self.shared_expert(tokens)
         return output.view_as(hidden)
 
-    def _as_one_call(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Mixture | None:
+    def _as_one_call(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> MoECall | None:
         """None if the experts have to be called: for gradients, or since one is not as it was built."""
         held = [int(name) for name, _ in self.experts.items()]  # as torch 2.10 can trace it
         # A graph or a recording has to serve any choice. Otherwise most experts need not be looked at.
@@ -135,4 +135,4 @@ class MixtureOfExperts(Configured):
             shape = (hidden, inner) if i % 3 == 2 else (inner, hidden)
             if type(matrix) not in WEIGHT_TYPES or matrix.shape != shape:
                 return None
-        return Mixture(tokens, weights, chosen, numbers, matrices, self.limit)
+        return MoECall(tokens, weights, chosen, numbers, matrices, self.limit)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from layers._support import checks
-from layers._support.fast_path import transparent
+from layers._support.fast_path import replay_safe
 from layers._support.torch_state import needs_gradient
 from layers.backends.cpu.replay.recording import run_and_record
 from layers.cache.step_metadata import LayerCache, history_of
@@ -58,14 +58,14 @@ def _(
     return rows.new_empty((*rows.shape, width), dtype=dtype)
 
 
-@transparent
+@replay_safe
 class Shard(nn.Module):
     def __init__(self, number: int, rows: int, width: int) -> None:
         super().__init__()
         self.number, self.weight = number, nn.Parameter(torch.zeros(rows, width))
 
 
-@transparent
+@replay_safe
 class ShardedEmbedding(Configured):
     """A table in the pieces that checkpoints store, which can stay memory-mapped: it may take 95 GiB.
 
@@ -91,7 +91,7 @@ class ShardedEmbedding(Configured):
         return output
 
 
-@transparent
+@replay_safe
 class NGramEmbedding(IndexHolder):
     """Each of the last 2 to `longest` tokens is hashed, and every head looks the hash up in its own rows.
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from layers import backends
-from layers._support.fast_path import transparent
-from layers.backends.ops import Normalization
+from layers._support.fast_path import replay_safe
+from layers.backends.ops import NormCall
 from layers.settings import Check, Configured, flag, not_negative
 
 
-@transparent
+@replay_safe
 class RMSNorm(Configured):
     """Over the last axis. The output has the input's dtype, whatever the weight's.
 
@@ -33,10 +33,10 @@ class RMSNorm(Configured):
             raise ValueError(
                 f"the norm's weight is {list(weight.shape)}, got an input of shape {list(x.shape)}"
             )
-        return backends.run(Normalization(x, weight, self.eps), self.backend)
+        return backends.run(NormCall(x, weight, self.eps), self.backend)
 
 
-@transparent
+@replay_safe
 class LayerNorm(Configured, nn.LayerNorm):
     """`nn.LayerNorm` whose output has the input's dtype, whatever the weights'."""
 
@@ -54,4 +54,4 @@ def plus_one(weight: Tensor) -> Tensor:
 
 def unit_rms(x: Tensor, eps: float, backend: str | None) -> Tensor:
     """An RMS norm without a weight."""
-    return backends.run(Normalization(x, x.new_ones(x.shape[-1]), eps), backend)
+    return backends.run(NormCall(x, x.new_ones(x.shape[-1]), eps), backend)

@@ -3,12 +3,12 @@
 from typing import Any, ClassVar
 
 from layers import backends
-from layers._support.fast_path import transparent
+from layers._support.fast_path import replay_safe
 from layers.backends.ops import Call
 from layers.settings import Configured
 
 
-@transparent
+@replay_safe
 class Operation(Configured):
     _fixed: ClassVar[tuple[str, ...]] = ("title",)
 

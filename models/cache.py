@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from layers.cache.kv_cache import Cache
-from layers.cache.manager import Ledger
+from layers.cache.manager import CacheManager
 from layers.cache.storage import Needs
 from models.replay.replayer import Replayer
 
@@ -13,9 +13,9 @@ class DecoderCache(Cache):
 
     def __init__(self, needs: Sequence[Needs], rollback: int, max_length: int | None) -> None:
         """`needs` are each layer's."""
-        super().__init__(Ledger(needs, rollback, max_length))
+        super().__init__(CacheManager(needs, rollback, max_length))
         self.replayer = Replayer()
         self.in_stream = False  # while the model runs a step of `stream`
 
     def __repr__(self) -> str:
-        return f"DecoderCache(length={self.length}, layers={len(self.ledger.forms)}, nbytes={self.nbytes})"
+        return f"DecoderCache(length={self.length}, layers={len(self.manager.forms)}, nbytes={self.nbytes})"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from layers._support import checks
-from layers._support.fast_path import is_as_written, transparent
+from layers._support.fast_path import is_as_written, replay_safe
 from layers._support.torch_state import readable
 from layers.cache.manager import Step
 from layers.cache.step_metadata import LayerCache
@@ -53,7 +53,7 @@ class Options(NamedTuple):
         return RMSNorm(config.hidden_size, config.rms_norm_eps, self.backend)
 
 
-@transparent
+@replay_safe
 class DecoderLayer(nn.Module):
     def __init__(self, config: Any, options: Options, self_attn: Any, mlp: nn.Module) -> None:
         super().__init__()
@@ -131,7 +131,7 @@ class Decoder(nn.Module):
         for rotary in self.rotaries():
             if rotary.scaling.steady_length is not None:
                 raise ValueError(
-                    f"the rope_type {rotary.scaling.kind!r} follows the length of each call, but this model "
+                    f"the rope_type {rotary.scaling.rope_type!r} follows the length of each call, but this model "
                     "pools keys across calls; use a rule such as 'yarn'"
                 )
 
@@ -152,7 +152,7 @@ class CausalLM(nn.Module):
         self.stop_token_ids: tuple[int, ...] = ()
         self.cache_dtype: torch.dtype | None = None
         self.process_group: Any = None
-        self.cache_forms = self.new_cache().ledger.forms  # to know a cache of another family by
+        self.cache_forms = self.new_cache().manager.forms  # to know a cache of another family by
 
     def new_cache(
         self, *, rollback: int = 0, max_length: int | None = None, dtype: torch.dtype | None = None
@@ -196,9 +196,9 @@ class CausalLM(nn.Module):
         if cache is None:
             hidden = self.model(input_ids.long(), _positions(input_ids, mask), None, mask)
             return self.lm_head(hidden[:, -logits_to_keep:])
-        step = cache.ledger.plan(input_ids, mask, positions=True)
+        step = cache.manager.plan(input_ids, mask, positions=True)
         logits = self._logits(input_ids, Planned(step, cache), logits_to_keep)
-        cache.ledger.commit(step)
+        cache.manager.commit(step)
         return logits
 
     def _logits(self, input_ids: Tensor, planned: Planned, keep: int) -> Tensor:
@@ -224,7 +224,7 @@ class CausalLM(nn.Module):
 
     def _logits_unpadded(self, input_ids: Tensor, mask: Tensor, cache: DecoderCache, keep: int) -> Tensor:
         """The real tokens alone make the step. Padding gets the logits of a zero hidden state."""
-        tokens, step = cache.ledger.plan_unpadded(input_ids.long(), mask)
+        tokens, step = cache.manager.plan_unpadded(input_ids.long(), mask)
         dtype = self.model.activation_dtype(next(self.model.embed_tokens.parameters()))
         hidden = mask.new_zeros((*mask.shape, self.config.hidden_size), dtype=dtype)
         if step.batches:
@@ -232,7 +232,7 @@ class CausalLM(nn.Module):
                 self.model(tokens, step.positions, Planned(step, cache), None).flatten(0, 1).to(dtype)
             )
         logits = self._project(hidden[:, -keep:], cache)
-        cache.ledger.commit(step)
+        cache.manager.commit(step)
         return logits
 
     def _check_tokens(self, input_ids: Tensor) -> None:
@@ -257,16 +257,16 @@ def needs_of(module: nn.Module, dtype: torch.dtype | None) -> Needs:
         return block.needs(dtype)
     # A user's own layer may not know of a dtype.
     cache = block.new_cache(rollback=0, max_length=None, **({} if dtype is None else {"dtype": dtype}))
-    return cache.ledger.layers[0]
+    return cache.manager.layers[0]
 
 
 def check_cache(cache: DecoderCache, model: CausalLM) -> None:
     if not isinstance(cache, DecoderCache):
         raise ValueError(f"cache must come from this model's new_cache(), got {type(cache).__name__}")
-    held, needed = len(cache.ledger.forms), len(model.model.layers)
+    held, needed = len(cache.manager.forms), len(model.model.layers)
     if held != needed:
         raise ValueError(f"the cache has {held} layers, but the model has {needed}")
-    if needed == len(model.cache_forms) and cache.ledger.forms != model.cache_forms:
+    if needed == len(model.cache_forms) and cache.manager.forms != model.cache_forms:
         raise ValueError(
             "the cache was made for other kinds of layers; take it from this model's new_cache()"
         )

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from layers._support.fast_path import replayable
 from layers.attention.latent import LatentAttention
 from layers.backends.cpu.replay.recording import run_and_record
-from layers.gated_delta import GatedDeltaRule
+from layers.gated_delta import GatedDeltaNet
 from layers.linear import GatedMLP, Linear
 from layers.moe import MixtureOfExperts
 from layers.ngram_embedding import ShardedEmbedding
@@ -149,7 +149,7 @@ def _split_compressed_attention(plan: _Plan, block: CompressedAttention) -> None
     plan.split_inputs(block.o_b_proj)
 
 
-def _split_delta_rule(plan: _Plan, block: GatedDeltaRule) -> None:
+def _split_delta_rule(plan: _Plan, block: GatedDeltaNet) -> None:
     sections = [block.key_heads * block.key_size] * 2 + [block.value_heads * block.value_size]
     block.key_heads = plan.share("delta-rule key heads", block.key_heads)
     block.value_heads //= plan.ranks
@@ -193,7 +193,7 @@ _SPLITTERS: dict[type, Callable[[_Plan, Any], None]] = {
     LatentAttention: _split_latent_attention,
     SparseLatentAttention: _split_sparse_latent_attention,
     CompressedAttention: _split_compressed_attention,
-    GatedDeltaRule: _split_delta_rule,
+    GatedDeltaNet: _split_delta_rule,
     ShardedEmbedding: _split_table,
     GatedMLP: _split_mlp,
     MixtureOfExperts: _split_experts,

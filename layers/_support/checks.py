@@ -8,7 +8,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from layers._support.torch_state import is_transformed
+from layers._support.torch_state import is_transformed, needs_gradient
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -52,6 +52,11 @@ def integer_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor) or value.dtype not in INTEGER_DTYPES:
         first = f" starting with {value.flatten()[0]}" if isinstance(value, Tensor) and value.numel() else ""
         raise ValueError(f"{name} must be a tensor of integers, got {describe(value)}{first}")
+
+
+def no_gradient(*inputs: Tensor | None) -> None:
+    if torch.is_grad_enabled() and needs_gradient(*inputs):
+        raise ValueError("a cache is for inference, but the inputs need gradients; use torch.no_grad()")
 
 
 def token_mask(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:

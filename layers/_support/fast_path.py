@@ -11,7 +11,7 @@ _Hook = TypeVar("_Hook")
 _AS_WRITTEN: dict[type, dict[str, Any]] = {}
 
 
-def transparent(kind: _Kind) -> _Kind:
+def replay_safe(kind: _Kind) -> _Kind:
     """Marks a module whose `forward` does nothing but compute from its inputs and its own members."""
     own = {name for base in kind.__mro__[:-2] for name, x in vars(base).items() if callable(x)}
     names = {"forward", "__call__", *(name for name in own if not name.startswith("__"))}
@@ -60,5 +60,5 @@ def _runs_own_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
     )
 
 
-transparent(nn.ModuleList)
-transparent(nn.ModuleDict)
+replay_safe(nn.ModuleList)
+replay_safe(nn.ModuleDict)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from layers._support import checks
-from layers._support.torch_state import needs_gradient
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 _WIDEST_CAP = 2.0**100
@@ -56,11 +55,6 @@ def check_keys(query: Tensor, key: Tensor, value: Tensor, kv_heads: int, cached:
     if k[-3] < q[-3] or (cached and k[-3] != q[-3]):
         wanted = "with a cache there must be one key per query" if cached else "each query needs its key"
         raise ValueError(f"{wanted}, got {q[-3]} queries and {k[-3]} keys")
-
-
-def check_no_gradient(*inputs: Tensor | None) -> None:
-    if needs_gradient(*inputs):
-        raise ValueError("a cache is for inference, but the inputs need gradients; use torch.no_grad()")
 
 
 def score_settings(scale: float, softcap: float | None, dtype: torch.dtype) -> tuple[float, float | None]:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from layers import backends
-from layers._support.fast_path import is_plain, transparent
-from layers.attention.arguments import check_no_gradient
+from layers._support import checks
+from layers._support.fast_path import is_plain, replay_safe
 from layers.attention.sliding_window import Found, SlidingWindowAttention, kind_of
-from layers.backends.ops import HeadMatrices, HeadProduct, Kept, Keys
+from layers.backends.ops import HeadMatrices, HeadProductCall, Kept, Keys
 from layers.backends.ops.attention import span_of
 from layers.cache.kv_cache import KVCache
 from layers.cache.step_metadata import LayerCache
@@ -30,7 +30,7 @@ class Projected(NamedTuple):
     low_rank: Tensor | None  # what the queries were expanded from
 
 
-@transparent
+@replay_safe
 class LatentAttention(Configured):
     """Every head's keys and values are linear in one latent per token, which is all that the cache holds.
 
@@ -105,9 +105,9 @@ class LatentAttention(Configured):
         """`hidden` is `[B, S, hidden_size]`."""
         if not isinstance(cache, KVCache):
             return self._attend(hidden, angles, cache, key_mask)
-        step = cache.ledger.plan(hidden, key_mask)
+        step = cache.manager.plan(hidden, key_mask)
         output = self._attend(hidden, angles, step.layer(0), None)
-        cache.ledger.commit(step)
+        cache.manager.commit(step)
         return output
 
     def project(self, hidden: Tensor, angles: Angles) -> Projected:
@@ -138,14 +138,14 @@ class LatentAttention(Configured):
         backend, absorb = self.absorbed.backend, cache is not None and self._should_absorb(latent, cache)
         if absorb:
             to_keys, to_values = self.expansions(plain.shape[2])
-            plain = backends.run(HeadProduct(plain, to_keys), backend)
+            plain = backends.run(HeadProductCall(plain, to_keys), backend)
         query = torch.cat((plain, turned), dim=-1)
         kept_query = None if kept_turned is None else torch.cat((plain, kept_turned), dim=-1)
         if absorb:
             output = self.absorbed(
                 query, latent, latent[..., : self.rank], cache=cache, kept_query=kept_query
             )
-            output = backends.run(HeadProduct(output, to_values), backend)
+            output = backends.run(HeadProductCall(output, to_values), backend)
         elif cache is None:
             output = self.attention(query, *self.expand(latent), key_mask=key_mask, kept_query=kept_query)
         else:
@@ -194,7 +194,7 @@ class LatentAttention(Configured):
     def _attend_expanded(
         self, query: Tensor, kept_query: Tensor | None, latent: Tensor, cache: LayerCache
     ) -> Tensor:
-        check_no_gradient(query, latent)
+        checks.no_gradient(query, latent)
         layer = self.attention
         keys = cache.extend(kind_of(layer), latent, latent[..., : self.rank], layer.backend)
         if keys.paging is not None:

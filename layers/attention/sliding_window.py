@@ -8,18 +8,17 @@ from torch import Tensor, nn
 
 from layers import backends
 from layers._support import checks
-from layers._support.cu_seqlens import checked_bounds
-from layers._support.fast_path import transparent
+from layers._support.cu_seqlens import checked_cu_seqlens
+from layers._support.fast_path import replay_safe
 from layers._support.torch_state import readable
 from layers.attention.arguments import (
     check_groups,
     check_keys,
-    check_no_gradient,
     check_query,
     of_one_dtype,
     score_settings,
 )
-from layers.backends.ops import Attention, Keys, Store
+from layers.backends.ops import AttentionCall, Keys, StoreCall
 from layers.cache.keep_first import find_kept
 from layers.cache.kv_cache import KVCache
 from layers.cache.paged_kv import PagedKV, checked_keys
@@ -36,10 +35,10 @@ class Found(NamedTuple):
 
 
 AnyCache = KVCache | PagedKV | LayerCache | Found
-Runner = Callable[[Attention, str | None], Any]  # runs a call, or explains it
+Runner = Callable[[AttentionCall, str | None], Any]  # runs a call, or explains it
 
 
-@transparent
+@replay_safe
 class SlidingWindowAttention(Configured):
     """Attention in which query i sees the keys `i - window < j <= i`, at a cost of tokens times window.
 
@@ -177,7 +176,7 @@ def attend_with_sinks(
 
 def _run(
     run: Runner, layer: SlidingWindowAttention, query: Tensor, key: Any, value: Any, sinks: Tensor | None,
-    cache: AnyCache | None, mask: Tensor | None, totals: Tensor | None, kept_query: Tensor | None,
+    cache: AnyCache | None, mask: Tensor | None, cu_seqlens: Tensor | None, kept_query: Tensor | None,
 ) -> Any:  # fmt: skip
     """Checks a call, finds its keys, and hands it to `run`. Packed tokens are a batch of one row."""
     query, key, value, kept_query = _checked_tensors(layer, query, key, value, kept_query, cache)
@@ -192,14 +191,14 @@ def _run(
         query = query[None]
         key, value, kept_query = (x if x is None else x[None] for x in (key, value, kept_query))
         mask = mask[None] if isinstance(mask, Tensor) and mask.dim() == 1 else mask
-    elif totals is not None:
+    elif cu_seqlens is not None:
         raise ValueError(
             f"cu_seqlens needs packed [T, N, D] tensors, got a query of shape {list(query.shape)}"
         )
 
-    step = bounds = None
+    step = cu_seqlens_k = None
     if isinstance(cache, PagedKV):
-        keys = _callers_pages(layer, cache, query, value, mask, totals)
+        keys = _callers_pages(layer, cache, query, value, mask, cu_seqlens)
     elif isinstance(cache, (LayerCache, Found)) and mask is not None:
         raise ValueError(
             "a decoder's step is planned with its attention_mask, so its layers take no key_mask"
@@ -211,11 +210,11 @@ def _run(
             )
         keys = cache.keys
     else:
-        if cache is not None and totals is not None:
+        if cache is not None and cu_seqlens is not None:
             raise ValueError("a KVCache cannot be used with cu_seqlens; pass key_mask, or use a PagedKV")
         mask = None if mask is None else checks.token_mask("key_mask", mask, key.shape[:2], key.device)
         keys = Keys(key, value, mask)
-        bounds = None if totals is None else checked_bounds(totals, key.shape[1])
+        cu_seqlens_k = None if cu_seqlens is None else checked_cu_seqlens(cu_seqlens, key.shape[1])
 
     if query.numel() == 0:
         if run is not backends.run:
@@ -226,20 +225,20 @@ def _run(
         return output[0] if packed else output
 
     if isinstance(cache, KVCache):
-        step = cache.ledger.plan(key, mask)
+        step = cache.manager.plan(key, mask)
         keys = step.layer(0).extend(kind_of(layer), key, value, layer.backend)
     elif isinstance(cache, LayerCache):
         keys = cache.extend(kind_of(layer), key, value, layer.backend)
     elif isinstance(cache, PagedKV) and key is not None and run is backends.run:
-        backends.run(Store(key, value, keys), layer.backend)
+        backends.run(StoreCall(key, value, keys), layer.backend)
         if readable(key):
             torch.autograd.graph.increment_version(keys[:2])
     elif cache is None and kind_of(layer).keep_first:
-        keys = keys._replace(kept=find_kept(keys, layer.keep_first, bounds))
+        keys = keys._replace(kept=find_kept(keys, layer.keep_first, cu_seqlens_k))
     options = layer.window, layer.causal, scale, softcap, layer.dropout if layer.training else 0.0
-    output = run(Attention(query, keys, *options, sinks, kept_query, bounds), layer.backend)
+    output = run(AttentionCall(query, keys, *options, sinks, kept_query, cu_seqlens_k), layer.backend)
     if isinstance(cache, KVCache) and step is not None:
-        cache.ledger.commit(step)
+        cache.manager.commit(step)
     return output.squeeze(0) if packed and run is backends.run else output  # indexing would copy the gradient
 
 
@@ -270,12 +269,12 @@ def _checked_tensors(
 def _check_cached_call(layer: SlidingWindowAttention, *inputs: Tensor | None) -> None:
     if not layer.causal:
         raise ValueError("a cache needs causal=True: earlier outputs could not see later keys")
-    check_no_gradient(*inputs)
+    checks.no_gradient(*inputs)
 
 
 def _callers_pages(
     layer: SlidingWindowAttention, cache: PagedKV, query: Tensor, value: Tensor | None, mask: Tensor | None,
-    totals: Tensor | None,
+    cu_seqlens: Tensor | None,
 ) -> Keys:  # fmt: skip
     if mask is not None:
         raise ValueError("a PagedKV takes no key_mask: its rows have their own lengths")
@@ -283,8 +282,8 @@ def _callers_pages(
         raise ValueError(
             f"a PagedKV cannot keep tokens outside the window, got keep_first={layer.keep_first}"
         )
-    keys = checked_keys(cache, query, totals, layer.window)
-    check_no_gradient(keys.key, keys.value)
+    keys = checked_keys(cache, query, cu_seqlens, layer.window)
+    checks.no_gradient(keys.key, keys.value)
     wanted = layer.num_kv_heads, layer.head_size, (keys.value if value is None else value).shape[3]
     if (*keys.key.shape[2:], keys.value.shape[3]) != wanted:
         raise ValueError(

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from layers._support import checks
-from layers._support.fast_path import transparent
-from layers.attention.arguments import check_groups, check_no_gradient, of_one_dtype
+from layers._support.fast_path import replay_safe
+from layers.attention.arguments import check_groups, of_one_dtype
 from layers.backends import ops
 from layers.backends.ops import Distant, History, Keys, Places
 from layers.cache.step_metadata import LayerCache
@@ -35,7 +35,7 @@ def held(key: Tensor, value: Tensor, cache: LayerCache | None) -> Keys:
         )
     if cache is None:
         return Keys(key, value)
-    check_no_gradient(key, value)
+    checks.no_gradient(key, value)
     return cache.append(key, value)
 
 
@@ -90,9 +90,9 @@ def _check_reach(keys: Keys, rows: int, count: int) -> None:
         raise ValueError(f"the queries need {rows} rows of {count} keys, got {list(keys.key.shape)}")
 
 
-@transparent
+@replay_safe
 class Selector(Operation):
-    """Chooses each query's best `budget` keys; see `calls.Selection`. The choice has no gradient."""
+    """Chooses each query's best `budget` keys; see `calls.IndexerCall`. The choice has no gradient."""
 
     _fixed = ("title", "budget")
 
@@ -109,11 +109,11 @@ class Selector(Operation):
         if weights is not None and weights.shape != query.shape[:3]:
             raise ValueError(f"the heads' weights must be {list(query.shape[:3])}, got {list(weights.shape)}")
         weights = None if weights is None else weights.detach()
-        return self(ops.Selection(query.detach(), weights, seen, min(self.budget, seen.capacity())))
+        return self(ops.IndexerCall(query.detach(), weights, seen, min(self.budget, seen.capacity())))
 
 
-@transparent
-class SelectedAttention(Operation):
+@replay_safe
+class SparseAttention(Operation):
     """One softmax over the last `window` tokens, chosen distant keys, and sinks.
 
     Args:
@@ -159,7 +159,7 @@ class SelectedAttention(Operation):
             raise ValueError(f"sinks must be [{heads}], got {list(sinks.shape)}")
         dropout = self.dropout if self.training else 0.0
         return self(
-            ops.SelectedAttention(
+            ops.SparseAttentionCall(
                 query, near, self.window, seen, chosen, self.run, self.scale, dropout, sinks
             )
         )

@@ -1,1 +1,1 @@
-"""Caches: `Pages` store, `Sequences` count, a `Batch` places one step, and a `Ledger` commits it."""
+"""Caches: `Storage` store, `RowLengths` count, a `StepMetadata` places one step, and a `CacheManager` commits it."""

@@ -13,7 +13,7 @@ _MOST_FIXED_SLOTS = 2**26  # of all rows; more would fit in no memory, and merel
 
 
 @dataclass(frozen=True)
-class PageTable:
+class BlockTable:
     """A row gets its pages in few, long runs. With a window it stops at a ring, and goes round that."""
 
     window: int | None
@@ -35,9 +35,9 @@ class PageTable:
         page_size: int,
         rows: int,
         device: torch.device,
-    ) -> "PageTable":
+    ) -> "BlockTable":
         tensor = torch.zeros(rows, 1, dtype=torch.int32, device=device)
-        table = PageTable(window, rollback, spare, max_length, page_size, tensor, ((),) * rows)
+        table = BlockTable(window, rollback, spare, max_length, page_size, tensor, ((),) * rows)
         if max_length is None:
             return table
         slots = (table.most_pages or 0) * page_size
@@ -65,7 +65,7 @@ class PageTable:
         count = len(self.rows[row])
         return length <= count * self.page_size or count == self.most_pages
 
-    def with_room(self, lengths: Sequence[int], expected: Sequence[int]) -> "PageTable":
+    def with_room(self, lengths: Sequence[int], expected: Sequence[int]) -> "BlockTable":
         """For rows of these `lengths`. One that must grow does so by half, or to the length `expected`.
 
         Rows that are still to begin get their pages too, so that they do not each rebuild the table.
@@ -81,16 +81,16 @@ class PageTable:
                 counts.append(self._pages_for(max(first, length + length // 2, goal)))
         return self._grown(counts)
 
-    def levelled(self, slots: int) -> "PageTable":
+    def levelled(self, slots: int) -> "BlockTable":
         """With room for this many tokens in every row."""
         return self._grown([max(len(own), self._pages_for(slots)) for own in self.rows])
 
-    def released(self, rows: Collection[int]) -> "PageTable":
+    def released(self, rows: Collection[int]) -> "BlockTable":
         free = sorted(chain(self.free, *[self.rows[row] for row in rows]))
         left = tuple(() if row in rows else own for row, own in enumerate(self.rows))
         return replace(self, rows=left, free=tuple(free))
 
-    def selected(self, rows: Sequence[int]) -> "PageTable":
+    def selected(self, rows: Sequence[int]) -> "BlockTable":
         """The table of these rows, over new storage without free pages."""
         counts = [len(self.rows[row]) for row in rows]
         ends = accumulate(counts)
@@ -106,7 +106,7 @@ class PageTable:
         pages = -(-slots // self.page_size)
         return min(pages, self.most_pages or pages)
 
-    def _grown(self, counts: Sequence[int]) -> "PageTable":
+    def _grown(self, counts: Sequence[int]) -> "BlockTable":
         lacking = sum(counts) - sum([len(own) for own in self.rows]) - len(self.free)
         pages = self.pages
         if lacking > 0:  # growing copies the storage, so rows that come one by one must not each cause it
@@ -118,11 +118,11 @@ class PageTable:
             taken += count - len(own)
         return self._with(rows, free[taken:], pages)
 
-    def _with(self, rows: Sequence[tuple[int, ...]], free: tuple[int, ...], pages: int) -> "PageTable":
+    def _with(self, rows: Sequence[tuple[int, ...]], free: tuple[int, ...], pages: int) -> "BlockTable":
         # It never narrows, since a recorded or compiled step holds its shape.
         width = max(self.tensor.shape[1], *[len(own) for own in rows])
         tensor = self.tensor.new_tensor([own + (0,) * (width - len(own)) for own in rows])
-        return PageTable(
+        return BlockTable(
             self.window, self.rollback, self.spare, self.max_length, self.page_size, tensor, tuple(rows),
             free, pages,
         )  # fmt: skip

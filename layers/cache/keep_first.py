@@ -8,19 +8,21 @@ from layers._support.torch_state import capped, readable
 from layers.backends.ops import NOWHERE, Kept, Keys
 
 
-def find_kept(keys: Keys, count: int, bounds: Tensor | None) -> Kept:
+def find_kept(keys: Keys, count: int, cu_seqlens_k: Tensor | None) -> Kept:
     """Among keys that are not paged."""
     key, value, mask = keys[:3]
     batch, length = key.shape[:2]
-    longest = int(bounds.diff().max()) if bounds is not None and readable(bounds) else length
+    longest = (
+        int(cu_seqlens_k.diff().max()) if cu_seqlens_k is not None and readable(cu_seqlens_k) else length
+    )
     ranks = torch.arange(capped(count, longest), device=key.device)
     ends: Tensor | int = length
-    if bounds is None:
+    if cu_seqlens_k is None:
         rows = torch.arange(batch, device=key.device)[:, None]
         begins = torch.zeros_like(rows)
     else:
         # An empty sequence follows the last. A graph would otherwise set a pack of only one apart.
-        begins = bounds.to(key.device)[:, None]
+        begins = cu_seqlens_k.to(key.device)[:, None]
         rows, ends = torch.zeros_like(begins), begins.roll(-1, 0)
     positions = begins + ranks if mask is None else _real_tokens(mask, rows, begins, ranks)
     found = positions < ends

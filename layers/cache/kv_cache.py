@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from layers._support import checks
-from layers.cache.manager import Ledger
-from layers.cache.storage import Kind, Pages
+from layers.cache.manager import CacheManager
+from layers.cache.storage import Kind, Storage
 
 _Cache = TypeVar("_Cache", bound="Cache")
 
@@ -17,26 +17,26 @@ _Cache = TypeVar("_Cache", bound="Cache")
 class Cache:
     """The members that a layer's cache and a model's have in common."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, manager: CacheManager) -> None:
+        self.manager = manager
 
     @property
     def length(self) -> int:
         """Tokens fed so far, masked ones included. Rows of unequal length count as if they were padded."""
-        return self.ledger.length()
+        return self.manager.length()
 
     @property
     def nbytes(self) -> int:
         """Bytes of storage, used or not."""
-        return self.ledger.nbytes()
+        return self.manager.nbytes()
 
     def rewind(self, n: int) -> None:
         """Forgets the last `n` tokens: with a window, to at most `rollback` before the greatest length."""
-        self.ledger.rewind(n)
+        self.manager.rewind(n)
 
     def select(self, rows: Sequence[int] | Tensor) -> None:
         """Reorders, repeats or drops batch rows, in place: row i becomes the old row `rows[i]`."""
-        self.ledger.select(rows)
+        self.manager.select(rows)
 
     def clone(self: _Cache) -> _Cache:
         """An independent copy, to continue one prefix in several ways."""
@@ -64,10 +64,10 @@ class KVCache(Cache):
     ) -> None:
         checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
         super().__init__(
-            Ledger([Pages(Kind(window, keep_first), dtype, values_in_keys, backend)], rollback, max_length)
+            CacheManager(
+                [Storage(Kind(window, keep_first), dtype, values_in_keys, backend)], rollback, max_length
+            )
         )
 
     def __repr__(self) -> str:
-        return (
-            f"KVCache(length={self.length}, window={self.ledger.layers[0].kind.window}, nbytes={self.nbytes})"
-        )
+        return f"KVCache(length={self.length}, window={self.manager.layers[0].kind.window}, nbytes={self.nbytes})"

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 
-class Share(NamedTuple):
+class ActiveRows(NamedTuple):
     """The part of a step that only some rows of a cache take, with `counts` tokens each."""
 
     rows: Sequence[int]
     counts: Sequence[int]
 
 
-class Sequences(NamedTuple):
+class RowLengths(NamedTuple):
     lengths: Tensor  # [B], masked tokens included
     known: tuple[int, ...] | None  # the same on the host; None after a compiled step, which must not read it
     real: Tensor | None  # [B], without the masked tokens; None until a step has had a mask
@@ -24,9 +24,9 @@ class Sequences(NamedTuple):
     kept: Tensor
 
     @staticmethod
-    def empty(rows: int, keep_first: int, device: torch.device) -> "Sequences":
+    def empty(rows: int, keep_first: int, device: torch.device) -> "RowLengths":
         kept = torch.arange(keep_first, device=device).repeat(rows, 1)
-        return Sequences(torch.zeros(rows, dtype=torch.long, device=device), (0,) * rows, None, kept)
+        return RowLengths(torch.zeros(rows, dtype=torch.long, device=device), (0,) * rows, None, kept)
 
     def read(self) -> tuple[int, ...]:
         return tuple(self.lengths.tolist()) if self.known is None else self.known
@@ -35,7 +35,7 @@ class Sequences(NamedTuple):
         """`[B]`: masked tokens take no position."""
         return self.lengths if self.real is None else self.real
 
-    def with_room_to_keep(self, count: int, most: int) -> "Sequences":
+    def with_room_to_keep(self, count: int, most: int) -> "RowLengths":
         """With a place in `kept` for each row's next `count` tokens, but for `most` tokens at most."""
         width = held = self.kept.shape[1]
         while width < most and width < max(self.read()) + count:
@@ -46,7 +46,7 @@ class Sequences(NamedTuple):
         more = (self.lengths - self.next_positions())[:, None] + ranks
         return self._replace(kept=torch.cat((self.kept, more), dim=1))
 
-    def advanced(self, counts: int | Share, mask: Tensor | None, on_host: bool) -> "Sequences":
+    def advanced(self, counts: int | ActiveRows, mask: Tensor | None, on_host: bool) -> "RowLengths":
         """With `counts` more tokens in every row, or in some. A `mask` is `[B, counts]`."""
         added: Tensor | int
         if isinstance(counts, int):
@@ -58,7 +58,7 @@ class Sequences(NamedTuple):
                 lengths[row] += count
             known, added[added.new_tensor(counts.rows)] = tuple(lengths), added.new_tensor(counts.counts)
         if mask is None:
-            return Sequences(
+            return RowLengths(
                 self.lengths + added, known, None if self.real is None else self.real + added, self.kept
             )
         before, ranks = self.next_positions()[:, None], self._ranks()
@@ -66,23 +66,23 @@ class Sequences(NamedTuple):
         found = (
             self.lengths[:, None] + torch.searchsorted(real, ranks + 1) + (ranks - real[:, -1:]).clamp(min=0)
         )
-        return Sequences(
+        return RowLengths(
             self.lengths + added, known, real[:, -1].clone(), self.kept.where(ranks < before, found)
         )
 
-    def cut_to(self, known: tuple[int, ...], real_dropped: Tensor | None) -> "Sequences":
+    def cut_to(self, known: tuple[int, ...], real_dropped: Tensor | None) -> "RowLengths":
         lengths = self.lengths.new_tensor(known)
         if self.real is None or real_dropped is None:
-            return Sequences(lengths, known, None, self.kept)
+            return RowLengths(lengths, known, None, self.kept)
         real, ranks = self.real - real_dropped, self._ranks()
-        return Sequences(
+        return RowLengths(
             lengths, known, real, self.kept.where(ranks < real[:, None], (lengths - real)[:, None] + ranks)
         )
 
-    def selected(self, rows: Sequence[int], pick: Callable[[Tensor], Tensor]) -> "Sequences":
+    def selected(self, rows: Sequence[int], pick: Callable[[Tensor], Tensor]) -> "RowLengths":
         known = self.read()
         real = None if self.real is None else pick(self.real)
-        return Sequences(pick(self.lengths), tuple(known[row] for row in rows), real, pick(self.kept))
+        return RowLengths(pick(self.lengths), tuple(known[row] for row in rows), real, pick(self.kept))
 
     def _ranks(self) -> Tensor:
         rows, count = self.kept.shape

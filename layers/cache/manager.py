@@ -14,13 +14,13 @@ from torch import Tensor
 from layers._support import checks
 from layers.backends.common.page_format import page_format
 from layers.backends.ops import Paging
-from layers.cache.block_table import PageTable
-from layers.cache.lengths import Sequences, Share
-from layers.cache.padded_length import Columns
-from layers.cache.recurrent_state import Progress, States, advanced
+from layers.cache.block_table import BlockTable
+from layers.cache.lengths import ActiveRows, RowLengths
+from layers.cache.padded_length import PaddedLength
+from layers.cache.recurrent_state import Progress, StateStorage, advanced
 from layers.cache.rows import StepRows
-from layers.cache.step_metadata import Batch, LayerCache
-from layers.cache.storage import Grouped, Kind, Moves, Needs, Pages, entries_for
+from layers.cache.step_metadata import LayerCache, StepMetadata
+from layers.cache.storage import Grouped, Kind, Moves, Needs, Storage, entries_for
 
 _FIRST_KEPT = 256  # places for kept tokens; a larger `keep_first` is grown into, since it may never fill
 _MOST_FIXED_KEPT = 2**16  # in a cache of fixed size, which has all its places from the start
@@ -30,20 +30,20 @@ Form = int | tuple["Form", ...]  # a layer's `Needs`, with the number of each pa
 
 
 class State(NamedTuple):
-    sequences: Sequences
-    columns: Columns
-    tables: tuple[PageTable, ...]  # for each kind of layer
-    masks: tuple[Pages, ...]  # likewise; empty pages until a step has had a mask
-    layers: tuple[Pages, ...]  # all that the layers need, in one list
+    sequences: RowLengths
+    columns: PaddedLength
+    tables: tuple[BlockTable, ...]  # for each kind of layer
+    masks: tuple[Storage, ...]  # likewise; empty pages until a step has had a mask
+    layers: tuple[Storage, ...]  # all that the layers need, in one list
     progress: tuple[Progress, ...]  # of each row's recurrent states
 
 
 @dataclass
 class Step:
-    """A planned step. Run the layers with it, then give it to `Ledger.commit`, or drop it."""
+    """A planned step. Run the layers with it, then give it to `CacheManager.commit`, or drop it."""
 
     after: State
-    batches: list[Batch]  # for each kind of layer
+    batches: list[StepMetadata]  # for each kind of layer
     kinds: list[int]  # of each of `after.layers`
     forms: list[Form]  # each layer's
     positions: Tensor | None = None  # of its tokens, [R or 1, S] or packed [1, T]
@@ -52,15 +52,15 @@ class Step:
     following: Tensor | int | None = None
 
     def as_trial(self) -> "Step":
-        """Makes it one that is never committed whole: see `Ledger.accept`."""
+        """Makes it one that is never committed whole: see `CacheManager.accept`."""
         for batch in self.batches:
             batch.notes = []
         return self
 
     def last_tokens(self, hidden: Tensor, count: int) -> Tensor:
         """`[R, count, ...]`, or all if `count` is 0. Of packed rows, any other `count` takes one."""
-        totals = self.batches[0].paging.totals
-        return hidden[:, -count:] if totals is None or count == 0 else hidden[0, totals[1:] - 1, None]
+        cu_seqlens = self.batches[0].paging.cu_seqlens
+        return hidden[:, -count:] if cu_seqlens is None or count == 0 else hidden[0, cu_seqlens[1:] - 1, None]
 
     def layer(self, index: int) -> Any:
         """A `LayerCache`, or tuples of them, in the form of that layer's needs."""
@@ -76,17 +76,17 @@ class Step:
         return tuple([self._filled(part) for part in form])
 
 
-def _listed(needs: Needs, layers: list[Pages]) -> Form:
+def _listed(needs: Needs, layers: list[Storage]) -> Form:
     if isinstance(needs, tuple):
         return tuple(_listed(part, layers) for part in needs)
     layers.append(needs)
     return len(layers) - 1
 
 
-class Ledger:
+class CacheManager:
     def __init__(self, needs: Sequence[Needs], rollback: int, max_length: int | None) -> None:
         """`needs` say what each layer stores. The first pages of all hold single tokens."""
-        layers: list[Pages] = []
+        layers: list[Storage] = []
         self.forms = [_listed(own, layers) for own in needs]
         self.layers, self.rollback = layers, checks.integer("rollback", rollback, 0)
         self.max_length = None if max_length is None else checks.integer("max_length", max_length)
@@ -95,14 +95,14 @@ class Ledger:
         self._keep_first = max([kind.keep_first for kind in self._kinds])
         if self.max_length is not None:
             checks.integer("keep_first of a cache with a max_length", self._keep_first, 0, _MOST_FIXED_KEPT)
-        self._recurrent = {pages.kind for pages in layers if isinstance(pages, States)}
+        self._recurrent = {pages.kind for pages in layers if isinstance(pages, StateStorage)}
         # States and groups are planned from lengths on the host.
         self._reads_lengths = bool(self._recurrent) or any(isinstance(kind, Grouped) for kind in self._kinds)
         self.has_window = any(kind.window is not None for kind in self._kinds)
         # Only layers without a window fill up.
         self.limit = self.max_length if any(kind.window is None for kind in self._kinds) else None
         self.expected: Sequence[int] = ()  # for each row, a length worth making room for at once
-        self.spare = 0  # see `PageTable`; it counts only before the first step
+        self.spare = 0  # see `BlockTable`; it counts only before the first step
         # If set, all rows hold room for the same power of two above this, which doubles when one outgrows
         # it. So a graph seldom meets a new shape.
         self.level: int | None = None
@@ -153,7 +153,7 @@ class Ledger:
         mask: Tensor | None = None,
         *,
         rows: int | None = None,
-        share: Share | None = None,
+        share: ActiveRows | None = None,
         positions: bool = False,
     ) -> Step:
         """Changes nothing that a later step could notice.
@@ -222,7 +222,7 @@ class Ledger:
         tokens, step = tokens[mask], Step(state, [], [], [])
         if counts:
             tokens = tokens.view(len(counts) if len(set(counts.values())) == 1 else 1, -1)
-            share = Share(list(counts), list(counts.values()))
+            share = ActiveRows(list(counts), list(counts.values()))
             step = self.plan(tokens, rows=len(real), share=share, positions=True)
         step.after = step.after._replace(columns=state.columns.padded(state.sequences.read(), real))
         return tokens, step
@@ -248,7 +248,7 @@ class Ledger:
         This is a decode step without the layers. Most of what they would store is in its place already.
         """
         index = trial.after.sequences.lengths.new_tensor(list(places.values()))[:, None]
-        step = self.plan(index, rows=len(self.lengths()), share=Share(list(places), [1] * len(places)))
+        step = self.plan(index, rows=len(self.lengths()), share=ActiveRows(list(places), [1] * len(places)))
         for tried, batch in zip(trial.batches, step.batches, strict=True):
             for store, tensors in tried.notes or ():
                 store(batch, *(x.flatten(0, 1)[index] for x in tensors))
@@ -326,7 +326,7 @@ class Ledger:
             tuple(state.progress[row] for row in rows),
         )
 
-    def _with_room(self, kind: Kind | Grouped, table: PageTable, lengths: Sequence[int]) -> PageTable:
+    def _with_room(self, kind: Kind | Grouped, table: BlockTable, lengths: Sequence[int]) -> BlockTable:
         if self.level is not None:
             return table.levelled(entries_for(kind, 1 << max(self.level, *lengths).bit_length()))
         expected = self.expected if len(self.expected) == len(lengths) else [0] * len(lengths)
@@ -337,15 +337,15 @@ class Ledger:
         most = [self.max_length and entries_for(kind, self.max_length) for kind in kinds]
         kept = self._keep_first if self.max_length else min(self._keep_first, _FIRST_KEPT)
         return State(
-            Sequences.empty(rows, kept, device),
-            Columns(((0, (0,) * rows),)),
+            RowLengths.empty(rows, kept, device),
+            PaddedLength(((0, (0,) * rows),)),
             tuple(
                 [
-                    PageTable.empty(kind.window, self.rollback, self.spare, slots, size, rows, device)
+                    BlockTable.empty(kind.window, self.rollback, self.spare, slots, size, rows, device)
                     for kind, slots in zip(kinds, most, strict=True)
                 ]
             ),
-            tuple([Pages(Kind(kind.window, 0), values_in_keys=True) for kind in kinds]),
+            tuple([Storage(Kind(kind.window, 0), values_in_keys=True) for kind in kinds]),
             tuple([pages.blank() for pages in self.layers]),
             (Progress(),) * rows,
         )
@@ -361,7 +361,7 @@ class Ledger:
             )
 
 
-def _has_room(kind: Kind | Grouped, table: PageTable, lengths: Mapping[int, int]) -> bool:
+def _has_room(kind: Kind | Grouped, table: BlockTable, lengths: Mapping[int, int]) -> bool:
     return all(table.has_room(row, entries_for(kind, length)) for row, length in lengths.items())
 
 

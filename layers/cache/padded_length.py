@@ -11,7 +11,7 @@ Lengths = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Columns:
+class PaddedLength:
     marks: tuple[tuple[int, Lengths], ...]  # a column, and each row's length there
     peak: int = 0  # the greatest length before the latest rewind
 
@@ -19,7 +19,7 @@ class Columns:
         column, marked = self.marks[-1]
         return column + max(map(sub, lengths, marked))
 
-    def marked(self, lengths: Lengths) -> "Columns":
+    def marked(self, lengths: Lengths) -> "PaddedLength":
         """So that all that comes next stands to the right of all that is here."""
         (column, marked), end = self.marks[-1], self.length(lengths)
         if end == column:
@@ -28,7 +28,7 @@ class Columns:
         level = len(self.marks) > 1 and min(map(sub, lengths, marked)) == end - column
         return replace(self, marks=(*(self.marks[:-1] if level else self.marks), (end, lengths)))
 
-    def padded(self, lengths: Lengths, mask: Sequence[Sequence[bool]]) -> "Columns":
+    def padded(self, lengths: Lengths, mask: Sequence[Sequence[bool]]) -> "PaddedLength":
         """After a step that stores only the real tokens of each row, which stand where `mask` says."""
         start, marks = self.length(lengths), list(self.marked(lengths).marks)
         columns = list(zip(*mask, strict=True))
@@ -40,19 +40,21 @@ class Columns:
                 marks.append((number, lengths))
         return replace(self, marks=tuple(marks))
 
-    def rewound(self, lengths: Lengths, column: int) -> tuple["Columns", Lengths]:
+    def rewound(self, lengths: Lengths, column: int) -> tuple["PaddedLength", Lengths]:
         marks = list(self.marked(lengths).marks)
         peak = max(self.peak, marks[-1][0])
         while marks[-1][0] > column:
             end, at_end = marks.pop()
             lengths = tuple(max(a, b - (end - column)) for a, b in zip(marks[-1][1], at_end, strict=True))
-        return Columns(tuple(marks), peak)._ending_at(column, lengths), lengths
+        return PaddedLength(tuple(marks), peak)._ending_at(column, lengths), lengths
 
-    def selected(self, lengths: Lengths, rows: Sequence[int]) -> "Columns":
+    def selected(self, lengths: Lengths, rows: Sequence[int]) -> "PaddedLength":
         marks = tuple((column, tuple(marked[row] for row in rows)) for column, marked in self.marks)
-        return Columns(marks, self.peak)._ending_at(self.length(lengths), tuple(lengths[row] for row in rows))
+        return PaddedLength(marks, self.peak)._ending_at(
+            self.length(lengths), tuple(lengths[row] for row in rows)
+        )
 
-    def _ending_at(self, column: int, lengths: Lengths) -> "Columns":
+    def _ending_at(self, column: int, lengths: Lengths) -> "PaddedLength":
         return (
             self if self.length(lengths) == column else replace(self, marks=(*self.marks, (column, lengths)))
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layers._support import checks
-from layers._support.cu_seqlens import read_totals
+from layers._support.cu_seqlens import read_lengths
 from layers._support.torch_state import is_exporting, readable
 from layers.backends.ops import Keys, Paging
 
@@ -30,8 +30,8 @@ class PagedKV:
     lengths: Tensor
 
 
-def checked_keys(cache: PagedKV, query: Tensor, totals: Tensor | None, window: int | None) -> Keys:
-    """For a `query` of `[B, S, N, D]`, or of `[1, T, N, D]` with the running `totals` of its rows."""
+def checked_keys(cache: PagedKV, query: Tensor, cu_seqlens: Tensor | None, window: int | None) -> Keys:
+    """For a `query` of `[B, S, N, D]`, or of `[1, T, N, D]` with the running `cu_seqlens` of its rows."""
     key, value, table, lengths = cache.key_pages, cache.value_pages, cache.block_table, cache.lengths
     for name, pages in (("key_pages", key), ("value_pages", value)):
         checks.float_tensor(name, pages)
@@ -46,27 +46,27 @@ def checked_keys(cache: PagedKV, query: Tensor, totals: Tensor | None, window: i
             f"value_pages must be like key_pages, {checks.describe(key)}, but for the head size; "
             f"got {checks.describe(value)}"
         )
-    if totals is not None:
-        _check_indices("cu_seqlens", totals, 1, None)
-    rows = query.shape[0] if totals is None else totals.shape[0] - 1
+    if cu_seqlens is not None:
+        _check_indices("cu_seqlens", cu_seqlens, 1, None)
+    rows = query.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     _check_indices("block_table", table, 2, rows)
     _check_indices("lengths", lengths, 1, rows)
 
     sizes = query.shape[1], key.shape[0], key.shape[1], window
     if torch.compiler.is_compiling():
         if key.is_cpu and not is_exporting():
-            table = _checked_table(table, lengths, totals, *sizes)
-    elif key.is_cpu or all(x is None or readable(x) for x in (table, lengths, totals)):
-        _check_values(table, lengths, totals, *sizes)
+            table = _checked_table(table, lengths, cu_seqlens, *sizes)
+    elif key.is_cpu or all(x is None or readable(x) for x in (table, lengths, cu_seqlens)):
+        _check_values(table, lengths, cu_seqlens, *sizes)
     on_host = None
-    if not key.is_cpu and lengths.is_cpu and (totals is None or totals.is_cpu):
-        on_host = lengths, totals
+    if not key.is_cpu and lengths.is_cpu and (cu_seqlens is None or cu_seqlens.is_cpu):
+        on_host = lengths, cu_seqlens
     table, lengths = (
         table.to(key.device, torch.int32).contiguous(),
         lengths.to(key.device, torch.long).contiguous(),
     )
-    totals = None if totals is None else totals.to(key.device, torch.long).contiguous()
-    return Keys(key, value, None, Paging(table, key.shape[1], lengths, totals, on_host))
+    cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(key.device, torch.long).contiguous()
+    return Keys(key, value, None, Paging(table, key.shape[1], lengths, cu_seqlens, on_host))
 
 
 def _check_indices(name: str, tensor: Tensor, axes: int, rows: int | None) -> None:
@@ -81,13 +81,13 @@ def _check_indices(name: str, tensor: Tensor, axes: int, rows: int | None) -> No
 def _check_values(
     table: Tensor,
     lengths: Tensor,
-    totals: Tensor | None,
+    cu_seqlens: Tensor | None,
     tokens: int,
     pages: int,
     page_size: int,
     window: int | None,
 ) -> None:
-    counts = [tokens] * len(lengths) if totals is None else read_totals(totals, tokens, "queries")
+    counts = [tokens] * len(lengths) if cu_seqlens is None else read_lengths(cu_seqlens, tokens, "queries")
     slots, reached = table.shape[1] * page_size, []
     for row, (length, count) in enumerate(zip(lengths.tolist(), counts, strict=True)):
         if count and not count <= length <= slots:
@@ -116,14 +116,14 @@ def _check_values(
 def _checked_table(
     table: Tensor,
     lengths: Tensor,
-    totals: Tensor | None,
+    cu_seqlens: Tensor | None,
     tokens: int,
     pages: int,
     page_size: int,
     window: int | None,
 ) -> Tensor:
     """In a graph, nothing that needs this result can run before the check."""
-    _check_values(table, lengths, totals, tokens, pages, page_size, window)
+    _check_values(table, lengths, cu_seqlens, tokens, pages, page_size, window)
     return table.clone(memory_format=torch.contiguous_format)
 
 

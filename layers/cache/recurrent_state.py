@@ -13,7 +13,7 @@ from torch import Tensor
 
 from layers._support import checks
 from layers._support.torch_state import abandon_recording, outside_inference_mode
-from layers.cache.storage import Pages
+from layers.cache.storage import Storage
 
 
 def copies_for(rollback: int) -> int:
@@ -31,7 +31,7 @@ class Progress(NamedTuple):
 def advanced(
     progress: tuple[Progress, ...], steps: Iterable[tuple[int, int, int]], rollback: int
 ) -> tuple[tuple[Progress, ...], Tensor]:
-    """From a row, its length before and its length after, for each in a step: the spans of a `Recurrence`."""
+    """From a row, its length before and its length after, for each in a step: the spans of a `DeltaRuleCall`."""
     after, spans = list(progress), []
     for row, begin, end in steps:
         newest, trailing, side = progress[row]
@@ -43,7 +43,7 @@ def advanced(
     return tuple(after), torch.tensor(list(zip(*spans, strict=True)), device="cpu")
 
 
-class States(Pages):
+class StateStorage(Storage):
     """One layer's states, `[B, copies, ...]`, in `kept`. Its kind is that of the layer's rings."""
 
     def hold(self, like: Tensor, shape: tuple[int, ...], rows: int, rollback: int) -> Tensor:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from layers import backends
+from layers._support import checks
 from layers._support.torch_state import abandon_recording
-from layers.attention.arguments import check_no_gradient
-from layers.backends.ops import History, Kept, Keys, Paging, Places, Store
+from layers.backends.ops import History, Kept, Keys, Paging, Places, StoreCall
 from layers.backends.ops.attention import span_of
 from layers.backends.vendor.block_tables import OwnPaging
-from layers.cache.block_table import PageTable
-from layers.cache.recurrent_state import States
-from layers.cache.storage import Kind, Pages
+from layers.cache.block_table import BlockTable
+from layers.cache.recurrent_state import StateStorage
+from layers.cache.storage import Kind, Storage
 
 # What a trial could not store in its place: a function of a later batch and of tensors `[B, S, ...]`.
 Note = tuple[Callable[..., object], tuple[Tensor, ...]]
@@ -31,14 +31,14 @@ class _RecordedPaging(OwnPaging):
 
 
 @dataclass
-class Batch:
+class StepMetadata:
     """Nothing that it writes before the commit is a slot that the cache's present state needs.
 
     A chunk that would overwrite such slots of a ring is `staged`: it goes to a copy of the tokens in
     reach, and its tail reaches the ring through `at_commit`.
     """
 
-    table: PageTable
+    table: BlockTable
     all_lengths: Sequence[int] | None  # of every row of the cache after the step, if the host knows them
     paging: Paging  # of the R rows in the step, as they are after it
     tokens: int  # along the second axis. For a `Grouped` kind these and the paging count entries
@@ -49,7 +49,7 @@ class Batch:
     fits: Tensor | None  # in a graph, where the writes may run before the check of max_length
     stored_mask: Tensor | None = None  # [pages, page_size]
     mask: Tensor | None = None  # of the keys that `extend` gives: the same, unless the step is staged
-    spans: Tensor | None = None  # of a `Recurrence`, for a kind that has states
+    spans: Tensor | None = None  # of a `DeltaRuleCall`, for a kind that has states
     at_commit: list[Callable[[], object]] = field(default_factory=list)
     notes: list[Note] | None = None  # of a trial, in the order of the layers
     _places: Places | None = None
@@ -57,16 +57,19 @@ class Batch:
     def tensors(self) -> list[Tensor]:
         """All that differs between two steps of one shape."""
         paging = self.paging
-        own = paging.table, paging.lengths, paging.totals, self.rows, self.kept_positions, self.spans
+        own = paging.table, paging.lengths, paging.cu_seqlens, self.rows, self.kept_positions, self.spans
         return [x for x in own if x is not None]
 
     def own_tensors(self) -> None:
         """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
         paging = self.paging
-        totals, self.rows, self.kept_positions, self.spans = (
-            x if x is None else x.clone() for x in (paging.totals, self.rows, self.kept_positions, self.spans)
+        cu_seqlens, self.rows, self.kept_positions, self.spans = (
+            x if x is None else x.clone()
+            for x in (paging.cu_seqlens, self.rows, self.kept_positions, self.spans)
         )
-        self.paging = _RecordedPaging(paging.table.clone(), paging.page_size, paging.lengths.clone(), totals)
+        self.paging = _RecordedPaging(
+            paging.table.clone(), paging.page_size, paging.lengths.clone(), cu_seqlens
+        )
         self._places = None
 
     def places(self) -> Places:
@@ -75,7 +78,7 @@ class Batch:
             self._places = Places.of(self.paging, self.tokens)
         return self._places
 
-    def store_mask(self, bits: Pages, real: Tensor) -> None:
+    def store_mask(self, bits: Storage, real: Tensor) -> None:
         """Keeps which of the step's tokens are `real`. Those before the first mask all were."""
         new, fresh = real[:, :, None, None], len(bits.stored) == 0
         bits.admit(new, new, self.table, self.all_lengths)
@@ -86,7 +89,7 @@ class Batch:
         ]
         self.stored_mask = bits.stored[0][..., 0, 0]
 
-    def extend(self, pages: Pages, key: Tensor, value: Tensor, backend: str | None) -> Keys:
+    def extend(self, pages: Storage, key: Tensor, value: Tensor, backend: str | None) -> Keys:
         """Stores the step's keys and values, and gives all that its queries can see."""
         self._check_planned(key)
         pages.admit(key, value, self.table, self.all_lengths)
@@ -101,7 +104,7 @@ class Batch:
         keys = Keys(*pages.pair(pages.stored), self.stored_mask, self.paging, kept)
         return self._write(keys, key, None if pages.values_in_keys else value, backend)
 
-    def remember(self, pages: Pages, recent: Tensor) -> History:
+    def remember(self, pages: Storage, recent: Tensor) -> History:
         """Stores `[B, S, C]` in a ring, and gives it beside the earlier tokens that the ring holds."""
         self._check_planned(recent)
         new = recent[:, :, None]
@@ -111,7 +114,7 @@ class Batch:
             self.note(lambda batch, own: batch.remember(pages, own), recent)
             self.at_commit.append(partial(backends.run, self._tail(keys, new, None), pages.backend))
         else:
-            backends.run(Store(new, None, keys, self.fits), pages.backend)
+            backends.run(StoreCall(new, None, keys, self.fits), pages.backend)
         return History(recent, keys.key, self.paging)
 
     def note(self, store: Callable[..., object], *tensors: Tensor) -> None:
@@ -121,7 +124,7 @@ class Batch:
 
     def _check_planned(self, x: Tensor) -> None:
         """A hook may have changed the tokens, and the kernels trust the paging to describe them."""
-        planned = self.paging.lengths.shape[0] if self.paging.totals is None else 1, self.tokens
+        planned = self.paging.lengths.shape[0] if self.paging.cu_seqlens is None else 1, self.tokens
         if x.shape[:2] != planned:
             raise ValueError(f"the step was planned for {list(planned)} tokens, got {list(x.shape)}")
 
@@ -134,33 +137,33 @@ class Batch:
             keys = keys._replace(
                 mask=mask, value=keys.key[..., : keys.value.shape[3]] if value is None else keys.value
             )
-        backends.run(Store(key, value, keys, self.fits), backend)
+        backends.run(StoreCall(key, value, keys, self.fits), backend)
         return keys
 
-    def _tail(self, keys: Keys, key: Tensor, value: Tensor | None) -> Store:
+    def _tail(self, keys: Keys, key: Tensor, value: Tensor | None) -> StoreCall:
         """Copies as many of each row's last tokens as its ring holds."""
         paging, ring = self.paging, self.paging.slots
-        if paging.totals is None:
+        if paging.cu_seqlens is None:
             tail = [x if x is None else x[:, -ring:].clone() for x in (key, value)]
         else:
             counts = paging.read(0)[1]
             ends, counts = list(accumulate(counts)), [min(count, ring) for count in counts]
             tokens = [i for end, count in zip(ends, counts, strict=True) for i in range(end - count, end)]
             tail = [x if x is None else x[:, tokens] for x in (key, value)]
-            totals = paging.totals.new_tensor([0, *accumulate(counts)])
-            paging = Paging(paging.table, paging.page_size, paging.lengths, totals)
-        return Store(tail[0], tail[1], Keys(*keys[:3], paging), self.fits)  # type: ignore[arg-type]
+            cu_seqlens = paging.cu_seqlens.new_tensor([0, *accumulate(counts)])
+            paging = Paging(paging.table, paging.page_size, paging.lengths, cu_seqlens)
+        return StoreCall(tail[0], tail[1], Keys(*keys[:3], paging), self.fits)  # type: ignore[arg-type]
 
     def _keep(self, kept: tuple[Tensor, ...], new: tuple[Tensor, Tensor], positions: Tensor) -> None:
         """Copies the step's tokens that are at `positions` into `kept`."""
-        totals, tokens = self.paging.totals, new[0].shape[1]
+        cu_seqlens, tokens = self.paging.cu_seqlens, new[0].shape[1]
         behind_end = self.paging.lengths[:, None] - positions
-        if totals is None:
+        if cu_seqlens is None:
             rows = torch.arange(positions.shape[0], device=positions.device)[:, None]
             found, places = behind_end <= tokens, tokens - behind_end
         else:
-            rows = totals.new_zeros(())
-            found, places = behind_end <= totals.diff()[:, None], totals[1:, None] - behind_end
+            rows = cu_seqlens.new_zeros(())
+            found, places = behind_end <= cu_seqlens.diff()[:, None], cu_seqlens[1:, None] - behind_end
         found = (found & (behind_end > 0))[:, :, None, None]
         for held, x in zip(kept, new, strict=False):
             picked = x[rows, places.clamp(0, tokens - 1)].to(held.dtype)
@@ -173,8 +176,8 @@ class Batch:
 class LayerCache(NamedTuple):
     """What a layer is given as its `cache` during a step, for each of its needs."""
 
-    pages: Pages
-    batch: Batch
+    pages: Storage
+    batch: StepMetadata
 
     @property
     def length(self) -> int:
@@ -191,16 +194,16 @@ class LayerCache(NamedTuple):
 
     def append(self, key: Tensor, value: Tensor) -> Keys:
         """`extend`, for a layer whose needs are all that says where its keys go."""
-        check_no_gradient(key)
+        checks.no_gradient(key)
         return self.batch.extend(self.pages, key, value, self.pages.backend)
 
     def remember(self, recent: Tensor) -> History:
-        check_no_gradient(recent)
+        checks.no_gradient(recent)
         return self.batch.remember(self.pages, recent)
 
     def states(self, like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
-        """The `states` and the `spans` of a `Recurrence`."""
-        assert isinstance(self.pages, States)
+        """The `states` and the `spans` of a `DeltaRuleCall`."""
+        assert isinstance(self.pages, StateStorage)
         table = self.batch.table
         return self.pages.hold(like, shape, len(table.rows), table.rollback), self.batch.spans
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from layers._support import checks
 from layers._support.torch_state import abandon_recording, outside_inference_mode
 from layers.backends.common.page_format import page_format
-from layers.cache.block_table import PageTable
+from layers.cache.block_table import BlockTable
 
 
 class Kind(NamedTuple):
@@ -43,7 +43,7 @@ class Moves(NamedTuple):
 
 
 @dataclass(eq=False)
-class Pages:
+class Storage:
     """Keys and values `[pages, page_size, Nkv, D]`, and each row's kept ones, `[B, K, Nkv, D]`."""
 
     kind: Kind | Grouped
@@ -57,20 +57,20 @@ class Pages:
     def tensors(self) -> tuple[Tensor, ...]:
         return self.stored + self.kept
 
-    def nbytes_for(self, tokens: int, table: PageTable) -> int:
+    def nbytes_for(self, tokens: int, table: BlockTable) -> int:
         """Of one row."""
         slots = tokens if table.window is None else (table.most_pages or 0) * table.page_size
         count = min(entries_for(self.kind, tokens), slots + self.kind.keep_first)
         return count * sum(x[0, 0].nbytes for x in self.stored)
 
-    def blank(self) -> "Pages":
+    def blank(self) -> "Storage":
         return type(self)(self.kind, self.dtype, self.values_in_keys, self.backend)
 
     def pair(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The keys and the values, of `stored` or of `kept`."""
         return tensors[0], tensors[0][..., : self.value_size] if self.values_in_keys else tensors[1]
 
-    def admit(self, key: Tensor, value: Tensor, table: PageTable, lengths: Sequence[int] | None) -> None:
+    def admit(self, key: Tensor, value: Tensor, table: BlockTable, lengths: Sequence[int] | None) -> None:
         """Checks that these tokens are like the earlier ones, and makes room for all of `table`.
 
         `lengths` are those of all its rows. Only a table of fixed size may go without them.
@@ -106,7 +106,7 @@ class Pages:
         # There are more places if a step that added some has failed.
         return self.kept if lacking >= 0 else tuple([x[:, :count] for x in self.kept])
 
-    def selected(self, moves: Moves, rows: Tensor) -> "Pages":
+    def selected(self, moves: Moves, rows: Tensor) -> "Storage":
         """A copy of the pages that `moves` names, and of the kept tokens of `rows`."""
         with outside_inference_mode():
             return replace(self, stored=self._moved(moves), kept=tuple(x[rows] for x in self.kept))
@@ -117,7 +117,7 @@ class Pages:
             new[moves.targets] = old[moves.sources]
         return stored
 
-    def _allocate(self, key: Tensor, value: Tensor, table: PageTable) -> None:
+    def _allocate(self, key: Tensor, value: Tensor, table: BlockTable) -> None:
         likes, dtype = (key,) if self.values_in_keys else (key, value), self.dtype or key.dtype
         self.value_size = value.shape[3]
         if self.kind.keep_first:
@@ -141,9 +141,9 @@ def _alias(x: Tensor) -> Tensor:
 
 
 # What a layer stores: blank pages, or several in a tuple that may nest. Its `cache` then has that form.
-Needs = Pages | tuple["Needs", ...]
+Needs = Storage | tuple["Needs", ...]
 
 
-def ring_of(tokens: int, backend: str | None) -> Pages:
+def ring_of(tokens: int, backend: str | None) -> Storage:
     """For the inputs of the last `tokens` tokens, the newest included, exactly as they came."""
-    return Pages(Kind(tokens, 0), values_in_keys=True, backend=backend)
+    return Storage(Kind(tokens, 0), values_in_keys=True, backend=backend)

@@ -139,12 +139,12 @@ def _attend_packed(
         return [packed_documents.running_totals(part) for part in starts.split(rows)]
 
     outputs = []
-    for index, totals in enumerate(pattern.once("totals", totals_of, given)):
+    for index, cu_seqlens in enumerate(pattern.once("totals", totals_of, given)):
         part = slice(index * rows, (index + 1) * rows)
         q, k, v = (x[part].flatten(0, 1) for x in (query, key, value))
         real = None if mask is None else mask[part].flatten()
         outputs.append(
-            attend_with_sinks(layer, q, k, v, sinks, key_mask=real, cu_seqlens=totals.to(q.device))
+            attend_with_sinks(layer, q, k, v, sinks, key_mask=real, cu_seqlens=cu_seqlens.to(q.device))
         )
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unflatten(0, (batch, queries))
 

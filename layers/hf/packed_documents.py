@@ -17,21 +17,25 @@ def given_lengths(arguments: dict[str, Any]) -> Lengths | None:
     numbers = arguments.get("seq_idx")
     if numbers is not None and torch.compiler.is_compiling():
         return None, None, numbers  # the same layout, in a shape that does not depend on it
-    totals = arguments.get("cu_seq_lens_q")
-    return None if totals is None and numbers is None else (totals, arguments.get("cu_seq_lens_k"), numbers)
+    cu_seqlens = arguments.get("cu_seq_lens_q")
+    return (
+        None
+        if cu_seqlens is None and numbers is None
+        else (cu_seqlens, arguments.get("cu_seq_lens_k"), numbers)
+    )
 
 
 def given_starts(lengths: Lengths, query: Tensor, keys: int) -> Tensor:
     """`[B, S]`, true at each document's first token. `query` is `[B, N, S, D]`."""
-    (totals, key_totals, numbers), (batch, _, queries, _) = lengths, query.shape
+    (cu_seqlens, cu_seqlens_k, numbers), (batch, _, queries, _) = lengths, query.shape
     if keys != queries:
         raise ValueError(
             f"packed lengths cannot continue a cache: expected one key per query, got {keys} for {queries}"
         )
     starts = torch.zeros(batch * queries + 1, dtype=torch.bool, device=query.device)
-    if totals is not None:
-        _check_totals(totals, key_totals, batch * queries)
-        starts = starts.index_fill(0, totals.to(query.device, torch.long), True)
+    if cu_seqlens is not None:
+        _check_totals(cu_seqlens, cu_seqlens_k, batch * queries)
+        starts = starts.index_fill(0, cu_seqlens.to(query.device, torch.long), True)
     starts = starts[:-1].view(batch, queries)
     if numbers is not None:
         checks.integer_tensor("seq_idx", numbers)
@@ -41,15 +45,15 @@ def given_starts(lengths: Lengths, query: Tensor, keys: int) -> Tensor:
     return starts
 
 
-def _check_totals(totals: Tensor, key_totals: Tensor | None, tokens: int) -> None:
-    checks.integer_tensor("cu_seq_lens_q", totals)
+def _check_totals(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, tokens: int) -> None:
+    checks.integer_tensor("cu_seq_lens_q", cu_seqlens)
     if torch.compiler.is_compiling():
         return
-    ends = totals.tolist()
-    if totals.dim() != 1 or ends[:1] != [0] or ends[-1] != tokens or ends != sorted(ends):
+    ends = cu_seqlens.tolist()
+    if cu_seqlens.dim() != 1 or ends[:1] != [0] or ends[-1] != tokens or ends != sorted(ends):
         raise ValueError(f"cu_seq_lens_q must rise from 0 to the {tokens} tokens, got {ends}")
-    if key_totals is not None and key_totals is not totals and key_totals.tolist() != ends:
-        raise ValueError(f"cu_seq_lens_k must equal cu_seq_lens_q, {ends}, got {key_totals.tolist()}")
+    if cu_seqlens_k is not None and cu_seqlens_k is not cu_seqlens and cu_seqlens_k.tolist() != ends:
+        raise ValueError(f"cu_seq_lens_k must equal cu_seq_lens_q, {ends}, got {cu_seqlens_k.tolist()}")
 
 
 def all_starts(pattern: MaskPattern, given: Tensor | None) -> Any:

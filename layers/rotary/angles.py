@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from layers import backends
-from layers._support.fast_path import transparent
-from layers.backends.ops import Rotation
+from layers._support.fast_path import replay_safe
+from layers.backends.ops import RotaryCall
 from layers.rotary.arguments import check_head_size, check_operands
 from layers.rotary.ascend import AscendRotaryEmbedding
 from layers.rotary.base import RotaryBase
 from layers.rotary.torchair import TorchairRotaryEmbedding
 
 # As `Angles` uses them: `rotate` keeps no state.
-transparent(AscendRotaryEmbedding)
-transparent(TorchairRotaryEmbedding)
+replay_safe(AscendRotaryEmbedding)
+replay_safe(TorchairRotaryEmbedding)
 
 
 class Angles(NamedTuple):
@@ -50,7 +50,7 @@ class Angles(NamedTuple):
     def explain(self, query: Tensor, key: Tensor) -> str:
         """Names the operator that `apply` would use."""
         rotary = self.rotary
-        call = Rotation(
+        call = RotaryCall(
             query, key, rotary.head_size, not rotary.is_neox_style, False, *self.rows, table=rotary
         )
         return backends.explain(rotary.layout.arrange(call), rotary.backend)
@@ -74,5 +74,5 @@ class Angles(NamedTuple):
         check_head_size(size, cos.shape[-1])
         check_operands(x, None, cos.shape[:-1], size, cos.device)
         interleaved = not (rotary.is_neox_style if neox is None else neox)
-        call = Rotation(x, None, size, interleaved, False, cos, -sin if back else sin, table=rotary)
+        call = RotaryCall(x, None, size, interleaved, False, cos, -sin if back else sin, table=rotary)
         return rotary.layout.restore(call, backends.run(rotary.layout.arrange(call), rotary.backend))[0]

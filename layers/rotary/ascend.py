@@ -8,7 +8,7 @@ from torch import Tensor
 from layers._support import checks
 from layers._support.torch_state import readable
 from layers.backends.cpu.rotary import rotate_token
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 from layers.rotary.arguments import (
     check_head_size,
     check_operands,
@@ -124,7 +124,7 @@ class AscendRotaryEmbedding(RotaryBase):
         offsets: Tensor | None,
         neox: bool | None,
         inplace: bool,
-    ) -> Rotation:
+    ) -> RotaryCall:
         axes = self.layout.axes
         positions = shifted_positions(positions, offsets, axes)
         has_axes = axes and (
@@ -141,7 +141,9 @@ class AscendRotaryEmbedding(RotaryBase):
         # Leave the lookup to the operator, which may fuse it with the rotation.
         check_operands(query, key, positions.shape, self.head_size, cos.device)
         interleaved = self._interleaved(neox)
-        return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin, positions, self, covered)
+        return RotaryCall(
+            query, key, self.head_size, interleaved, inplace, cos, sin, positions, self, covered
+        )
 
     def _initial_rows(self) -> int:
         return min(self.max_position_embeddings, FIRST_ROWS)

@@ -11,7 +11,7 @@ from typing_extensions import Self
 from layers import backends
 from layers._support import checks
 from layers._support.torch_state import outside_inference_mode
-from layers.backends.ops import FAR_POSITION, Rotation
+from layers.backends.ops import FAR_POSITION, RotaryCall
 from layers.rotary.arguments import (
     NOT_FOR_TRANSFORMERS,
     check_head_size,
@@ -185,7 +185,7 @@ class RotaryBase(Configured):
     def extra_repr(self) -> str:
         return (
             f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, base={self.base:g}, "
-            f"rope_type={self.scaling.kind!r}, is_neox_style={self.is_neox_style}"
+            f"rope_type={self.scaling.rope_type!r}, is_neox_style={self.is_neox_style}"
         )
 
     def full_length(self) -> int:
@@ -252,13 +252,13 @@ class RotaryBase(Configured):
 
     def _rotation(
         self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, neox: bool | None, inplace: bool
-    ) -> Rotation:
+    ) -> RotaryCall:
         tokens = check_rows(cos, sin, self.rotary_dim)
         check_operands(query, key, tokens, self.head_size, cos.device)
         interleaved = self._interleaved(neox)
-        return Rotation(query, key, self.head_size, interleaved, inplace, cos, sin, None, self)
+        return RotaryCall(query, key, self.head_size, interleaved, inplace, cos, sin, None, self)
 
-    def _run(self, call: Rotation, backend: str | None) -> tuple[Tensor, Any]:
+    def _run(self, call: RotaryCall, backend: str | None) -> tuple[Tensor, Any]:
         layout = self.layout
         check_head_size(call.head_size, call.cos.shape[-1])
         if call.inplace:
@@ -267,7 +267,7 @@ class RotaryBase(Configured):
             return layout.restore(call, backends.run(layout.arrange(call), backend))
         return backends.run(call, backend)
 
-    def _explain(self, call: Rotation) -> str:
+    def _explain(self, call: RotaryCall) -> str:
         return backends.explain(self.layout.arrange(call), self.backend)
 
     def _interleaved(self, neox_override: bool | None) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from layers._support import checks
 from layers.rotary import hf_model_types
 from layers.rotary.layout import Layout, interleaved_axes
-from layers.rotary.scaling import COMMON_KEYS, RULES, Scaling, checked, kind_of
+from layers.rotary.scaling import COMMON_KEYS, RULES, Scaling, checked, rope_type_of
 
 
 def head_size_of(config: Any) -> int:
@@ -75,19 +75,19 @@ def _block_of(config: Any, layer_type: str | None) -> dict[str, Any]:
 
 
 def _rule_as_read(model: str, block: Mapping[str, Any]) -> dict[str, Any]:
-    kind = kind_of(block)
-    checks.one_of("rope_type", kind, RULES)
-    own = hf_model_types.OWN_KEYS.get((model, kind)) or hf_model_types.OWN_KEYS.get((model, None), ())
-    if model == "phimoe" and kind not in ("default", "longrope"):
+    rope_type = rope_type_of(block)
+    checks.one_of("rope_type", rope_type, RULES)
+    own = hf_model_types.OWN_KEYS.get((model, rope_type)) or hf_model_types.OWN_KEYS.get((model, None), ())
+    if model == "phimoe" and rope_type not in ("default", "longrope"):
         raise ValueError(
-            f"{model} scales in a way of its own, which is known here for longrope, not {kind!r}"
+            f"{model} scales in a way of its own, which is known here for longrope, not {rope_type!r}"
         )
-    read = (*COMMON_KEYS, *RULES[kind].required, *RULES[kind].optional, *own)
+    read = (*COMMON_KEYS, *RULES[rope_type].required, *RULES[rope_type].optional, *own)
     scaling = {name: value for name, value in block.items() if name in read}
-    if kind == "default" and model in hf_model_types.DEFAULT_SHARES:
+    if rope_type == "default" and model in hf_model_types.DEFAULT_SHARES:
         scaling.setdefault("partial_rotary_factor", hf_model_types.DEFAULT_SHARES[model])
     if (
-        kind == "default"
+        rope_type == "default"
         and model in hf_model_types.WHOLE_HEAD
         and scaling.get("partial_rotary_factor", 1) != 1
     ):

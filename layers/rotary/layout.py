@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 
 
 class Layout(NamedTuple):
@@ -15,7 +15,7 @@ class Layout(NamedTuple):
     trailing: bool = False  # the last channels of a head turn, not the first
     backwards: bool = False
 
-    def arrange(self, call: Rotation) -> Rotation:
+    def arrange(self, call: RotaryCall) -> RotaryCall:
         """The call for an operator, all of which turn leading channels forwards."""
         if self.backwards:
             call = call._replace(sin=-call.sin)
@@ -25,7 +25,9 @@ class Layout(NamedTuple):
             call = call._replace(query=query, key=key[0] if key else None, head_size=size)
         return call
 
-    def restore(self, call: Rotation, results: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
+    def restore(
+        self, call: RotaryCall, results: tuple[Tensor, Tensor | None]
+    ) -> tuple[Tensor, Tensor | None]:
         """The results of `call`, from those of `arrange(call)`."""
         if not self.trailing:
             return results

@@ -31,15 +31,15 @@ class Scaling:
         if parameters is not None and not isinstance(parameters, Mapping):
             raise ValueError(f"scaling must be a mapping like rope_parameters, got {parameters!r}")
         given = {name: value for name, value in (parameters or {}).items() if value is not None}
-        self.kind: str = kind_of(given)
-        checks.one_of("rope_type", self.kind, RULES)
+        self.rope_type: str = rope_type_of(given)
+        checks.one_of("rope_type", self.rope_type, RULES)
         self.parameters = {name: checked(name, value) for name, value in given.items()}
         for name in self.rule.required:
             if name not in given:
-                raise ValueError(f"{self.kind} scaling needs {name!r}, got only {sorted(given)}")
-        if self.kind == "default" and given.get("factor", 1) != 1:
+                raise ValueError(f"{self.rope_type} scaling needs {name!r}, got only {sorted(given)}")
+        if self.rope_type == "default" and given.get("factor", 1) != 1:
             raise ValueError(f"a factor of {given['factor']} needs a rope_type that scales, such as 'yarn'")
-        if self.kind == "yarn" and not {"factor", "original_max_position_embeddings"} & given.keys():
+        if self.rope_type == "yarn" and not {"factor", "original_max_position_embeddings"} & given.keys():
             raise ValueError(f"yarn scaling needs 'factor' or an original length, got only {sorted(given)}")
         if given.get("factor", 1) > 2**32:
             raise ValueError(f"factor must be at most 2**32, got {given['factor']}")
@@ -52,7 +52,7 @@ class Scaling:
             raise ValueError(f"base must be above 1, got {self.base}")
 
         # The proportional rule spends its partial_rotary_factor on zero frequencies instead.
-        share = 1 if self.kind == "proportional" else given.get("partial_rotary_factor")
+        share = 1 if self.rope_type == "proportional" else given.get("partial_rotary_factor")
         implied = None if share is None else int(head_size * share)
         # As in transformers, a share that comes out odd turns one channel more than it spaces the pairs over.
         rounded = implied + implied % 2 if implied and implied < head_size else implied
@@ -72,9 +72,11 @@ class Scaling:
                 f"mrope_section must add up to the {self.rotary_dim // 2} pairs that turn, "
                 f"got {given.get('mrope_section')}"
             )
-        for name, kind in _ONLY_FOR.items():
-            if name in given and self.kind != kind:
-                raise ValueError(f"{name!r} belongs to {kind} scaling, but rope_type is {self.kind!r}")
+        for name, rope_type in _ONLY_FOR.items():
+            if name in given and self.rope_type != rope_type:
+                raise ValueError(
+                    f"{name!r} belongs to {rope_type} scaling, but rope_type is {self.rope_type!r}"
+                )
 
         self.fixed_length = None if fixed_length is None else checks.integer("fixed_length", fixed_length)
         limit = self.rule.steady_length if fixed_length is None else None
@@ -88,7 +90,7 @@ class Scaling:
 
     @property
     def rule(self) -> "Rule":
-        return _FIXED_DYNAMIC if "alpha" in self.parameters else RULES[self.kind]
+        return _FIXED_DYNAMIC if "alpha" in self.parameters else RULES[self.rope_type]
 
     @property
     def context_length(self) -> int:
@@ -112,11 +114,11 @@ class Scaling:
         return (self.base if base is None else base) ** (channels / self.span)
 
 
-def kind_of(parameters: Mapping[str, Any]) -> Any:
+def rope_type_of(parameters: Mapping[str, Any]) -> Any:
     """The name of a block's rule. Qwen2-VL's blocks call the default one "mrope"."""
     spellings = (parameters.get("rope_type"), parameters.get("type"), "default")
-    kind = next(name for name in spellings if name is not None)
-    return "default" if kind == "mrope" else kind
+    rope_type = next(name for name in spellings if name is not None)
+    return "default" if rope_type == "mrope" else rope_type
 
 
 def default(rope: Scaling, length: Tensor) -> Spectrum:

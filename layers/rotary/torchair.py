@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import is_exporting
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 from layers.rotary.arguments import check_max_seq_len, shifted_positions
 from layers.rotary.base import MOST_ROWS, RotaryBase
 
@@ -102,7 +102,7 @@ class TorchairRotaryEmbedding(RotaryBase):
         offsets: Tensor | None,
         neox: bool | None,
         inplace: bool,
-    ) -> Rotation:
+    ) -> RotaryCall:
         if positions is not None:
             positions = shifted_positions(positions, offsets, self.layout.axes)
             return self._rotation(query, key, *self._rows_for(positions, query, key), neox, inplace)

@@ -19,7 +19,7 @@ from layers import SlidingWindowAttention, backends
 from layers.attention.arguments import check_keys, check_query, of_one_dtype
 from layers.attention.sliding_window import Found
 from layers.backends.common.page_format import CUDA_PAGE_SIZE
-from layers.backends.ops import Keys, Paging, Store
+from layers.backends.ops import Keys, Paging, StoreCall
 from layers.cache.paged_kv import PagedKV, checked_keys
 from layers.vllm.default_backend import NAME, refusal
 
@@ -28,11 +28,11 @@ DRAFTERS_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
 @dataclass
-class Step:
+class AttentionMetadata:
     """What the layers of one cache group share. Tokens past the first `tokens` are padding."""
 
     tokens: int
-    query_totals: Tensor
+    cu_seqlens_q: Tensor
     block_table: Tensor
     lengths: Tensor
     longest: int  # at least the greatest of the lengths
@@ -45,7 +45,7 @@ class Step:
         if kind not in self.checked:
             table = self.block_table[:, : -(-self.longest // key_pages.shape[1])]
             cache = PagedKV(key_pages, value_pages, table, self.lengths)
-            self.checked[kind] = checked_keys(cache, query, self.query_totals, window).paging
+            self.checked[kind] = checked_keys(cache, query, self.cu_seqlens_q, window).paging
         return Keys(key_pages, value_pages, paging=self.checked[kind])
 
 
@@ -58,11 +58,11 @@ class Builder(AttentionMetadataBuilder):
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> Step:
+    ) -> AttentionMetadata:
         batch, rows = common_attn_metadata, common_attn_metadata.num_reqs
         if batch.causal is not True:
             raise refusal(["non-causal attention not supported"])
-        return Step(
+        return AttentionMetadata(
             int(batch.query_start_loc_cpu[rows]),
             batch.query_start_loc[: rows + 1],
             batch.block_table_tensor[:rows],
@@ -113,7 +113,7 @@ class Impl(AttentionImpl):
         key: Tensor | None,
         value: Tensor | None,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: AttentionMetadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -132,7 +132,7 @@ class Impl(AttentionImpl):
             check_query(query, None, self.num_heads, self.head_size, 0)  # the store comes before the layer's
             for new in (key, value):  # each as a key, since our values have the keys' head size
                 check_keys(query, new, new, self.num_kv_heads, cached=True)
-            backends.run(Store(key, value, keys), attention.backend)
+            backends.run(StoreCall(key, value, keys), attention.backend)
         output[real] = attention(query, None, None, cache=Found(keys, query.shape))
         return output
 

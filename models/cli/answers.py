@@ -15,7 +15,7 @@ from models.cli.output import progress
 from models.generation.model_runner import PREFILL_CHUNK
 from models.generation.scheduler import Request, Scheduler, Step, arrived, expected_length
 from models.generation.speculative.drafter import Drafter
-from models.generation.streaming import drafter_for, feeder_for, new_cache
+from models.generation.streaming import drafter_for, new_cache, runner_for
 
 _MOST_ROWS_AHEAD = 256  # of the cache, for prompts that have not arrived yet and may never
 
@@ -100,7 +100,7 @@ class Answering:
                 drafter = drafter_for(model, engine.draft, engine.sampler, rows, length)
                 cache = new_cache(model, length, drafter is not None)
             scheduler = Scheduler(
-                feeder_for(model, cache, rows, compile), engine.sampler, engine.stop_tokens,
+                runner_for(model, cache, rows, compile), engine.sampler, engine.stop_tokens,
                 batch_size=rows, recycled=recycled, drafter=drafter,
             )  # fmt: skip
             requests = self._requests(first, waiting, cached)

@@ -65,5 +65,5 @@ def explain(model: CausalLM, tokens: int) -> str:
                 torch.zeros(1, length, dtype=torch.long, device=model.device), cache=cache, logits_to_keep=1
             )
         lines += [f"{phase}:", *(textwrap.indent(f"{layer}: {text}", "  ") for layer, text in found.items())]
-    size = cache.ledger.nbytes_for(tokens)
+    size = cache.manager.nbytes_for(tokens)
     return "\n".join([*lines, f"cache: {size / 2**20:,.1f} MiB for one row of {tokens:,} tokens"])

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from layers import backends
-from layers._support.fast_path import transparent
+from layers._support.fast_path import replay_safe
 from layers.attention.latent import LatentAttention, Projected
-from layers.attention.sparse import SelectedAttention, Selector, distant, held, places_of
-from layers.backends.ops import HeadProduct, Keys
+from layers.attention.sparse import Selector, SparseAttention, distant, held, places_of
+from layers.backends.ops import HeadProductCall, Keys
 from layers.cache.step_metadata import LayerCache
-from layers.cache.storage import Kind, Needs, Pages
+from layers.cache.storage import Kind, Needs, Storage
 from layers.linear import Linear, project
 from layers.norm import LayerNorm
 from layers.rotary.angles import Angles
@@ -24,7 +24,7 @@ from models.decoder import CausalLM, Decoder, DecoderLayer, Options
 from models.families import deepseek_v3
 
 
-@transparent
+@replay_safe
 class TokenIndexer(nn.Module):
     def __init__(self, config: Any, options: Options) -> None:
         super().__init__()
@@ -48,19 +48,19 @@ class TokenIndexer(nn.Module):
         return self.selector.choose(query, weights, keys, places)
 
 
-@transparent
+@replay_safe
 class SparseLatentAttention(LatentAttention):
     def __init__(self, config: Any, options: Options) -> None:
         settings = deepseek_v3.attention_settings(config, options)
         super().__init__(**settings)
         self.indexer = TokenIndexer(config, options)
-        self.selected = SelectedAttention(
+        self.selected = SparseAttention(
             settings["num_heads"], 1, settings["scale"], dropout=settings["dropout"], backend=options.backend
         )
 
     def needs(self, dtype: torch.dtype | None) -> Needs:
         """The latents, and the indexer's keys."""
-        return (Pages(Kind(None, 0), dtype, True, self.selected.backend),) * 2
+        return (Storage(Kind(None, 0), dtype, True, self.selected.backend),) * 2
 
     def forward(
         self, hidden: Tensor, angles: Angles, cache: Any = None, key_mask: Tensor | None = None
@@ -83,9 +83,9 @@ class SparseLatentAttention(LatentAttention):
             keys = Keys(*self.expand(keys.key.to(plain.dtype)), None, keys.paging)
             return self.selected.attend(torch.cat((plain, turned), dim=-1), keys, places, chosen)
         (to_keys, to_values), backend = self.expansions(plain.shape[2]), self.selected.backend
-        query = torch.cat((backends.run(HeadProduct(plain, to_keys), backend), turned), dim=-1)
+        query = torch.cat((backends.run(HeadProductCall(plain, to_keys), backend), turned), dim=-1)
         return backends.run(
-            HeadProduct(self.selected.attend(query, keys, places, chosen), to_values), backend
+            HeadProductCall(self.selected.attend(query, keys, places, chosen), to_values), backend
         )
 
 

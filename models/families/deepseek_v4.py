@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from layers import backends
 from layers._support import checks
-from layers._support.fast_path import transparent
-from layers.attention.sparse import Groups, SelectedAttention, Selector, held, places_of
-from layers.backends.ops import Balancing, Keys
+from layers._support.fast_path import replay_safe
+from layers.attention.sparse import Groups, Selector, SparseAttention, held, places_of
+from layers.backends.ops import Keys, SinkhornCall
 from layers.cache.manager import Step
 from layers.cache.step_metadata import history_of
-from layers.cache.storage import Grouped, Kind, Needs, Pages, ring_of
+from layers.cache.storage import Grouped, Kind, Needs, Storage, ring_of
 from layers.indices import IndexHolder, check_range
 from layers.linear import GatedMLP, GroupedLinear, Linear, project, project_in_float32
 from layers.moe import MixtureOfExperts
@@ -45,7 +45,7 @@ def _rate(config: Any, index: int) -> int | None:
     return checks.integer(f"the compress rate of {kind}", config.compress_rates.get(kind), most=2**16)
 
 
-@transparent
+@replay_safe
 class Pooling(nn.Module):
     """Makes one key of each group. With `overlap`, a token gives one half to the next group, too."""
 
@@ -60,7 +60,7 @@ class Pooling(nn.Module):
 
     def pooling_needs(self, dtype: torch.dtype | None) -> Needs:
         ring = ring_of(2 * self.rate if self.overlap else self.rate, self.backend)
-        return ring, ring, Pages(Grouped(self.rate), dtype, True, self.backend)
+        return ring, ring, Storage(Grouped(self.rate), dtype, True, self.backend)
 
     def pool(self, hidden: Tensor, context: Context, cache: Any) -> Keys:
         *rings, entries = cache or (None, None, None)
@@ -80,7 +80,7 @@ class Pooling(nn.Module):
         return held(key, key, entries)
 
 
-@transparent
+@replay_safe
 class GroupIndexer(Pooling):
     """Pools small keys of its own, and gives the numbers of each query's best groups, `[B, S, K]`."""
 
@@ -97,7 +97,7 @@ class GroupIndexer(Pooling):
         return self.selector.choose(query, self.scorer["weights_proj"](hidden), keys, places, self.rate)
 
 
-@transparent
+@replay_safe
 class Compressor(Pooling):
     """Gives the distant keys, and each query's choice among them, which is None for all."""
 
@@ -113,7 +113,7 @@ class Compressor(Pooling):
         return self.pool(hidden, context, own), chosen
 
 
-@transparent
+@replay_safe
 class CompressedAttention(nn.Module):
     def __init__(self, config: Any, options: Options, index: int) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ class CompressedAttention(nn.Module):
         self.o_b_proj = Linear(groups * config.o_lora_rank, config.hidden_size, False, backend)
         sparse = config.layer_types[index] == _SPARSE
         self.compressor = None if rate is None else Compressor(config, options, rate, sparse)
-        self.attention = SelectedAttention(
+        self.attention = SparseAttention(
             heads,
             1,
             size**-0.5,
@@ -143,7 +143,7 @@ class CompressedAttention(nn.Module):
         )
 
     def needs(self, dtype: torch.dtype | None) -> Needs:
-        window = Pages(Kind(self.attention.window, 0), dtype, True, self.attention.backend)
+        window = Storage(Kind(self.attention.window, 0), dtype, True, self.attention.backend)
         compressor = self.compressor
         if compressor is None:
             return window, ()
@@ -173,7 +173,7 @@ def _weighted_sum(weights: Tensor, streams: Tensor) -> Tensor:
     return (weights[:, :, None] @ streams.to(weights.dtype))[:, :, 0].to(streams.dtype)
 
 
-@transparent
+@replay_safe
 class HyperConnection(nn.Module):
     """From the streams `[B, S, N, hidden_size]`: a block's input, each stream's share of its output, and
     the matrix `[B, S, N, N]` that mixes the streams meanwhile."""
@@ -195,12 +195,12 @@ class HyperConnection(nn.Module):
             logits.split(sizes, dim=-1), self.scale.float(), self.base.float().split(sizes), strict=True
         )
         read, write, mix = (part * scale + base for part, scale, base in parts)
-        mix = backends.run(Balancing(mix.unflatten(-1, (count, count)), self.rounds, eps), self.backend).mT
+        mix = backends.run(SinkhornCall(mix.unflatten(-1, (count, count)), self.rounds, eps), self.backend).mT
         shares = 2 * write.sigmoid()[..., None]
         return _weighted_sum(read.sigmoid() + eps, streams), shares.to(streams.dtype), mix.to(streams.dtype)
 
 
-@transparent
+@replay_safe
 class HyperHead(nn.Module):
     """Joins the streams after the last layer."""
 
@@ -217,7 +217,7 @@ class HyperHead(nn.Module):
         return _weighted_sum(logits.sigmoid() + self.eps, streams)
 
 
-@transparent
+@replay_safe
 class V4Router(IndexHolder):
     """Chooses by score and bias, or if it is `hashed` by the token's id. The weights are the scores alone."""
 
@@ -249,7 +249,7 @@ class V4Router(IndexHolder):
         return weights * (self.scale / (weights.sum(dim=1, keepdim=True) + 1e-20)), chosen
 
 
-@transparent
+@replay_safe
 class V4Layer(nn.Module):
     def __init__(self, config: Any, options: Options, index: int) -> None:
         super().__init__()

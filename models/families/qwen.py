@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from layers import SlidingWindowAttention
 from layers._support import checks
-from layers._support.fast_path import transparent
+from layers._support.fast_path import replay_safe
 from layers.cache.step_metadata import LayerCache
 from layers.linear import GatedMLP, Linear, project
 from layers.moe import MixtureOfExperts, Router
@@ -62,7 +62,7 @@ def window_attention(config: Any, options: Options, window: int | None) -> Slidi
     )
 
 
-@transparent
+@replay_safe
 class QwenAttention(nn.Module):
     def __init__(self, config: Any, options: Options, window: int | None) -> None:
         super().__init__()

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from layers._support import checks
-from layers._support.fast_path import transparent
-from layers.gated_delta import GatedDeltaRule
+from layers._support.fast_path import replay_safe
+from layers.gated_delta import GatedDeltaNet
 from layers.linear import GatedMLP, Linear, project
 from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
@@ -26,7 +26,7 @@ def centered_norm(size: int, config: Any, options: Options) -> RMSNorm:
     return RMSNorm(size, config.rms_norm_eps, options.backend, centered=True)
 
 
-@transparent
+@replay_safe
 class GatedAttention(nn.Module):
     def __init__(self, config: Any, options: Options, attention: Any) -> None:
         """`attention` is what weighs the values."""
@@ -55,8 +55,8 @@ class GatedAttention(nn.Module):
         return self.attention(query, key, value, cache=cache, kept_query=kept_query)
 
 
-def delta_rule(config: Any, options: Options, output_gate: str = "silu") -> GatedDeltaRule:
-    return GatedDeltaRule(
+def delta_rule(config: Any, options: Options, output_gate: str = "silu") -> GatedDeltaNet:
+    return GatedDeltaNet(
         config.hidden_size,
         key_heads=config.linear_num_key_heads,
         key_size=config.linear_key_head_dim,
@@ -78,7 +78,7 @@ def _mlp(config: Any, options: Options, index: int) -> nn.Module:
     return GatedMLP(config.hidden_size, config.intermediate_size, False, options.backend)
 
 
-@transparent
+@replay_safe
 class HybridLayer(nn.Module):
     def __init__(self, config: Any, options: Options, index: int) -> None:
         super().__init__()

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers._support import checks
-from layers._support.fast_path import transparent
-from layers.attention.sparse import Groups, SelectedAttention, Selector, held, places_of
+from layers._support.fast_path import replay_safe
+from layers.attention.sparse import Groups, Selector, SparseAttention, held, places_of
 from layers.cache.manager import Step
 from layers.cache.step_metadata import history_of
-from layers.cache.storage import Grouped, Kind, Needs, Pages, ring_of
+from layers.cache.storage import Grouped, Kind, Needs, Storage, ring_of
 from layers.causal_conv import CausalConvolution
 from layers.linear import GatedMLP, Linear, project
 from layers.ngram_embedding import NGramEmbedding
@@ -32,7 +32,7 @@ from models.families.qwen3_next import GatedAttention, centered_norm, delta_rule
 MODEL_TYPES = ("qwen4_text", "qwen4_moe_text")
 
 
-@transparent
+@replay_safe
 class BlockIndexer(nn.Module):
     def __init__(self, config: Any, options: Options) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class BlockIndexer(nn.Module):
         self.selector = Selector(config.indexer_budget // self.rate, options.backend)
 
     def needs(self, dtype: torch.dtype | None) -> Needs:
-        return ring_of(self.rate, self.backend), Pages(Grouped(self.rate), dtype, True, self.backend)
+        return ring_of(self.rate, self.backend), Storage(Grouped(self.rate), dtype, True, self.backend)
 
     def forward(self, hidden: Tensor, context: Context, cache: Any) -> Tensor:
         """The numbers of the blocks that each token attends to, `[B, S, K]`."""
@@ -60,10 +60,10 @@ class BlockIndexer(nn.Module):
         return torch.cat((best, unfinished.int()), dim=-1)
 
 
-@transparent
+@replay_safe
 class IndexedAttention(GatedAttention):
     def __init__(self, config: Any, options: Options) -> None:
-        attention = SelectedAttention(
+        attention = SparseAttention(
             config.num_attention_heads,
             config.num_key_value_heads,
             config.head_dim**-0.5,
@@ -75,7 +75,7 @@ class IndexedAttention(GatedAttention):
         self.indexer = BlockIndexer(config, options)
 
     def needs(self, dtype: torch.dtype | None) -> Needs:
-        return Pages(Kind(None, 0), dtype, False, self.attention.backend), needs_of(self.indexer, dtype)
+        return Storage(Kind(None, 0), dtype, False, self.attention.backend), needs_of(self.indexer, dtype)
 
     def attend(
         self, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, context: Any, cache: Any
@@ -86,7 +86,7 @@ class IndexedAttention(GatedAttention):
         return self.attention.attend(query, held(key, value, pages), places_of(hidden, pages), chosen)
 
 
-@transparent
+@replay_safe
 class StreamNorm(nn.Module):
     """A centered RMS norm of each stream of `[B, S, streams, hidden_size]`, with weights of its own."""
 
@@ -100,7 +100,7 @@ class StreamNorm(nn.Module):
         return (unit_rms(streams.to(weight.dtype), self.eps, self.backend) * weight).to(streams.dtype)
 
 
-@transparent
+@replay_safe
 class GatedResidual(nn.Module):
     """Reads one input from the streams. If it `writes`, it also says how much of an output each will take."""
 
@@ -121,7 +121,7 @@ class GatedResidual(nn.Module):
         return mixed, 2 * (self.block_inject_weight(normed.flatten(2)) / count).sigmoid()[..., None]
 
 
-@transparent
+@replay_safe
 class PerLayerEmbedding(nn.Module):
     """The n-grams that end at a token give one value, and a key for each stream to weigh it by."""
 
@@ -161,7 +161,7 @@ class PerLayerEmbedding(nn.Module):
         return value + self.conv1d(self.norm_conv(value).flatten(2), inputs).view_as(value)
 
 
-@transparent
+@replay_safe
 class Qwen4Layer(nn.Module):
     window = None
 

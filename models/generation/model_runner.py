@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from layers.cache.lengths import Share
+from layers.cache.lengths import ActiveRows
 from layers.cache.manager import Step
 from models.cache import DecoderCache
 from models.decoder import CausalLM, Planned
@@ -25,16 +25,16 @@ def _all_logits(model: CausalLM, tokens: Tensor, planned: Planned) -> Tensor:
     return model(tokens, attention_mask=None, cache=planned, logits_to_keep=0).flatten(0, 1)
 
 
-class Feeder:
+class ModelRunner:
     """A model, and a cache of `rows` rows. `decode` runs the steps that give each row one token."""
 
     def __init__(self, model: CausalLM, cache: DecoderCache, rows: int, decode: Forward) -> None:
         self.model, self.cache, self._decode = model, cache, decode
-        self.expected = [0] * rows  # see `Ledger.expected`
+        self.expected = [0] * rows  # see `CacheManager.expected`
 
     def length(self, row: int) -> int:
         """How many tokens a row holds, also before the cache's first step."""
-        lengths = self.cache.ledger.lengths()
+        lengths = self.cache.manager.lengths()
         return lengths[row] if lengths else 0
 
     def decode(self, parts: Parts) -> Tensor:
@@ -55,15 +55,15 @@ class Feeder:
         if not self._is_steady(self._ends(parts, {})):
             trial.following = 0  # each guess gets the angles of the decode step that it stands in for
         logits = self._run(_all_logits, tokens, Planned(trial, self.cache))
-        self.cache.ledger.reserve(trial)
+        self.cache.manager.reserve(trial)
         return trial, logits
 
     def _step(self, parts: Parts, forward: Forward, left: Mapping[int, int]) -> Tensor:
         """`left` says, of a row whose prompt goes on in later steps, how many tokens those have."""
-        ledger, tokens, ends = self.cache.ledger, self._packed(parts), self._ends(parts, left)
-        ledger.expected = self.expected
+        manager, tokens, ends = self.cache.manager, self._packed(parts), self._ends(parts, left)
+        manager.expected = self.expected
         # A rule that follows the length must go by each row's own prompt, and by the whole of it.
-        alike = not left and len(set(ends)) == 1 and (len(ends) == 1 or not ledger.has_mask())
+        alike = not left and len(set(ends)) == 1 and (len(ends) == 1 or not manager.has_mask())
         is_one_call = alike or self._is_steady(ends)
         if forward is last_logits and len(tokens) == len(self.expected) and is_one_call:
             # An ordinary call, which hooks may change as they like.
@@ -71,8 +71,8 @@ class Feeder:
         step = self._plan(parts, tokens)
         if not is_one_call:
             step.following = _following(parts, left, step)
-        logits = self._run(last_logits if ledger.grows(step) else forward, tokens, Planned(step, self.cache))
-        ledger.commit(step)
+        logits = self._run(last_logits if manager.grows(step) else forward, tokens, Planned(step, self.cache))
+        manager.commit(step)
         return logits
 
     def _run(self, forward: Callable[..., Tensor], tokens: Tensor, cache: DecoderCache | Planned) -> Tensor:
@@ -94,8 +94,8 @@ class Feeder:
         return tokens.view(len(parts) if len(set(map(len, parts.values()))) == 1 else 1, -1)
 
     def _plan(self, parts: Parts, tokens: Tensor) -> Step:
-        share = Share(list(parts), list(map(len, parts.values())))
-        return self.cache.ledger.plan(tokens, rows=len(self.expected), share=share, positions=True)
+        share = ActiveRows(list(parts), list(map(len, parts.values())))
+        return self.cache.manager.plan(tokens, rows=len(self.expected), share=share, positions=True)
 
 
 def _following(parts: Parts, left: Mapping[int, int], step: Step) -> Tensor | int:

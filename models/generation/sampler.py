@@ -19,7 +19,7 @@ from layers._support import checks
 NO_TOKEN = -1  # for a row whose logits overflowed
 
 
-class History(NamedTuple):
+class SamplingState(NamedTuple):
     """A row's own tokens and random stream, so that it chooses as it would if run alone."""
 
     seen: set[int]
@@ -61,15 +61,15 @@ class Sampler:
             self._processors += [TemperatureLogitsWarper(max(float(temperature), 1e-30)), *filters]
         self._seed = None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
 
-    def start(self, tokens: Iterable[int], own_stream: bool) -> History:
+    def start(self, tokens: Iterable[int], own_stream: bool) -> SamplingState:
         """With `own_stream`, a row without a seed takes one from the global generator, and nothing more."""
         seen, seed = set(tokens if self._penalizes else ()), self._seed
         if seed is None and own_stream and not self._greedy:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        return History(seen, None if seed is None else torch.Generator().manual_seed(seed), [])
+        return SamplingState(seen, None if seed is None else torch.Generator().manual_seed(seed), [])
 
     def choose(
-        self, logits: Tensor, histories: Sequence[History], ahead: Sequence[Sequence[int]] | None = None
+        self, logits: Tensor, histories: Sequence[SamplingState], ahead: Sequence[Sequence[int]] | None = None
     ) -> Tensor:
         """`[B, vocab]` to `[B]`, with no wait for a device when greedy.
 
@@ -81,7 +81,7 @@ class Sampler:
         best, tokens = logits.max(dim=-1)
         return tokens.where(best > -torch.inf, NO_TOKEN)  # which NaN is not
 
-    def _choose_for(self, history: History, scores: Tensor, ahead: Sequence[int] | None) -> int:
+    def _choose_for(self, history: SamplingState, scores: Tensor, ahead: Sequence[int] | None) -> int:
         # An infinity may be a hook's way to force a token, but it cannot be sampled from.
         if not (scores.max() > -torch.inf if self._greedy else scores.max().isfinite()):
             return NO_TOKEN

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import without_gradients
-from models.generation.model_runner import Feeder
-from models.generation.sampler import NO_TOKEN, History, Sampler
+from models.generation.model_runner import ModelRunner
+from models.generation.sampler import NO_TOKEN, Sampler, SamplingState
 from models.generation.speculative.drafter import Drafter
 from models.parallel import agree_on
 
@@ -40,7 +40,7 @@ class _Running:
     row: int  # of the cache
     pending: Sequence[int]  # tokens that the cache lacks
     left: int
-    history: History
+    history: SamplingState
     is_prompt: bool = True
 
 
@@ -73,15 +73,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, feeder: Feeder, sampler: Sampler, stops: Collection[int], *, batch_size: int, recycled: bool,
+        self, runner: ModelRunner, sampler: Sampler, stops: Collection[int], *, batch_size: int, recycled: bool,
         drafter: Drafter | None,
     ) -> None:  # fmt: skip
-        self._feeder, self._sampler, self._stops, self._drafter = feeder, sampler, stops, drafter
-        self._ledger, self._batch_size, self._recycled = feeder.cache.ledger, batch_size, recycled
+        self._runner, self._sampler, self._stops, self._drafter = runner, sampler, stops, drafter
+        self._ledger, self._batch_size, self._recycled = runner.cache.manager, batch_size, recycled
         self._running: dict[int, _Running] = {}  # by request number
-        self._free_rows = list(range(len(feeder.expected)))  # a heap
+        self._free_rows = list(range(len(runner.expected)))  # a heap
         self._finished_rows: list[int] = []  # are emptied together, since that takes as long as for one
-        self._abreast = not recycled  # no row may get ahead where that would show
+        self._lockstep = not recycled  # no row may get ahead where that would show
 
     def finish(self, number: int) -> None:
         """Ends a request, also from outside and between two of its steps."""
@@ -112,13 +112,13 @@ class Scheduler:
     def _empty_finished_rows(self) -> None:
         self._ledger.cut(dict.fromkeys(self._finished_rows, 0))
         for row in self._finished_rows:
-            self._feeder.expected[row] = 0
+            self._runner.expected[row] = 0
             heappush(self._free_rows, row)
         self._finished_rows.clear()
 
     def _admit(self, number: int, request: Request) -> None:
-        row, expected = heappop(self._free_rows) if self._recycled else number, self._feeder.expected
-        held = 0 if self._recycled else self._feeder.length(row)
+        row, expected = heappop(self._free_rows) if self._recycled else number, self._runner.expected
+        held = 0 if self._recycled else self._runner.length(row)
         expected[row] = held + expected_length(len(request.prompt), request.max_new_tokens)
         text = request.earlier, request.prompt
         history = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
@@ -127,25 +127,25 @@ class Scheduler:
             self._drafter.start(row, chain(*text), history, expected[row])
 
     def _round(self, running: list[_Running]) -> Iterable[_Turn]:
-        feeder, parts = self._feeder, {request.row: request.pending for request in running}
+        runner, parts = self._runner, {request.row: request.pending for request in running}
         reads = any(request.is_prompt for request in running)
         if self._drafter is not None:
             most = {request.row: 0 if reads else self._most_guesses(request) for request in running}
-            guesses = self._drafter.guess(most, self._stops, self._abreast)
+            guesses = self._drafter.guess(most, self._stops, self._lockstep)
             parts = {row: [*own, *guesses[row]] if guesses[row] else own for row, own in parts.items()}
             self._drafter.feeding(sum(map(len, parts.values())))
             if any(guesses.values()):
                 return self._turns(running, parts)
-        return [(running, without_gradients(feeder.read if reads else feeder.decode, parts))]
+        return [(running, without_gradients(runner.read if reads else runner.decode, parts))]
 
     def _most_guesses(self, request: _Running) -> int:
         limit = self._ledger.limit
-        room = request.left if limit is None else limit - self._feeder.length(request.row)
+        room = request.left if limit is None else limit - self._runner.length(request.row)
         return min(request.left, room) - 1
 
     def _turns(self, running: list[_Running], parts: dict[int, Sequence[int]]) -> Iterator[_Turn]:
         """The cache takes each token just before its turn, so it is always as it would be without guesses."""
-        trial, logits = without_gradients(self._feeder.try_out, parts)
+        trial, logits = without_gradients(self._runner.try_out, parts)
         firsts = dict(zip(parts, accumulate(map(len, parts.values()), initial=0), strict=False))
         for turn in count():
             places = {request.row: firsts[request.row] + turn for request in running}
@@ -159,13 +159,13 @@ class Scheduler:
                 and request.pending == parts[request.row][turn + 1 : turn + 2]
             ]
             changed = self._ledger.state() is not state  # by its owner, between two steps
-            if not right or (self._abreast and (len(right) < len(running) or changed)):
+            if not right or (self._lockstep and (len(right) < len(running) or changed)):
                 return
             running = right
 
     def _choose(self, running: list[_Running], logits: Tensor) -> list[int]:
         chosen = self._sampler.choose(logits, [request.history for request in running])
-        tokens = agree_on(chosen, self._feeder.model).tolist()
+        tokens = agree_on(chosen, self._runner.model).tolist()
         if NO_TOKEN in tokens:
             raise _overflow(logits.dtype)
         if self._drafter is not None:

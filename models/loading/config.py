@@ -173,8 +173,8 @@ def _with_scaling(config: Any, own: Mapping[str, Any], scaling: Mapping[str, Any
     parameters = {**{name: own[name] for name in ("rope_theta", *layout) if name in own}, **given}
     plain = {name: value for name, value in parameters.items() if name not in _SECTION_KEYS}
     rule = Scaling(head_size_of(config), None, config.max_position_embeddings, None, plain)
-    parameters["rope_type"] = rule.kind
-    if rule.kind != "yarn":
+    parameters["rope_type"] = rule.rope_type
+    if rule.rope_type != "yarn":
         return parameters
     return {"factor": rule.factor, "original_max_position_embeddings": rule.original_length, **parameters}
 

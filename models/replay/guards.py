@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 
 from layers.backends.cpu import native
-from layers.cache.storage import Pages
+from layers.cache.storage import Storage
 from layers.quantization.tensor import QuantizedTensor
 from layers.rotary.angles import Angles
 from models.context import Context
@@ -27,7 +27,7 @@ def _settings() -> tuple[object, ...]:
 class Snapshot:
     """The check runs no Python per module, and compares identities, never values."""
 
-    def __init__(self, modules: list[nn.Module], pages: Sequence[Pages]) -> None:
+    def __init__(self, modules: list[nn.Module], pages: Sequence[Storage]) -> None:
         self._modules, self._types = modules, list(map(type, modules))
         classes = {base for kind in {*self._types, Angles, Context} for base in kind.__mro__[:-1]}
         files = {sys.modules[kind.__module__] for kind in classes}

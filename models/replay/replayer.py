@@ -16,7 +16,7 @@ from layers._support.fast_path import is_as_written
 from layers._support.torch_state import needs_gradient, raw_memory_refusal, readable
 from layers.backends.cpu.replay.recording import Recording
 from layers.cache.manager import Step
-from layers.cache.step_metadata import Batch, Note
+from layers.cache.step_metadata import Note, StepMetadata
 from models.replay.guards import Snapshot
 
 # Recording costs more than a step, which a very short answer would not win back. A step that cannot be
@@ -45,7 +45,7 @@ class _Recorded(NamedTuple):
 
 
 def _inputs(step: Step, hidden: Tensor, shared: list[Shared]) -> list[Tensor]:
-    return [hidden, *chain(*[each.tensors() for each in shared], *map(Batch.tensors, step.batches))]
+    return [hidden, *chain(*[each.tensors() for each in shared], *map(StepMetadata.tensors, step.batches))]
 
 
 class Replayer:
@@ -90,7 +90,7 @@ class Replayer:
             torch.is_inference_mode_enabled(),  # its tensors could not be filled outside it
             *((x.shape, x.dtype) for x in inputs),
             *(
-                (b.rows is None, b.paging.totals is None, b.mask is None, b.notes is None)
+                (b.rows is None, b.paging.cu_seqlens is None, b.mask is None, b.notes is None)
                 for b in step.batches
             ),
         )

@@ -21,10 +21,10 @@ from layers import (
     backends,
 )
 from layers.attention.latent import LatentAttention
-from layers.attention.sparse import SelectedAttention, Selector, held, places_of
-from layers.backends.ops import Normalization
+from layers.attention.sparse import Selector, SparseAttention, held, places_of
+from layers.backends.ops import NormCall
 from layers.causal_conv import CausalConvolution
-from layers.gated_delta import GatedDeltaRule
+from layers.gated_delta import GatedDeltaNet
 from layers.indices import IndexHolder
 from layers.linear import GatedMLP, GroupedLinear, Linear
 from layers.moe import MixtureOfExperts, Router
@@ -93,14 +93,14 @@ CASES = {
         lambda: Selector(3, None),
         lambda m: m.choose(HEADS, None, held(HEADS[:, :, :1], HEADS[:, :, :1], None), places_of(X, None)),
     ),
-    SelectedAttention: (
-        lambda: SelectedAttention(2, 1, 0.3),
+    SparseAttention: (
+        lambda: SparseAttention(2, 1, 0.3),
         lambda m: m.attend(HEADS, held(HEADS[:, :, :1], HEADS[:, :, :1], None), places_of(X, None), None),
     ),
-    Operation: (lambda: Operation("norm", None), lambda m: m(Normalization(X, torch.ones(16), 0.1))),
+    Operation: (lambda: Operation("norm", None), lambda m: m(NormCall(X, torch.ones(16), 0.1))),
     CausalConvolution: (lambda: CausalConvolution(16, 3), lambda m: m(X)),
-    GatedDeltaRule: (
-        lambda: GatedDeltaRule(16, key_heads=1, key_size=4, value_heads=2, value_size=4, taps=2, eps=1e-6),
+    GatedDeltaNet: (
+        lambda: GatedDeltaNet(16, key_heads=1, key_size=4, value_heads=2, value_size=4, taps=2, eps=1e-6),
         lambda m: m(X),
     ),
     Linear: (lambda: Linear(16, 4, True), lambda m: m(X)),

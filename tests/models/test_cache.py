@@ -95,7 +95,7 @@ def test_a_real_signal_during_generation(saved):
                 models.generate(model, prompts, max_new_tokens=9, cache=cache)
                 signal.pause()
             assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-            held = cache.ledger.lengths() or (0, 0)
+            held = cache.manager.lengths() or (0, 0)
             rests = [(p + e)[n : max(n + 1, len(p))] for p, e, n in zip(prompts, expected, held, strict=True)]
             done = max(0, cache.length - 19)
             assert models.generate(model, rests, max_new_tokens=2, cache=cache) == [

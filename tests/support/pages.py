@@ -55,8 +55,10 @@ class Scene:
         parts = [self.queries, *zip(*new, strict=True)]
         if not packed:
             return [torch.cat(part) for part in parts], {"cache": self.cache}
-        totals = torch.tensor([0, *accumulate(new for _, new in self.rows)], dtype=self.cache.lengths.dtype)
-        return [torch.cat(part, dim=1)[0] for part in parts], {"cache": self.cache, "cu_seqlens": totals}
+        cu_seqlens = torch.tensor(
+            [0, *accumulate(new for _, new in self.rows)], dtype=self.cache.lengths.dtype
+        )
+        return [torch.cat(part, dim=1)[0] for part in parts], {"cache": self.cache, "cu_seqlens": cu_seqlens}
 
     def check(self, output):
         stored = self.cache.key_pages.dtype

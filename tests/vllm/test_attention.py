@@ -1,4 +1,4 @@
-"""The attention backend as vLLM's `Attention` layer drives it, against vLLM's CPU backend."""
+"""The attention backend as vLLM's `AttentionCall` layer drives it, against vLLM's CPU backend."""
 
 from itertools import accumulate, count
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.forward_context import ForwardContext, override_forward_context
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import AttentionCall
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionType, CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -38,20 +38,20 @@ class Layer:
         config.model_config.dtype = dtype
         self.name, self.page_size = next(NAMES), page_size
         with set_default_torch_dtype(dtype):
-            self.module = Attention(num_heads, size, size**-0.5, kv_heads, prefix=self.name, **options)
+            self.module = AttentionCall(num_heads, size, size**-0.5, kv_heads, prefix=self.name, **options)
         self.module.kv_cache = torch.zeros(pages, kv_heads, page_size, 2 * size, dtype=dtype)
         spec = AttentionSpec(block_size=page_size, num_kv_heads=kv_heads, head_size=size, dtype=dtype)
         self.builder = self.module.attn_backend.get_builder_cls()(spec, [self.name], config, "cpu")
 
     def step(self, rows, table, query, key, value, **batch_options):
         """`rows` has each row's queries, and its length with them."""
-        totals = torch.tensor([0, *accumulate(queries for queries, _ in rows)], dtype=torch.int32)
+        cu_seqlens = torch.tensor([0, *accumulate(queries for queries, _ in rows)], dtype=torch.int32)
         slots = (table.long()[:, :, None] * self.page_size + torch.arange(self.page_size)).flatten(1)
         slots = torch.cat([slots[row, end - queries : end] for row, (queries, end) in enumerate(rows)])
         slots = torch.nn.functional.pad(slots, (0, len(query) - len(slots)), value=-1)
         lengths = torch.tensor([length for _, length in rows], dtype=torch.int32)
         batch = CommonAttentionMetadata(
-            totals, totals, lengths, len(rows), len(query), int(totals.diff().max()), int(lengths.max()),
+            cu_seqlens, cu_seqlens, lengths, len(rows), len(query), int(cu_seqlens.diff().max()), int(lengths.max()),
             table, slots, **batch_options,
         )  # fmt: skip
         context = ForwardContext(
@@ -60,7 +60,7 @@ class Layer:
             slot_mapping={self.name: slots},
         )
         with override_forward_context(context):
-            return self.module(query.flatten(1), key, value)[: totals[-1]]
+            return self.module(query.flatten(1), key, value)[: cu_seqlens[-1]]
 
 
 def tokens_for(rows, heads, dtype=torch.float32, padding=0):

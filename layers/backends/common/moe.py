@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from layers.backends.ops import Mixture, Projection
+from layers.backends.ops import LinearCall, MoECall
 from layers.quantization.tensor import put_together, taken_apart
 
-Kernel = Callable[[Mixture], Tensor]
+Kernel = Callable[[MoECall], Tensor]
 
 
 def gate_within(limit: float, gate: Tensor, up: Tensor) -> Tensor:
@@ -30,16 +30,16 @@ def weighted_sum(
     return output.to(tokens.dtype)
 
 
-def one_by_one(call: Mixture, project: Callable[[Projection], list[Tensor]]) -> Tensor:
+def one_by_one(call: MoECall, project: Callable[[LinearCall], list[Tensor]]) -> Tensor:
     held = {number: call.matrices[3 * i : 3 * i + 3] for i, number in enumerate(call.numbers)}
 
     def run(number: int, x: Tensor) -> Tensor | None:
         if number not in held:
             return None
         gate, up, down = held[number]
-        outputs = project(Projection(x, [gate, up], [None, None], gated=call.limit is None))
+        outputs = project(LinearCall(x, [gate, up], [None, None], gated=call.limit is None))
         inner = outputs[0] if call.limit is None else gate_within(call.limit, *outputs)
-        return project(Projection(inner, [down], [None]))[0]
+        return project(LinearCall(inner, [down], [None]))[0]
 
     return weighted_sum(call.tokens, call.weights, call.chosen, run)
 
@@ -53,13 +53,13 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
         firsts: list[Tensor], others: list[Tensor | None], formats: list[int],
     ) -> Tensor:  # fmt: skip
         matrices = put_together(firsts, others, formats)
-        return kernel(Mixture(tokens, weights, chosen, numbers, matrices, limit)).contiguous()
+        return kernel(MoECall(tokens, weights, chosen, numbers, matrices, limit)).contiguous()
 
     @op.register_fake
     def _(tokens: Tensor, *others: object) -> Tensor:
         return tokens.new_empty(tokens.shape)
 
-    def mix(call: Mixture) -> Tensor:
+    def mix(call: MoECall) -> Tensor:
         if not torch.compiler.is_compiling():
             return kernel(call)
         return op(

@@ -11,47 +11,47 @@ from layers._support.torch_state import storage_refusal
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 from layers.backends.custom_ops.attention import Passes, opaque_in_graphs, with_autograd
-from layers.backends.ops import Attention, Keys, Store
+from layers.backends.ops import AttentionCall, Keys, StoreCall
 from layers.backends.reference.attention import attend_blocks
 from layers.backends.vendor.block_tables import OwnPaging
 
 _FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
 
 
-def _index_refusal(keys: Keys, bounds: Tensor | None = None) -> str | None:
+def _index_refusal(keys: Keys, cu_seqlens_k: Tensor | None = None) -> str | None:
     paging = keys.paging
     if paging is None or isinstance(paging, OwnPaging):
-        return storage_refusal(keys.mask, bounds)
-    return storage_refusal(keys.mask, paging.table, paging.lengths, paging.totals)
+        return storage_refusal(keys.mask, cu_seqlens_k)
+    return storage_refusal(keys.mask, paging.table, paging.lengths, paging.cu_seqlens)
 
 
-def refusal(call: Attention) -> str | None:
+def refusal(call: AttentionCall) -> str | None:
     keys = call.keys
     if call.dropout:
         return "it has no dropout"
     tensors = call.query, keys.key, keys.value, call.sinks, call.kept_query
     differentiable = keys.paging is None and keys.key.dtype == call.query.dtype
-    return native.refusal(tensors, differentiable=differentiable) or _index_refusal(keys, call.bounds)
+    return native.refusal(tensors, differentiable=differentiable) or _index_refusal(keys, call.cu_seqlens_k)
 
 
-def paging_fields(new: Tensor, keys: Keys, bounds: Tensor | None = None) -> dict[str, Any]:
+def paging_fields(new: Tensor, keys: Keys, cu_seqlens_k: Tensor | None = None) -> dict[str, Any]:
     paging, (rows, tokens) = keys.paging, new.shape[:2]
-    table, lengths, totals = (
-        (None, None, bounds) if paging is None else (paging.table, paging.lengths, paging.totals)
+    table, lengths, cu_seqlens = (
+        (None, None, cu_seqlens_k) if paging is None else (paging.table, paging.lengths, paging.cu_seqlens)
     )
     return {
-        "sequences": rows if totals is None else totals.shape[0] - 1,
+        "sequences": rows if cu_seqlens is None else cu_seqlens.shape[0] - 1,
         "tokens": tokens,
         "page_size": keys.key.shape[1],
         "table_width": 0 if table is None else table.shape[1],
         "table": address(table),
         "lengths": address(lengths),
-        "totals": address(totals),
+        "totals": address(cu_seqlens),
     }
 
 
 def launch(
-    kernel: Callable[..., Any], call: Attention, output: Tensor, log_sums: Tensor | None, **more: Any
+    kernel: Callable[..., Any], call: AttentionCall, output: Tensor, log_sums: Tensor | None, **more: Any
 ) -> None:
     keys, kept = call.keys, call.keys.kept
     query, key, value = map(adjacent_channels, (call.query, keys.key, keys.value))
@@ -67,7 +67,7 @@ def launch(
         kept_positions = kept.positions.contiguous()
 
     native.run(kernel(
-        **paging_fields(query, keys, call.bounds), dtype=DTYPES[query.dtype], page_dtype=DTYPES[key.dtype],
+        **paging_fields(query, keys, call.cu_seqlens_k), dtype=DTYPES[query.dtype], page_dtype=DTYPES[key.dtype],
         query=strided(query), key=strided(key), value=strided(value), output=output.data_ptr(),
         mask=address(mask), sinks=address(sinks),
         heads=heads, kv_heads=kv_heads, head_size=head_size, value_size=value_size,
@@ -80,21 +80,21 @@ def launch(
     ))  # fmt: skip
 
 
-def _attend(call: Attention) -> Tensor:
+def _attend(call: AttentionCall) -> Tensor:
     batch, queries, heads, _ = call.query.shape
     output = new_result(call.query, (batch, queries, heads, call.keys.value.shape[3]))
     launch(native.kernels.attend, call, output, None)
     return output
 
 
-def _empty_notes(call: Attention) -> list[Tensor]:
+def _empty_notes(call: AttentionCall) -> list[Tensor]:
     """The output before it is rounded, and each row's log-sum-exp."""
     rows = call.query.shape[:3]
     shapes = (*rows, call.keys.value.shape[3]), rows
     return [new_result(call.query, shape, torch.float32) for shape in shapes]
 
 
-def _forward(call: Attention, generator: object) -> list[Tensor]:
+def _forward(call: AttentionCall, generator: object) -> list[Tensor]:
     output, log_sums = _empty_notes(call)
     launch(native.kernels.attend, call, output, log_sums)
     own = new_result(call.query, output.shape).copy_(output)  # the caller may write to it
@@ -102,7 +102,7 @@ def _forward(call: Attention, generator: object) -> list[Tensor]:
 
 
 def _backward(
-    call: Attention, generator: object, gradient: Tensor, notes: list[Tensor], sums: Attention
+    call: AttentionCall, generator: object, gradient: Tensor, notes: list[Tensor], sums: AttentionCall
 ) -> None:
     output, log_sums = (note.contiguous() for note in notes)  # a hook on saved tensors may have moved them
     gradient, expected = adjacent_channels(gradient), torch.empty_like(log_sums)
@@ -123,17 +123,17 @@ _infer = opaque_in_graphs("attend_cpu", _attend)
 _train = with_autograd("train_attention_cpu", Passes(_forward, _backward, _empty_notes, attend_blocks))
 
 
-def attend(call: Attention) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     return _train(call) if call.needs_gradient() else _infer(call)
 
 
-def store_refusal(call: Store) -> str | None:
+def store_refusal(call: StoreCall) -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler writes in place by itself"
     return native.refusal((call.key, call.value, *call.pages[:2])) or _index_refusal(call.pages)
 
 
-def store(call: Store) -> None:
+def store(call: StoreCall) -> None:
     key, pages = adjacent_channels(call.key), call.pages
     value = None if call.value is None else adjacent_channels(call.value)
     _, _, heads, head_size = key.shape

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layers.backends.cpu import native
 from layers.backends.cpu.native import DTYPES, adjacent_channels, strided
-from layers.backends.ops import Balancing, HeadProduct, Normalization, Projection
+from layers.backends.ops import HeadProductCall, LinearCall, NormCall, SinkhornCall
 from layers.quantization.formats import BITS
 from layers.quantization.tensor import QuantizedTensor, is_reordered, put_together, taken_apart
 
@@ -56,12 +56,12 @@ def described(weight: Tensor | None) -> tuple[Any, ...] | None:
     )  # fmt: skip
 
 
-def refusal(call: Projection) -> str | None:
+def refusal(call: LinearCall) -> str | None:
     x = call.input
     return product_refusal(x, call.weights + call.biases, x.numel() // max(1, x.shape[-1]))
 
 
-def project(call: Projection) -> list[Tensor]:
+def project(call: LinearCall) -> list[Tensor]:
     x, weights, biases, gated = call
     if torch.compiler.is_compiling():
         return _project_op(x, *taken_apart(weights), biases, gated)
@@ -109,11 +109,11 @@ def _(x: Tensor, firsts: list[Tensor], others: Any, formats: Any, biases: Any, g
     return [x.new_empty((*x.shape[:-1], first.shape[0])) for first in (firsts[:1] if gated else firsts)]
 
 
-def heads_refusal(call: HeadProduct) -> str | None:
+def heads_refusal(call: HeadProductCall) -> str | None:
     return product_refusal(call.input, [call.matrices.weight], 1)
 
 
-def multiply_heads(call: HeadProduct) -> Tensor:
+def multiply_heads(call: HeadProductCall) -> Tensor:
     x, (weight, first, rows, transposed) = call
     width = rows if transposed else weight.shape[1]
     if torch.compiler.is_compiling():
@@ -152,13 +152,13 @@ def _(x: Tensor, width: int, *others: object) -> Tensor:
     return x.new_empty((*x.shape[:3], width))
 
 
-def norm_refusal(call: Normalization) -> str | None:
+def norm_refusal(call: NormCall) -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler fuses the norm with its neighbours"
     return native.refusal(call[:2]) or ("the input is empty" if call.input.numel() == 0 else None)
 
 
-def normalize(call: Normalization) -> Tensor:
+def normalize(call: NormCall) -> Tensor:
     x, weight = call.input.contiguous(), call.weight.contiguous()
     output, depth = x.new_empty(x.shape), x.shape[-1]
     native.run(native.kernels.normalize(
@@ -169,11 +169,11 @@ def normalize(call: Normalization) -> Tensor:
     return output
 
 
-def balancing_refusal(call: Balancing) -> str | None:
+def balancing_refusal(call: SinkhornCall) -> str | None:
     return "the compiler fuses it by itself" if torch.compiler.is_compiling() else native.refusal(call[:1])
 
 
-def balance(call: Balancing) -> Tensor:
+def balance(call: SinkhornCall) -> Tensor:
     logits = call.logits.float().contiguous()
     output, (batch, tokens, size, _) = torch.empty_like(logits), logits.shape
     native.run(native.kernels.balance(

@@ -8,17 +8,17 @@ from layers.backends.common.moe import one_by_one, opaque_in_graphs
 from layers.backends.cpu import native
 from layers.backends.cpu.linear import described, product_refusal, project
 from layers.backends.cpu.native import DTYPES, address
-from layers.backends.ops import Mixture, Routing
+from layers.backends.ops import MoECall, RoutingCall
 from layers.quantization.tensor import is_reordered
 
 
-def route_refusal(call: Routing) -> str | None:
+def route_refusal(call: RoutingCall) -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler fuses the routing by itself"
     return native.refusal(call[:2]) or ("the input is empty" if call.logits.numel() == 0 else None)
 
 
-def route(call: Routing) -> tuple[Tensor, Tensor]:
+def route(call: RoutingCall) -> tuple[Tensor, Tensor]:
     logits = call.logits.float().contiguous()
     bias = None if call.bias is None else call.bias.float().contiguous()
     tokens, experts = logits.shape
@@ -32,12 +32,12 @@ def route(call: Routing) -> tuple[Tensor, Tensor]:
     return weights, chosen
 
 
-def refusal(call: Mixture) -> str | None:
+def refusal(call: MoECall) -> str | None:
     rows_each = call.chosen.numel() // len(call.numbers)
     return product_refusal(call.tokens, call.matrices, rows_each) or native.refusal((call.weights,))
 
 
-def _mix(call: Mixture) -> Tensor:
+def _mix(call: MoECall) -> Tensor:
     if any(map(is_reordered, call.matrices)):
         abandon_recording()
         return one_by_one(call, project)

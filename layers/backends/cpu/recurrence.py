@@ -9,7 +9,7 @@ from layers.backends.cpu import native
 from layers.backends.cpu.attention import paging_fields
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
 from layers.backends.custom_ops.recurrence import opaque_in_graphs
-from layers.backends.ops import Convolution, Keys, Paging, Recurrence
+from layers.backends.ops import ConvolutionCall, DeltaRuleCall, Keys, Paging
 
 
 def _as_one_head(x: Tensor) -> Tensor:
@@ -21,13 +21,13 @@ def _paging(recent: Tensor, ring: Tensor | None, paging: Paging | None) -> dict[
     return paging_fields(recent, Keys(pages, pages, None, paging))
 
 
-def convolution_refusal(call: Convolution) -> str | None:
+def convolution_refusal(call: ConvolutionCall) -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler fuses the convolution by itself"
     return native.refusal((call.input, call.ring, call.weight))
 
 
-def convolve(call: Convolution) -> Tensor:
+def convolve(call: ConvolutionCall) -> Tensor:
     x, weight = _as_one_head(call.input), call.weight.contiguous()
     output = x.new_empty(call.input.shape)
     native.run(native.kernels.convolve(
@@ -39,13 +39,13 @@ def convolve(call: Convolution) -> Tensor:
     return output
 
 
-def refusal(call: Recurrence) -> str | None:
+def refusal(call: DeltaRuleCall) -> str | None:
     if call.states is None and torch.compiler.is_compiling():
         return "a graph without a cache traces the reference"
     return native.refusal((call.input, call.gates, call.states))
 
 
-def _recur(call: Recurrence) -> Tensor:
+def _recur(call: DeltaRuleCall) -> Tensor:
     x, gates = _as_one_head(call.input), _as_one_head(call.gates)
     ring, gate_ring = call.rings or (None, None)
     output = x.new_empty(call.output_shape())

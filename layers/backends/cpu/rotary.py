@@ -9,10 +9,10 @@ from layers._support.allocation import new_result
 from layers._support.torch_state import storage_refusal
 from layers.backends.cpu import native
 from layers.backends.custom_ops.rotary import operand_refusal, with_autograd
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 
 
-def refusal(call: Rotation) -> str | None:
+def refusal(call: RotaryCall) -> str | None:
     if call.positions is not None and not call.covered:
         return "the positions are not known to lie in the table"
     # A table that covers them is the module's own: plain float32, on the device of the operands.
@@ -21,7 +21,7 @@ def refusal(call: Rotation) -> str | None:
     return reason or storage_refusal(call.positions) or operand_refusal(call)
 
 
-def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
+def _launch(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
     query, key, head_size, interleaved, inplace, cos, sin, positions, _, _ = call
     if positions is None:
         cos, sin = cos.float().contiguous(), sin.float().contiguous()

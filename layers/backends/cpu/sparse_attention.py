@@ -8,7 +8,7 @@ from torch import Tensor
 from layers.backends.cpu import native
 from layers.backends.cpu.attention import launch
 from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
-from layers.backends.ops import Attention, Distant, SelectedAttention, Selection
+from layers.backends.ops import AttentionCall, Distant, IndexerCall, SparseAttentionCall
 
 _IN_A_GRAPH = "a graph traces the reference"
 
@@ -33,13 +33,13 @@ def _fields(distant: Distant) -> dict[str, Any]:
     }
 
 
-def selection_refusal(call: Selection) -> str | None:
+def selection_refusal(call: IndexerCall) -> str | None:
     if torch.compiler.is_compiling():
         return _IN_A_GRAPH
     return native.refusal((call.query, call.weights, call.distant.keys.key))
 
 
-def select(call: Selection) -> Tensor:
+def select(call: IndexerCall) -> Tensor:
     query, distant = call.query.contiguous(), _laid_out(call.distant)
     weights = None if call.weights is None else call.weights.float().contiguous()
     batch, tokens, heads, head_size = query.shape
@@ -52,7 +52,7 @@ def select(call: Selection) -> Tensor:
     return output
 
 
-def refusal(call: SelectedAttention) -> str | None:
+def refusal(call: SparseAttentionCall) -> str | None:
     if torch.compiler.is_compiling():
         return _IN_A_GRAPH
     if call.dropout:
@@ -63,12 +63,12 @@ def refusal(call: SelectedAttention) -> str | None:
     return native.refusal((call.query, *keys, call.sinks))
 
 
-def attend(call: SelectedAttention) -> Tensor:
+def attend(call: SparseAttentionCall) -> Tensor:
     query, distant = call.query, _laid_out(call.distant)
     output = query.new_empty((*query.shape[:3], call.near.value.shape[3]))
     chosen = None if call.chosen is None else call.chosen.int().contiguous()
     # The kernel walks the window itself, and shows the softmax every key at the query's own position.
-    near = Attention(query, call.near, 1, True, call.scale, None, 0.0, call.sinks, None, None)
+    near = AttentionCall(query, call.near, 1, True, call.scale, None, 0.0, call.sinks, None, None)
     launch(
         native.kernels.attend_selected, near, output, None, **_fields(distant), window=call.window,
         chosen=address(chosen), listed=0 if chosen is None else chosen.shape[2], run=call.run,

@@ -1,19 +1,19 @@
 """CUDA: Triton kernels for the rotation and for decoding, and PyTorch's own for prefill and experts."""
 
 from layers.backends.cuda import flex, moe, paged, rotary, sdpa, varlen
-from layers.backends.ops import Attention, Mixture, Operator, Operators, Rotation
+from layers.backends.ops import AttentionCall, MoECall, Operator, Operators, RotaryCall
 from layers.backends.vendor.split_batches import then_in_runs
 
 OPERATORS: Operators = {
-    Rotation: (Operator("triton rotary", rotary.refusal, rotary.rotate),),
-    Attention: then_in_runs(
+    RotaryCall: (Operator("triton rotary", rotary.refusal, rotary.rotate),),
+    AttentionCall: then_in_runs(
         Operator("triton paged attention", paged.refusal, paged.attend),
         Operator("varlen_attn with a block table", varlen.paged_refusal, varlen.attend_pages),
         Operator("scaled_dot_product_attention", sdpa.refusal, sdpa.attend),
         Operator("varlen_attn", varlen.refusal, varlen.attend),
         Operator("flex_attention", flex.refusal, flex.attend),
     ),
-    Mixture: (
+    MoECall: (
         Operator("grouped_mm", moe.grouped_refusal, moe.mix_grouped),
         Operator("bmm over the chosen experts", moe.gathered_refusal, moe.mix_gathered),
     ),

@@ -15,7 +15,7 @@ from torch import Tensor
 from layers._support.torch_state import raw_memory_refusal
 from layers.backends.cuda import devices
 from layers.backends.custom_ops.attention import opaque_in_graphs
-from layers.backends.ops import Attention
+from layers.backends.ops import AttentionCall
 from layers.backends.vendor import packing
 from layers.backends.vendor.merge_sinks import with_extras
 
@@ -23,7 +23,7 @@ _BLOCK = 128
 _MOST_KERNELS = 1024
 
 
-def refusal(call: Attention) -> str | None:
+def refusal(call: AttentionCall) -> str | None:
     query, sizes = call.query, packing.head_sizes(call)
     if torch.compiler.is_compiling() and call.needs_gradient():
         return "in a graph it runs as one operator, which has no backward"
@@ -63,15 +63,15 @@ def padded_length(tokens: int) -> int:
     return max(_BLOCK, 1 << (tokens - 1).bit_length())
 
 
-def _key_ranges(call: Attention, keys: int) -> tuple[Tensor, Tensor]:
+def _key_ranges(call: AttentionCall, keys: int) -> tuple[Tensor, Tensor]:
     """The first and the last key that each query sees, among the last `keys`."""
     behind, ahead = (min(reach, keys) for reach in call.reach())
     device = call.query.device
     positions = torch.arange(keys - call.query.shape[1], keys, device=device)
-    if call.bounds is None:
+    if call.cu_seqlens_k is None:
         return (positions - behind).clamp(min=0), (positions + ahead).clamp(max=keys - 1)
-    bounds = (call.bounds - (call.bounds[-1] - keys)).clamp(min=0)
-    edges = devices.uploaded(tuple(bounds.tolist()), device).long()
+    cu_seqlens_k = (call.cu_seqlens_k - (call.cu_seqlens_k[-1] - keys)).clamp(min=0)
+    edges = devices.uploaded(tuple(cu_seqlens_k.tolist()), device).long()
     sequence = torch.searchsorted(edges, positions, right=True)
     return (positions - behind).maximum(edges[sequence - 1]), (positions + ahead).minimum(edges[sequence] - 1)
 
@@ -104,7 +104,7 @@ def block_mask(
     )
 
 
-def _attend(call: Attention) -> Tensor:
+def _attend(call: AttentionCall) -> Tensor:
     from torch.nn.attention.flex_attention import AuxRequest
 
     key, value, mask = packing.in_reach(call)[:3]

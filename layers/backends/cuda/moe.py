@@ -9,7 +9,7 @@ from torch import Tensor
 from layers._support.torch_state import without_autocast
 from layers.backends.common.moe import Kernel, opaque_in_graphs
 from layers.backends.cuda import devices
-from layers.backends.ops import Mixture
+from layers.backends.ops import MoECall
 from layers.backends.reference import moe as reference
 from layers.backends.vendor import grouped_moe
 
@@ -30,13 +30,13 @@ def _stack(matrices: list[Tensor], numbers: list[int]) -> Tensor | None:
     return first.as_strided((count, *first.shape), (first.numel(), first.shape[1], 1))
 
 
-def _stacks(call: Mixture) -> list[Tensor] | None:
+def _stacks(call: MoECall) -> list[Tensor] | None:
     stacks = [_stack(call.matrices[kind::3], call.numbers) for kind in range(3)]
     found = [stack for stack in stacks if stack is not None]
     return found if len(found) == 3 else None
 
 
-def _stack_refusal(call: Mixture) -> str | None:
+def _stack_refusal(call: MoECall) -> str | None:
     if reason := grouped_moe.refusal(call):
         return reason
     if not torch.compiler.is_compiling() and _stacks(call) is None:
@@ -44,10 +44,10 @@ def _stack_refusal(call: Mixture) -> str | None:
     return None
 
 
-def _over_stacks(name: str, run: Callable[[Mixture, list[Tensor], Tensor, Tensor], Tensor]) -> Kernel:
+def _over_stacks(name: str, run: Callable[[MoECall, list[Tensor], Tensor, Tensor], Tensor]) -> Kernel:
     """`run` gets the stacks, and for each choice its place in them and whether it has one."""
 
-    def kernel(call: Mixture) -> Tensor:
+    def kernel(call: MoECall) -> Tensor:
         stacks = _stacks(call)
         if stacks is None:  # a graph could not see this when it chose the operator
             return reference.mix(call)
@@ -58,7 +58,7 @@ def _over_stacks(name: str, run: Callable[[Mixture, list[Tensor], Tensor, Tensor
     return opaque_in_graphs(name, kernel)
 
 
-def grouped_refusal(call: Mixture) -> str | None:
+def grouped_refusal(call: MoECall) -> str | None:
     if (devices.capability(call.tokens.device) or (0, 0))[0] not in (
         9,
         10,
@@ -72,7 +72,7 @@ def grouped_refusal(call: Mixture) -> str | None:
     return None
 
 
-def _in_groups(call: Mixture, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
+def _in_groups(call: MoECall, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
     def product(rows: Tensor, kind: int, ends: Tensor) -> Tensor:
         return F.grouped_mm(rows, stacks[kind].mT, offs=ends.int())
 
@@ -82,7 +82,7 @@ def _in_groups(call: Mixture, stacks: list[Tensor], places: Tensor, held: Tensor
     )  # it skips rows past the end
 
 
-def gathered_refusal(call: Mixture) -> str | None:
+def gathered_refusal(call: MoECall) -> str | None:
     if reason := _stack_refusal(call):
         return reason
     if 3 * call.chosen.numel() * call.matrices[0].numel() * call.tokens.element_size() > _MOST_GATHERED_BYTES:
@@ -90,7 +90,7 @@ def gathered_refusal(call: Mixture) -> str | None:
     return None
 
 
-def _gathered(call: Mixture, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
+def _gathered(call: MoECall, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
     gate, up, down = (stack.index_select(0, places.where(held, 0)).mT for stack in stacks)
     rows = call.tokens.repeat_interleave(call.chosen.shape[1], dim=0)[:, None]
     with without_autocast(rows):

@@ -9,7 +9,7 @@ from layers._support.torch_state import storage_refusal
 from layers.backends.cuda import devices, kernels
 from layers.backends.cuda.kernels import power_of_two
 from layers.backends.custom_ops.attention import opaque_in_graphs
-from layers.backends.ops import NOWHERE, Attention, Places
+from layers.backends.ops import NOWHERE, AttentionCall, Places
 from layers.backends.vendor import packing
 from layers.backends.vendor.block_tables import once_per_step, paging_of
 from layers.backends.vendor.merge_sinks import has_extras, with_extras
@@ -25,25 +25,25 @@ def _block(size: int) -> int:
     return max(_LEAST_BLOCK, power_of_two(size))
 
 
-def _channel_blocks(call: Attention) -> tuple[int, int, int]:
+def _channel_blocks(call: AttentionCall) -> tuple[int, int, int]:
     """Gives the blocks for the leading channels of a key, for its other channels, and for a value."""
     size, value_size = packing.head_sizes(call)
     leading = max(_LEAST_BLOCK, 1 << (size.bit_length() - 1))
     return leading, _block(size - leading) if size > leading else 0, _block(value_size)
 
 
-def _token_bytes(call: Attention) -> int:
+def _token_bytes(call: AttentionCall) -> int:
     return sum(_channel_blocks(call)) * max(call.query.itemsize, call.keys.key.itemsize)
 
 
-def _has_few_queries(call: Attention) -> bool:
+def _has_few_queries(call: AttentionCall) -> bool:
     paging, tokens = paging_of(call), call.query.shape[1]
-    if paging.totals is None:
+    if paging.cu_seqlens is None:
         return tokens <= _MOST_QUERIES
     return max(paging.read(0)[1]) <= _MOST_QUERIES if paging.is_on_host() else tokens <= len(paging.lengths)
 
 
-def refusal(call: Attention) -> str | None:
+def refusal(call: AttentionCall) -> str | None:
     query, (key, value, mask, paging, _) = call.query, call.keys
     if paging is None:
         return "the keys are not in pages"
@@ -63,22 +63,22 @@ def refusal(call: Attention) -> str | None:
     return None
 
 
-def _splits(call: Attention, programs: int) -> int:
+def _splits(call: AttentionCall, programs: int) -> int:
     """Chooses into how many parts each query's keys are split, so that a small batch fills the card."""
     wanted = -(-2 * devices.multiprocessors(call.query.device) // programs)
     return power_of_two(min(wanted, -(-call.keys_in_reach() // _LEAST_SPLIT), _MOST_SPLITS))
 
 
-def _rows_and_lengths(call: Attention) -> tuple[Tensor | None, Tensor, int]:
+def _rows_and_lengths(call: AttentionCall) -> tuple[Tensor | None, Tensor, int]:
     """Gives the kernel's `rows`, `lengths` and `queries`. Each packed token counts as a row of its own."""
     paging, tokens = paging_of(call), call.query.shape[1]
-    if paging.totals is None:
+    if paging.cu_seqlens is None:
         return None, paging.lengths, tokens
     rows, positions = Places.of(paging, tokens)
     return rows, positions + 1, 1
 
 
-def launch_arguments(call: Attention) -> tuple[tuple[int, int, int], list[Any]]:
+def launch_arguments(call: AttentionCall) -> tuple[tuple[int, int, int], list[Any]]:
     """Gives the grid, and the arguments of the kernel in order, which hold its two new outputs."""
     query, (key, value, mask, _, _), paging = call.query.contiguous(), call.keys, paging_of(call)
     batch, tokens, heads, size = query.shape
@@ -101,7 +101,7 @@ def launch_arguments(call: Attention) -> tuple[tuple[int, int, int], list[Any]]:
     ]  # fmt: skip
 
 
-def _attend(call: Attention) -> Tensor:
+def _attend(call: AttentionCall) -> Tensor:
     query, source = call.query, kernels.source("paged_kernel")
     grid, arguments = launch_arguments(call)
     output, log_sums = parts = arguments[1:3]

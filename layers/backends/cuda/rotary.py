@@ -9,17 +9,17 @@ from layers._support.torch_state import storage_refusal
 from layers.backends.cuda import kernels
 from layers.backends.cuda.kernels import power_of_two
 from layers.backends.custom_ops.rotary import operand_refusal, with_autograd
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 
 _PAIRS_PER_PROGRAM = 1024
 
 
-def refusal(call: Rotation) -> str | None:
+def refusal(call: RotaryCall) -> str | None:
     reason = kernels.refusal(call.query) or operand_refusal(call)
     return reason or storage_refusal(call.query, call.key, call.cos, call.sin, call.positions)
 
 
-def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
+def launch_arguments(call: RotaryCall) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
     """The grid, the kernel's arguments in order, and the outputs among them."""
     arguments: list[Any] = []
     outputs, most_heads = [], 0
@@ -53,7 +53,7 @@ def launch_arguments(call: Rotation) -> tuple[tuple[int, int], list[Any], list[T
     return (batch * tokens, -(-most_heads // head_block)), arguments, outputs
 
 
-def _launch(call: Rotation) -> tuple[Tensor, Tensor | None]:
+def _launch(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
     grid, arguments, outputs = launch_arguments(call)
     with torch.cuda.device(call.query.get_device()):  # Triton launches on the current one; -1 is a no-op
         kernels.source("rotary_kernel").rotate[grid](*arguments)

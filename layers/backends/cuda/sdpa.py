@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from layers.backends.ops import Attention
+from layers.backends.ops import AttentionCall
 from layers.backends.vendor import packing
 from layers.backends.vendor.merge_sinks import kept_in_sight
 
@@ -13,13 +13,13 @@ from layers.backends.vendor.merge_sinks import kept_in_sight
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def refusal(call: Attention) -> str | None:
+def refusal(call: AttentionCall) -> str | None:
     if call.query.shape[1] != 1 or packing.is_packed(call):
         return "it knows no window, so it serves single queries only"
     return packing.option_refusal(call, kept=True)
 
 
-def attend(call: Attention) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     query, (key, value, mask) = call.query, packing.in_reach(call)[:3]
     batch, _, heads, size = query.shape
     if call.keys.kept is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from layers._support.torch_state import constant_in_graphs
 from layers.backends.common.page_format import CUDA_PAGE_SIZE
 from layers.backends.cuda import devices
-from layers.backends.ops import Attention
+from layers.backends.ops import AttentionCall
 from layers.backends.vendor import block_tables, packing
 from layers.backends.vendor.merge_sinks import has_extras, with_extras
 
@@ -30,7 +30,7 @@ def _version_refusal(*needed: str) -> str | None:
     return f"in torch {torch.__version__} it takes no {', '.join(lacking)}" if lacking else None
 
 
-def _shared_refusal(call: Attention, *needed: str) -> str | None:
+def _shared_refusal(call: AttentionCall, *needed: str) -> str | None:
     if not devices.has_flash(call.query.device):
         return "it needs a CUDA device of compute capability 8.0 or above"
     heads, kv_heads = packing.head_counts(call)
@@ -50,7 +50,7 @@ def _shared_refusal(call: Attention, *needed: str) -> str | None:
 
 
 def _run(
-    call: Attention,
+    call: AttentionCall,
     key: Tensor,
     value: Tensor,
     edges: tuple[Tensor, Tensor],
@@ -77,26 +77,26 @@ def _run(
     )
 
 
-def _even_edges(call: Attention, count: int) -> Tensor:
+def _even_edges(call: AttentionCall, count: int) -> Tensor:
     end = (call.query.shape[0] + 1) * count
     return torch.arange(0, end, count, dtype=torch.int32, device=call.query.device)
 
 
-def refusal(call: Attention) -> str | None:
+def refusal(call: AttentionCall) -> str | None:
     return _shared_refusal(call) or packing.band_refusal(call)
 
 
-def attend(call: Attention) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     _, key, value, query_ends, key_ends = packing.pack(call)
     queries, keys = packing.sequence_lengths(call)
-    if call.bounds is None:
+    if call.cu_seqlens_k is None:
         edges = _even_edges(call, queries[0]), _even_edges(call, keys[0])
     else:
         edges = devices.uploaded((0, *query_ends), key.device), devices.uploaded((0, *key_ends), key.device)
     return _run(call, key, value, edges, (max(queries), max(keys)))
 
 
-def paged_refusal(call: Attention) -> str | None:
+def paged_refusal(call: AttentionCall) -> str | None:
     key, value, mask, paging, _ = call.keys
     if paging is None:
         return "the keys are not in pages"
@@ -118,7 +118,7 @@ def _is_aligned(pages: Tensor) -> bool:
     return all(step % 8 == 0 for step in (offset, *pages.stride()[:3]))
 
 
-def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int, int], dict[str, Any]]:
+def _paged_arguments(call: AttentionCall) -> tuple[tuple[Tensor, Tensor], tuple[int, int], dict[str, Any]]:
     paging, width, queries = (
         block_tables.paging_of(call),
         block_tables.pages_in_reach(call),
@@ -126,10 +126,10 @@ def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int,
     )
     table = block_tables.table_in_reach(call, width)
     lengths = table.lengths.int()
-    if paging.totals is None:
+    if paging.cu_seqlens is None:
         query_edges = _even_edges(call, queries)
     else:
-        query_edges = paging.totals.int()
+        query_edges = paging.cu_seqlens.int()
         queries = max(paging.read(0)[1]) if paging.is_on_host() else queries
     most_keys = max(block_tables.lengths_in_table(call)) if paging.is_on_host() else width * paging.page_size
     edges = query_edges, F.pad(lengths.cumsum(dim=0, dtype=torch.int32), (1, 0))
@@ -137,7 +137,7 @@ def _paged_arguments(call: Attention) -> tuple[tuple[Tensor, Tensor], tuple[int,
     return edges, (queries, most_keys), {"block_table": table.pages, "seqused_k": lengths, "num_splits": 1}
 
 
-def attend_pages(call: Attention) -> Tensor:
+def attend_pages(call: AttentionCall) -> Tensor:
     edges, most, pages = block_tables.once_per_step(
         block_tables.paging_of(call), ("varlen", call.window), lambda: _paged_arguments(call)
     )

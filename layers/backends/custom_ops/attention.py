@@ -8,14 +8,14 @@ from torch import Tensor
 
 from layers._support.allocation import new_result
 from layers._support.torch_state import is_batched, needs_gradient
-from layers.backends.ops import Attention, Kept, Keys, Paging
+from layers.backends.ops import AttentionCall, Kept, Keys, Paging
 
-Kernel = Callable[[Attention], Tensor]
+Kernel = Callable[[AttentionCall], Tensor]
 
 # The call's operands come first, and its other tensors next.
 _SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? kept_query, Tensor? kept_key, "
-    "Tensor? kept_value, Tensor? kept_positions, Tensor? mask, Tensor? bounds, Tensor? seed, "
+    "Tensor? kept_value, Tensor? kept_positions, Tensor? mask, Tensor? cu_seqlens_k, Tensor? seed, "
     "SymInt? window, bool causal, float scale, float? softcap, float dropout"
 )
 _OPERANDS, _TENSORS = 7, 11
@@ -28,26 +28,28 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
     def op(
         query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, paging: list[Tensor],
         kept: list[Tensor], window: int | None, causal: bool, scale: float, softcap: float | None,
-        sinks: Tensor | None, kept_query: Tensor | None, bounds: Tensor | None,
+        sinks: Tensor | None, kept_query: Tensor | None, cu_seqlens_k: Tensor | None,
     ) -> Tensor:  # fmt: skip
         pages = Paging(paging[0], key.shape[1], *paging[1:]) if paging else None  # type: ignore[arg-type]
         keys = Keys(key, value, mask, pages, Kept(*kept) if kept else None)
-        call = Attention(query, keys, window, causal, scale, softcap, 0.0, sinks, kept_query, bounds)
+        call = AttentionCall(
+            query, keys, window, causal, scale, softcap, 0.0, sinks, kept_query, cu_seqlens_k
+        )
         return kernel(call).contiguous()
 
     @op.register_fake
     def _(query: Tensor, key: Tensor, value: Tensor, *options: object) -> Tensor:
         return query.new_empty((*query.shape[:3], value.shape[3]))
 
-    def attend(call: Attention) -> Tensor:
+    def attend(call: AttentionCall) -> Tensor:
         if not torch.compiler.is_compiling():
             return kernel(call)
         key, value, mask, paging, kept = call.keys
-        parts = () if paging is None else (paging.table, paging.lengths, paging.totals), kept or ()
+        parts = () if paging is None else (paging.table, paging.lengths, paging.cu_seqlens), kept or ()
         lists = [[tensor for tensor in part if tensor is not None] for part in parts]
         return op(
             call.query, key, value, mask, *lists, call.window, call.causal, call.scale, call.softcap,
-            call.sinks, call.kept_query, call.bounds,
+            call.sinks, call.kept_query, call.cu_seqlens_k,
         )  # fmt: skip
 
     return attend
@@ -62,26 +64,28 @@ class Passes(NamedTuple):
     operators, for what a backward kernel cannot give.
     """
 
-    forward: Callable[[Attention, torch.Generator | None], list[Tensor]]
-    backward: Callable[[Attention, torch.Generator | None, Tensor, list[Tensor], Attention], None]
-    empty_notes: Callable[[Attention], list[Tensor]]
-    traceable: Callable[[Attention, torch.Generator | None], Tensor]
+    forward: Callable[[AttentionCall, torch.Generator | None], list[Tensor]]
+    backward: Callable[[AttentionCall, torch.Generator | None, Tensor, list[Tensor], AttentionCall], None]
+    empty_notes: Callable[[AttentionCall], list[Tensor]]
+    traceable: Callable[[AttentionCall, torch.Generator | None], Tensor]
 
 
-def flattened(call: Attention) -> tuple[Any, ...]:
+def flattened(call: AttentionCall) -> tuple[Any, ...]:
     """The arguments of an operator of `with_autograd`. A seed lets backward drop the same weights."""
     kept = call.keys.kept and call.keys.kept.in_order()
     operands = call._replace(keys=call.keys._replace(kept=kept)).operands()
     seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
     options = call.window, call.causal, call.scale, call.softcap, call.dropout
-    return *operands, kept and kept.positions, call.keys.mask, call.bounds, seed, *options
+    return *operands, kept and kept.positions, call.keys.mask, call.cu_seqlens_k, seed, *options
 
 
-def _call_of(arguments: tuple[Any, ...]) -> Attention:
-    query, key, value, sinks, kept_query, kept_key, kept_value, positions, mask, bounds = arguments[:10]
+def _call_of(arguments: tuple[Any, ...]) -> AttentionCall:
+    query, key, value, sinks, kept_query, kept_key, kept_value, positions, mask, cu_seqlens_k = arguments[:10]
     keys = Keys(key, value, mask, None, None if positions is None else Kept(kept_key, kept_value, positions))
     window, causal, scale, softcap, dropout = arguments[_TENSORS:]
-    return Attention(query, keys, window, causal, scale, softcap, dropout, sinks, kept_query, bounds)
+    return AttentionCall(
+        query, keys, window, causal, scale, softcap, dropout, sinks, kept_query, cu_seqlens_k
+    )
 
 
 def _generator_of(arguments: tuple[Any, ...]) -> torch.Generator | None:
@@ -137,7 +141,7 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
 
     forward_op.register_autograd(backward, setup_context=remember)
 
-    def attend(call: Attention) -> Tensor:
+    def attend(call: AttentionCall) -> Tensor:
         return forward_op(*flattened(call))[0]
 
     return attend

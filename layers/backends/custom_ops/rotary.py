@@ -8,12 +8,12 @@ from torch import Tensor
 
 from layers._support.overlap import overlap
 from layers._support.torch_state import needs_gradient
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 
-Kernel = Callable[[Rotation], tuple[Tensor, Tensor | None]]
+Kernel = Callable[[RotaryCall], tuple[Tensor, Tensor | None]]
 
 
-def operand_refusal(call: Rotation) -> str | None:
+def operand_refusal(call: RotaryCall) -> str | None:
     """The conditions of every kernel that turns query and key in one pass."""
     query, key = call.query, call.key
     if key is not None and key.dtype != query.dtype:
@@ -25,7 +25,7 @@ def operand_refusal(call: Rotation) -> str | None:
     return None
 
 
-def _writable(call: Rotation) -> bool:
+def _writable(call: RotaryCall) -> bool:
     """Whether the operands can be overwritten where they lie, each element exactly once."""
     if any(operand.stride(-1) != 1 for operand in call.operands()):
         return False
@@ -38,7 +38,7 @@ def with_autograd(name: str, kernel: Kernel) -> Kernel:
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
     def op(operands: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool) -> list[Tensor]:
         query, key = operands[0], operands[1] if len(operands) == 2 else None
-        results = kernel(Rotation(query, key, query.shape[-1], interleaved, False, cos, sin))
+        results = kernel(RotaryCall(query, key, query.shape[-1], interleaved, False, cos, sin))
         return [result for result in results if result is not None]
 
     @op.register_fake
@@ -55,7 +55,7 @@ def with_autograd(name: str, kernel: Kernel) -> Kernel:
 
     op.register_autograd(backward, setup_context=remember)
 
-    def rotate(call: Rotation) -> tuple[Tensor, Tensor | None]:
+    def rotate(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
         direct = not (torch.compiler.is_compiling() or needs_gradient(call.query, call.key))
         if direct and not call.inplace:
             return kernel(call)

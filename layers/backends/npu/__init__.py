@@ -1,26 +1,26 @@
 """Ascend NPU operators from `torch_npu`, which is imported on first use. Fastest first."""
 
 from layers.backends.npu import atb, attention, linear, paged, rotary, store
-from layers.backends.ops import Attention, Mixture, Normalization, Operator, Operators, Rotation, Store
+from layers.backends.ops import AttentionCall, MoECall, NormCall, Operator, Operators, RotaryCall, StoreCall
 from layers.backends.vendor.split_batches import then_in_runs
 
 OPERATORS: Operators = {
-    Rotation: (
+    RotaryCall: (
         Operator("npu_apply_rotary_pos_emb", rotary.fused_refusal, rotary.fused),
         Operator("_npu_rotary_embedding", atb.refusal, atb.rotate),
         Operator("npu_mrope", rotary.mrope_refusal, rotary.mrope),
         Operator("npu_rotary_mul", rotary.mul_refusal, rotary.mul),
     ),
-    Attention: then_in_runs(
+    AttentionCall: then_in_runs(
         Operator("npu_fused_infer_attention_score with a block table", paged.refusal, paged.attend),
         Operator("npu_fused_infer_attention_score_v2", attention.sink_refusal, attention.infer_with_sinks),
         Operator("npu_fused_infer_attention_score", attention.infer_refusal, attention.infer),
         Operator("npu_fusion_attention", attention.fusion_refusal, attention.fusion),
     ),
-    Store: (
+    StoreCall: (
         Operator("npu_scatter_pa_kv_cache", store.pair_refusal, store.scatter_pair),
         Operator("npu_scatter_nd_update_", store.each_refusal, store.scatter_each),
     ),
-    Normalization: (Operator("npu_rms_norm", linear.norm_refusal, linear.normalize),),
-    Mixture: (Operator("npu_grouped_matmul", linear.mix_refusal, linear.mix),),
+    NormCall: (Operator("npu_rms_norm", linear.norm_refusal, linear.normalize),),
+    MoECall: (Operator("npu_grouped_matmul", linear.mix_refusal, linear.mix),),
 }

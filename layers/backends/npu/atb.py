@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from layers.backends.npu import devices
 from layers.backends.npu.rotary import deliver_parts, head_counts, pair_refusal, writable_parts
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 
 _MOST_ROWS = 2**20  # it keeps several copies of the whole table on the device
 _PROBE_ROWS = 256
@@ -71,14 +71,14 @@ def _probe_of(operator: Callable[..., None]) -> _Probe:
     return _Probe(operator)
 
 
-def _finding(call: Rotation) -> _Finding:
+def _finding(call: RotaryCall) -> _Finding:
     assert call.table is not None
     return _probe_of(devices.library()._npu_rotary_embedding).finding(
         call.table.cos_sin_cache, call.query.dtype
     )
 
 
-def refusal(call: Rotation) -> str | None:
+def refusal(call: RotaryCall) -> str | None:
     dtype, size, families = call.query.dtype, call.cos.shape[-1], ("310P", "A2", "A3", "950")
     reason = devices.refusal("_npu_rotary_embedding", families, devices.HALF_DTYPES, dtype)
     if reason := reason or pair_refusal(call):
@@ -108,7 +108,7 @@ def refusal(call: Rotation) -> str | None:
     return finding.reason
 
 
-def rotate(call: Rotation) -> tuple[Tensor, Tensor | None]:
+def rotate(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
     assert call.positions is not None
     query, key = writable_parts(call)  # contiguous: it would corrupt a strided view
     batch, tokens, _, size = query.shape

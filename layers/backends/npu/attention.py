@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layers.backends.npu import devices
 from layers.backends.npu.masks import Attended, attend_in_reach, band
-from layers.backends.ops import Attention
+from layers.backends.ops import AttentionCall
 from layers.backends.vendor import packing
 from layers.backends.vendor.merge_sinks import has_extras, with_extras
 from layers.backends.vendor.packing import head_counts, head_sizes
@@ -22,14 +22,14 @@ MOST_SEQUENCES = 4096
 MOST_DECODE_KEYS = 262_144
 
 
-def inference_refusal(call: Attention, operator: str, *, kept: bool) -> str | None:
+def inference_refusal(call: AttentionCall, operator: str, *, kept: bool) -> str | None:
     reason = devices.refusal(operator, ("A2", "A3"), devices.HALF_DTYPES, call.query.dtype)
     if reason := reason or packing.option_refusal(call, kept=kept, sinks=True):
         return reason
     return "it has no backward" if call.needs_gradient() else None
 
 
-def heads_refusal(call: Attention) -> str | None:
+def heads_refusal(call: AttentionCall) -> str | None:
     heads, kv_heads = head_counts(call)
     if heads > 256 or heads // kv_heads > 64:
         return f"it takes at most 256 heads and 64 per KV head, not {heads} over {kv_heads}"
@@ -41,7 +41,7 @@ def batched_size_refusal(size: int) -> str | None:
 
 
 def run_infer(
-    call: Attention, layout: str, query: Tensor, key: Tensor, value: Tensor, **options: Any
+    call: AttentionCall, layout: str, query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> Attended:
     """`query` and the result are `[B, S, N, D]` whatever the layout. The log-sum-exp comes if needed."""
     (batch, tokens, heads, _), extras = query.shape, has_extras(call)
@@ -61,7 +61,7 @@ def in_layout(x: Tensor, layout: str) -> Tensor:
     return (x.flatten(0, 1) if layout == "TND" else x.transpose(1, 2) if layout == "BNSD" else x).contiguous()
 
 
-def _packed_refusal(call: Attention, sizes: tuple[tuple[int, int], ...]) -> str | None:
+def _packed_refusal(call: AttentionCall, sizes: tuple[tuple[int, int], ...]) -> str | None:
     if head_sizes(call) not in sizes:
         return f"packed, it takes key and value heads of {sizes}, not {head_sizes(call)}"
     if reason := packing.band_refusal(call):
@@ -74,13 +74,15 @@ def _packed_refusal(call: Attention, sizes: tuple[tuple[int, int], ...]) -> str 
     return None
 
 
-def _is_batched(call: Attention) -> bool:
+def _is_batched(call: AttentionCall) -> bool:
     """Only the packed layout takes narrower values as they are. The batched one has to widen them."""
     size, value_size = head_sizes(call)
-    return call.bounds is None and (size == value_size or _packed_refusal(call, PACKED_SIZES) is not None)
+    return call.cu_seqlens_k is None and (
+        size == value_size or _packed_refusal(call, PACKED_SIZES) is not None
+    )
 
 
-def infer_refusal(call: Attention) -> str | None:
+def infer_refusal(call: AttentionCall) -> str | None:
     reason = inference_refusal(call, INFER, kept=True) or heads_refusal(call) or packing.gather_refusal(call)
     if reason or not _is_batched(call):
         return reason or _packed_refusal(call, PACKED_SIZES)
@@ -94,7 +96,7 @@ def infer_refusal(call: Attention) -> str | None:
     return batched_size_refusal(size)
 
 
-def infer(call: Attention) -> Tensor:
+def infer(call: AttentionCall) -> Tensor:
     if not _is_batched(call):
         _, key, value, query_ends, key_ends = packing.pack(call)
         lengths = {"actual_seq_lengths": query_ends, "actual_seq_lengths_kv": key_ends}
@@ -109,7 +111,7 @@ def infer(call: Attention) -> Tensor:
     return with_extras(call, output[..., :value_size], lse)
 
 
-def sink_refusal(call: Attention) -> str | None:
+def sink_refusal(call: AttentionCall) -> str | None:
     if call.sinks is None:
         return "it adds only learned sinks to the first version"
     if reason := inference_refusal(call, f"{INFER}_v2", kept=False) or heads_refusal(call):
@@ -120,7 +122,7 @@ def sink_refusal(call: Attention) -> str | None:
     return _packed_refusal(call, (*PACKED_SIZES[:2], *([(64, 64)] if heads == kv_heads else [])))
 
 
-def infer_with_sinks(call: Attention) -> Tensor:
+def infer_with_sinks(call: AttentionCall) -> Tensor:
     query, key, value, query_ends, key_ends = packing.pack(call)
     output = devices.library().npu_fused_infer_attention_score_v2(
         query,
@@ -138,7 +140,7 @@ def infer_with_sinks(call: Attention) -> Tensor:
     return output.unflatten(0, call.query.shape[:2])
 
 
-def fusion_refusal(call: Attention) -> str | None:
+def fusion_refusal(call: AttentionCall) -> str | None:
     reason = devices.refusal("npu_fusion_attention", ("A2", "950"), devices.ALL_DTYPES, call.query.dtype)
     if reason := reason or packing.option_refusal(call, dropout=True) or packing.gather_refusal(call):
         return reason
@@ -147,7 +149,7 @@ def fusion_refusal(call: Attention) -> str | None:
     (size, value_size), heads = head_sizes(call), call.query.shape[2]
     if not value_size <= size <= 768 or heads > 256:
         return f"it takes 256 heads of up to 768 and no wider values, not {heads} of {size} and {value_size}"
-    if call.bounds is None:
+    if call.cu_seqlens_k is None:
         return "it takes at most a million tokens in a row" if call.keys_in_reach() > 10**6 else None
     _, keys = packing.sequence_lengths(call)
     if len(keys) > 1000 or sum(keys) > 10**6:
@@ -155,7 +157,7 @@ def fusion_refusal(call: Attention) -> str | None:
     return packing.band_refusal(call)
 
 
-def fusion(call: Attention) -> Tensor:
+def fusion(call: AttentionCall) -> Tensor:
     def run(layout: str, *tensors: Tensor, **options: Any) -> Tensor:
         return devices.library().npu_fusion_attention(
             *(x.contiguous() for x in tensors), call.query.shape[2], layout, scale=call.scale,
@@ -165,7 +167,7 @@ def fusion(call: Attention) -> Tensor:
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: dict[str, Any]) -> Attended:
         return Attended(run("BSND", query, key, value, **mask), None)
 
-    if call.bounds is None:
+    if call.cu_seqlens_k is None:
         return attend_in_reach(call, packing.in_reach(call), kernel, "tockens").output
     query, key, value, query_ends, key_ends = packing.pack(call)
     lengths = {"actual_seq_qlen": query_ends, "actual_seq_kvlen": key_ends}

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from layers._support.torch_state import PLAIN_TYPES
 from layers.backends.npu import devices
-from layers.backends.ops import Mixture, Normalization
+from layers.backends.ops import MoECall, NormCall
 from layers.backends.vendor import grouped_moe
 from layers.backends.vendor.refusals import unknown_field_refusal
 
 _MOST_EXPERTS = 128  # in one list of weights
 
 
-def norm_refusal(call: Normalization) -> str | None:
+def norm_refusal(call: NormCall) -> str | None:
     reason = devices.refusal(
         "npu_rms_norm", ("910", "310P", "A2", "A3"), devices.ALL_DTYPES, call.input.dtype
     )
@@ -27,11 +27,11 @@ def norm_refusal(call: Normalization) -> str | None:
     return None
 
 
-def normalize(call: Normalization) -> Tensor:
+def normalize(call: NormCall) -> Tensor:
     return devices.library().npu_rms_norm(call.input, call.weight.to(call.input.dtype), call.epsilon)[0]
 
 
-def mix_refusal(call: Mixture) -> str | None:
+def mix_refusal(call: MoECall) -> str | None:
     reason = devices.refusal("npu_grouped_matmul", ("A2", "A3"), devices.HALF_DTYPES, call.tokens.dtype)
     if reason := reason or grouped_moe.refusal(call):
         return reason
@@ -46,7 +46,7 @@ def _product(matrices: list[Tensor], rows: Tensor, kind: int, ends: Tensor) -> T
     )[0]
 
 
-def mix(call: Mixture) -> Tensor:
+def mix(call: MoECall) -> Tensor:
     sums = []
     for start in range(0, len(call.numbers), _MOST_EXPERTS):
         numbers = call.numbers[start : start + _MOST_EXPERTS]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import outside_inference_mode
-from layers.backends.ops import Attention, Keys
+from layers.backends.ops import AttentionCall, Keys
 
 _NO_LIMIT = 2**31 - 1
 _FULL, _CAUSAL, _BAND = 0, 3, 4  # sparse_mode; the last two align the queries with the last keys
@@ -31,7 +31,7 @@ def _stored_triangle(device: torch.device) -> Tensor:
         return _new_triangle(device)
 
 
-def band(call: Attention, spelling: str = "tokens") -> dict[str, Any]:
+def band(call: AttentionCall, spelling: str = "tokens") -> dict[str, Any]:
     if call.window is None and not call.causal:
         return {"sparse_mode": _FULL}
     triangle = (_new_triangle if torch.compiler.is_compiling() else _stored_triangle)(call.query.device)
@@ -67,7 +67,7 @@ class Dense(NamedTuple):
 Kernel = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], Attended]
 
 
-def attend_in_reach(call: Attention, keys: Keys, kernel: Kernel, spelling: str = "tokens") -> Attended:
+def attend_in_reach(call: AttentionCall, keys: Keys, kernel: Kernel, spelling: str = "tokens") -> Attended:
     """`kernel(query, key, value, mask arguments)`. Under padding it runs for a block of queries at a time."""
     queries, count = call.query.shape[1], keys.key.shape[1]
     if keys.mask is None:  # for one query the band is ignored, and all of these keys are in it

@@ -14,7 +14,7 @@ from torch import Tensor
 from layers.backends.npu import attention
 from layers.backends.npu.masks import Attended, Dense, band
 from layers.backends.npu.store import is_head_major
-from layers.backends.ops import Attention
+from layers.backends.ops import AttentionCall
 from layers.backends.vendor import block_tables, packing
 from layers.backends.vendor.block_tables import OwnPaging, once_per_step, paging_of
 from layers.backends.vendor.merge_sinks import has_extras, with_extras
@@ -24,14 +24,14 @@ _LATENT, _ROPE = 512, 64
 _MOST_LATENT_QUERIES = 16
 
 
-def _is_latent(call: Attention) -> bool:
+def _is_latent(call: AttentionCall) -> bool:
     key, value = call.keys[:2]
     # In our own pages, narrower values have the keys' strides only if they are the keys' leading channels.
     shared = isinstance(call.keys.paging, OwnPaging) and key.stride(1) == value.stride(1)
     return shared and key.shape[2] == 1 and head_sizes(call) == (_LATENT + _ROPE, _LATENT)
 
 
-def _is_decode(call: Attention) -> bool:
+def _is_decode(call: AttentionCall) -> bool:
     return call.query.shape[1] == 1 and not packing.is_packed(call)
 
 
@@ -41,7 +41,7 @@ class _Extent(NamedTuple):
     pages: int  # that all rows use together
 
 
-def _extent(call: Attention) -> _Extent:
+def _extent(call: AttentionCall) -> _Extent:
     paging = paging_of(call)
 
     def measure() -> _Extent:
@@ -56,7 +56,7 @@ def _extent(call: Attention) -> _Extent:
     return once_per_step(paging, ("extent", call.window), measure)
 
 
-def _latent_refusal(call: Attention) -> str | None:
+def _latent_refusal(call: AttentionCall) -> str | None:
     if has_extras(call):
         return "over latents it gives no log-sum-exp, which kept tokens and sinks need"
     if packing.is_packed(call) or call.query.shape[1] > _MOST_LATENT_QUERIES or call.query.shape[2] > 128:
@@ -64,7 +64,7 @@ def _latent_refusal(call: Attention) -> str | None:
     return None
 
 
-def _pools_refusal(call: Attention) -> str | None:
+def _pools_refusal(call: AttentionCall) -> str | None:
     key, value = call.keys[:2]
     if is_head_major(key) is None or is_head_major(key) != is_head_major(value):
         return "it takes pages that are contiguous, by token or by head"
@@ -78,14 +78,14 @@ def _pools_refusal(call: Attention) -> str | None:
     return attention.heads_refusal(call) or attention.batched_size_refusal(key.shape[3])
 
 
-def _rows_refusal(call: Attention) -> str | None:
+def _rows_refusal(call: AttentionCall) -> str | None:
     paging = paging_of(call)
     if torch.compiler.is_compiling() and not (_is_decode(call) and isinstance(paging, OwnPaging)):
         return "in a graph it serves decode steps over our own caches only"
     if call.keys.mask is not None and not _is_decode(call):
         return "it takes padding for single queries only"
     block_tables.read_once(paging)
-    if paging.totals is not None:
+    if paging.cu_seqlens is not None:
         counts = paging.read(0)[1]
         if min(counts) == 0 or max(counts) == 1 or len(counts) > attention.MOST_SEQUENCES:
             return (
@@ -101,7 +101,7 @@ def _rows_refusal(call: Attention) -> str | None:
     return None
 
 
-def refusal(call: Attention) -> str | None:
+def refusal(call: AttentionCall) -> str | None:
     if reason := attention.inference_refusal(call, attention.INFER, kept=True):
         return reason
     if call.keys.paging is None:
@@ -114,7 +114,7 @@ def refusal(call: Attention) -> str | None:
     return (_latent_refusal if _is_latent(call) else _pools_refusal)(call) or _rows_refusal(call)
 
 
-def _decode_mask(call: Attention, table: block_tables.Table) -> Dense | None:
+def _decode_mask(call: AttentionCall, table: block_tables.Table) -> Dense | None:
     """With one query the band is ignored, so this hides what lies behind the window."""
     paging, mask = paging_of(call), call.keys.mask
     if paging.is_on_host() and mask is None and not block_tables.starts_inside_a_page(call):
@@ -125,7 +125,7 @@ def _decode_mask(call: Attention, table: block_tables.Table) -> Dense | None:
     return Dense.of((visible if mask is None else visible & mask[table.pages.long()].flatten(1))[:, None])
 
 
-def _attend_latents(call: Attention, options: dict[str, Any]) -> Attended:
+def _attend_latents(call: AttentionCall, options: dict[str, Any]) -> Attended:
     heads = head_counts(call)[0]
     query = F.pad(call.query, (0, 0, 0, (1 << (heads - 1).bit_length()) - heads))
     query, query_rope = query.split([_LATENT, _ROPE], dim=-1)
@@ -136,7 +136,7 @@ def _attend_latents(call: Attention, options: dict[str, Any]) -> Attended:
     return Attended(output[:, :, :heads], None)
 
 
-def attend(call: Attention) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     paging, extent = paging_of(call), _extent(call)
     table = once_per_step(
         paging, ("table", call.window), lambda: block_tables.table_in_reach(call, extent.width)
@@ -153,7 +153,7 @@ def attend(call: Attention) -> Tensor:
         dense = once_per_step(paging, ("mask", call.window), lambda: _decode_mask(call, table))
     if dense is not None:
         options["atten_mask"] = dense.hidden
-    if paging.totals is not None:
+    if paging.cu_seqlens is not None:
         options["actual_seq_lengths"] = list(accumulate(paging.read(0)[1]))
 
     if _is_latent(call):
@@ -161,7 +161,7 @@ def attend(call: Attention) -> Tensor:
     else:
         by_head = is_head_major(call.keys.key)
         key, value = (x.transpose(1, 2) if by_head else x.flatten(2) for x in call.keys[:2])
-        layout = "TND" if paging.totals is not None else "BNSD" if by_head else "BSND"
+        layout = "TND" if paging.cu_seqlens is not None else "BNSD" if by_head else "BSND"
         found = attention.run_infer(call, layout, call.query, key, value, **options)
     # Only padding can hide all keys from a query.
     return with_extras(call, *(found if dense is None or call.keys.mask is None else dense.finish(found)))

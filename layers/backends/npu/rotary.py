@@ -7,13 +7,13 @@ from layers._support.overlap import overlap
 from layers._support.torch_state import needs_gradient
 from layers.backends.custom_ops.rotary import operand_refusal
 from layers.backends.npu import devices
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 
 UNIFIED_BUFFER_BYTES = {"A2": 192 * 1024, "A3": 192 * 1024, "310P": 248 * 1024, "950": 248 * 1024}
 _MOST_FUSED_HEADS = 255
 
 
-def pair_refusal(call: Rotation) -> str | None:
+def pair_refusal(call: RotaryCall) -> str | None:
     """The conditions of the operators that take query and key together."""
     if call.key is None:
         return "it needs a key"
@@ -22,11 +22,11 @@ def pair_refusal(call: Rotation) -> str | None:
     return operand_refusal(call)
 
 
-def head_counts(call: Rotation) -> list[int]:
+def head_counts(call: RotaryCall) -> list[int]:
     return [call.by_head(operand).shape[2] for operand in call.operands()]
 
 
-def writable_parts(call: Rotation) -> list[Tensor]:
+def writable_parts(call: RotaryCall) -> list[Tensor]:
     """The channels that turn, `[B, S, N, R]` and contiguous, for an operator to overwrite.
 
     They are the operands' own memory only where the call is in place. It is not for a graph.
@@ -38,7 +38,7 @@ def writable_parts(call: Rotation) -> list[Tensor]:
     return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
 
-def deliver_parts(call: Rotation, parts: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+def deliver_parts(call: RotaryCall, parts: list[Tensor]) -> tuple[Tensor, Tensor | None]:
     """Puts the channels that do not turn back behind those that did."""
     rotary_dim = call.cos.shape[-1]
     if call.inplace and not torch.compiler.is_compiling():
@@ -56,7 +56,7 @@ def deliver_parts(call: Rotation, parts: list[Tensor]) -> tuple[Tensor, Tensor |
     return call.deliver(parts)
 
 
-def _rows_per_token(call: Rotation, dtype: torch.dtype) -> list[Tensor]:
+def _rows_per_token(call: RotaryCall, dtype: torch.dtype) -> list[Tensor]:
     """cos and sin, `[B, S, 1, R]`: most chips do not broadcast them over the batch."""
     batch = call.by_head(call.query).shape[0]
     return [rows.to(dtype).expand(batch, -1, -1, -1).contiguous() for rows in call.rows()]
@@ -75,7 +75,7 @@ def unified_buffer_need(heads: int, size: int, dtype: torch.dtype) -> int:
     )
 
 
-def fused_refusal(call: Rotation) -> str | None:
+def fused_refusal(call: RotaryCall) -> str | None:
     dtype, size = call.query.dtype, call.cos.shape[-1]
     reason = devices.refusal("npu_apply_rotary_pos_emb", UNIFIED_BUFFER_BYTES, devices.ALL_DTYPES, dtype)
     if reason := reason or pair_refusal(call):
@@ -98,14 +98,14 @@ def fused_refusal(call: Rotation) -> str | None:
     return None
 
 
-def fused(call: Rotation) -> tuple[Tensor, Tensor | None]:
+def fused(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
     turned = devices.library().npu_apply_rotary_pos_emb(
         *writable_parts(call), *_rows_per_token(call, call.query.dtype)
     )
     return deliver_parts(call, list(turned))
 
 
-def mrope_refusal(call: Rotation) -> str | None:
+def mrope_refusal(call: RotaryCall) -> str | None:
     dtype, rotary_dim = call.query.dtype, call.cos.shape[-1]
     if reason := devices.refusal("npu_mrope", ("A2", "A3"), devices.ALL_DTYPES, dtype) or pair_refusal(call):
         return reason
@@ -117,7 +117,7 @@ def mrope_refusal(call: Rotation) -> str | None:
     return None
 
 
-def mrope(call: Rotation) -> tuple[Tensor, Tensor | None]:
+def mrope(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
     # The call's own rows serve as the cache, so no position can lie outside it.
     halves = [rows.flatten(0, 2).chunk(2, dim=-1)[0] for rows in _rows_per_token(call, call.query.dtype)]
     cache = torch.cat(halves, dim=-1)
@@ -129,7 +129,7 @@ def mrope(call: Rotation) -> tuple[Tensor, Tensor | None]:
     )
 
 
-def mul_refusal(call: Rotation) -> str | None:
+def mul_refusal(call: RotaryCall) -> str | None:
     size, families = call.cos.shape[-1], ("910", "310P", "A2", "A3")
     reason = devices.refusal("npu_rotary_mul", families, devices.ALL_DTYPES, call.query.dtype)
     if reason := reason or operand_refusal(call):
@@ -145,7 +145,7 @@ def mul_refusal(call: Rotation) -> str | None:
     return None
 
 
-def mul(call: Rotation) -> tuple[Tensor, Tensor | None]:
+def mul(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
     # All tokens as one batch row, the only form that the interleaved mode takes.
     size = call.cos.shape[-1]
     cos, sin = (rows.view(1, -1, 1, size) for rows in _rows_per_token(call, call.query.dtype))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layers.backends.npu import devices
-from layers.backends.ops import Paging, Store
+from layers.backends.ops import Paging, StoreCall
 from layers.backends.reference.pages import writes
 from layers.backends.vendor.block_tables import once_per_step
 from layers.backends.vendor.refusals import unknown_field_refusal
@@ -15,23 +15,23 @@ def is_head_major(pages: Tensor) -> bool | None:
     return False if pages.is_contiguous() else (pages.transpose(1, 2).is_contiguous() or None)
 
 
-def _targets(call: Store) -> list[Tensor]:
+def _targets(call: StoreCall) -> list[Tensor]:
     return [call.pages.key] if call.value is None else [call.pages.key, call.pages.value]
 
 
-def _refusal(call: Store, operator: str, families: tuple[str, ...]) -> str | None:
+def _refusal(call: StoreCall, operator: str, families: tuple[str, ...]) -> str | None:
     reason = devices.refusal(operator, families, devices.ALL_DTYPES, call.pages.key.dtype)
     if reason := reason or unknown_field_refusal(call, "key", "value", "pages", "enabled"):
         return reason
     return "the tokens go to one slice, which a plain copy fills" if call.pages.paging is None else None
 
 
-def _places(call: Store) -> tuple[Paging, Tensor, Tensor]:
+def _places(call: StoreCall) -> tuple[Paging, Tensor, Tensor]:
     assert call.pages.paging is not None
     return call.pages.paging, *call.pages.paging.new_places(call.key.shape[1])
 
 
-def pair_refusal(call: Store) -> str | None:
+def pair_refusal(call: StoreCall) -> str | None:
     if reason := _refusal(call, "npu_scatter_pa_kv_cache", ("A2", "A3")):
         return reason
     if torch.compiler.is_compiling():
@@ -42,7 +42,7 @@ def pair_refusal(call: Store) -> str | None:
     return None
 
 
-def scatter_pair(call: Store) -> None:
+def scatter_pair(call: StoreCall) -> None:
     paging, page, slot = _places(call)
     slots = once_per_step(paging, "slots", lambda: (page * paging.page_size + slot).flatten())
     (key_pages, key), (value_pages, value) = writes(call, (page, slot))
@@ -52,7 +52,7 @@ def scatter_pair(call: Store) -> None:
     devices.library().npu_scatter_pa_kv_cache(key, value, key_pages, value_pages, slots, cache_mode="Norm")
 
 
-def each_refusal(call: Store) -> str | None:
+def each_refusal(call: StoreCall) -> str | None:
     if reason := _refusal(call, "npu_scatter_nd_update_", ("910", "310P", "A2", "A3")):
         return reason
     for pages in _targets(call):
@@ -61,7 +61,7 @@ def each_refusal(call: Store) -> str | None:
     return None
 
 
-def scatter_each(call: Store) -> None:
+def scatter_each(call: StoreCall) -> None:
     paging, page, slot = _places(call)
     places = once_per_step(paging, "places", lambda: torch.stack((page, slot), dim=-1).flatten(0, 1))
     for pages, new in writes(call, (page, slot)):

@@ -6,25 +6,47 @@ The first field of each call is a tensor on the device that the work runs on.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from layers.backends.ops.attention import NOWHERE, Attention, Kept, Keys, Paging, Store
+from layers.backends.ops.attention import NOWHERE, AttentionCall, Kept, Keys, Paging, StoreCall
 from layers.backends.ops.linear import (
-    Balancing,
     HeadMatrices,
-    HeadProduct,
-    Mixture,
-    Normalization,
-    Projection,
-    Routing,
+    HeadProductCall,
+    LinearCall,
+    MoECall,
+    NormCall,
+    RoutingCall,
+    SinkhornCall,
 )
-from layers.backends.ops.recurrence import Convolution, Recurrence
-from layers.backends.ops.rotary import FAR_POSITION, Rotation
-from layers.backends.ops.sparse_attention import Distant, SelectedAttention, Selection
+from layers.backends.ops.recurrence import ConvolutionCall, DeltaRuleCall
+from layers.backends.ops.rotary import FAR_POSITION, RotaryCall
+from layers.backends.ops.sparse_attention import Distant, IndexerCall, SparseAttentionCall
 from layers.backends.ops.token_history import History, Places
 
 __all__ = [
-    "FAR_POSITION", "NOWHERE", "Attention", "Balancing", "Call", "Convolution", "Distant", "HeadMatrices",
-    "HeadProduct", "History", "Kept", "Keys", "Mixture", "Normalization", "Operator", "Operators", "Paging",
-    "Places", "Projection", "Recurrence", "Rotation", "Routing", "SelectedAttention", "Selection", "Store",
+    "FAR_POSITION",
+    "NOWHERE",
+    "AttentionCall",
+    "Call",
+    "ConvolutionCall",
+    "DeltaRuleCall",
+    "Distant",
+    "HeadMatrices",
+    "HeadProductCall",
+    "History",
+    "IndexerCall",
+    "Kept",
+    "Keys",
+    "LinearCall",
+    "MoECall",
+    "NormCall",
+    "Operator",
+    "Operators",
+    "Paging",
+    "Places",
+    "RotaryCall",
+    "RoutingCall",
+    "SinkhornCall",
+    "SparseAttentionCall",
+    "StoreCall",
 ]  # fmt: skip
 
 

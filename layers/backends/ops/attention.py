@@ -18,13 +18,13 @@ class Paging:
     """Where the tokens of R rows lie in `[pages, page_size, ...]`. The last of each row are the call's own.
 
     The table is circular: a row that outgrows it starts again at its first page, which is how a window
-    reuses the pages behind it. The call's tokens are `[R, S]`, or with `totals` packed as `[1, T]`.
+    reuses the pages behind it. The call's tokens are `[R, S]`, or with `cu_seqlens` packed as `[1, T]`.
     """
 
     table: Tensor  # int32 [R, width]
     page_size: int
     lengths: Tensor  # int64 [R]
-    totals: Tensor | None = None  # int64 [R + 1], from 0 to T
+    cu_seqlens: Tensor | None = None  # int64 [R + 1], from 0 to T
     # Copies of the last two for a paging on a device, where reading them would wait for it.
     on_host: tuple[Tensor, Tensor | None] | None = None
     _new_places: tuple[Tensor, Tensor] | None = None
@@ -48,10 +48,10 @@ class Paging:
     def new_places(self, tokens: int) -> tuple[Tensor, Tensor]:
         """`locate` for the call's own tokens, in their shape. All layers of a step share the answer."""
         if self._new_places is None:
-            if self.totals is None:
+            if self.cu_seqlens is None:
                 self._new_places = self.locate(self.last_positions(tokens))
             else:
-                rows, positions = packed_positions(self.lengths, self.totals, tokens)
+                rows, positions = packed_positions(self.lengths, self.cu_seqlens, tokens)
                 self._new_places = self.locate(positions[None], rows[None])
         return self._new_places
 
@@ -61,17 +61,17 @@ class Paging:
 
     def read(self, tokens: int) -> tuple[list[int], list[int]]:
         """Each row's length, and how many of its tokens are the call's own."""
-        lengths, totals = self.on_host or (self.lengths, self.totals)
-        if totals is None:
+        lengths, cu_seqlens = self.on_host or (self.lengths, self.cu_seqlens)
+        if cu_seqlens is None:
             return lengths.tolist(), [tokens] * len(lengths)
-        return lengths.tolist(), [end - begin for begin, end in pairwise(totals.tolist())]
+        return lengths.tolist(), [end - begin for begin, end in pairwise(cu_seqlens.tolist())]
 
 
-def packed_positions(lengths: Tensor, totals: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+def packed_positions(lengths: Tensor, cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """The row and the position of each packed token, `[T]`, given the lengths after them."""
-    numbers = torch.arange(tokens, device=totals.device)
-    rows = torch.searchsorted(totals, numbers, right=True) - 1
-    return rows, numbers + (lengths - totals[1:])[rows]
+    numbers = torch.arange(tokens, device=cu_seqlens.device)
+    rows = torch.searchsorted(cu_seqlens, numbers, right=True) - 1
+    return rows, numbers + (lengths - cu_seqlens[1:])[rows]
 
 
 class Kept(NamedTuple):
@@ -120,18 +120,18 @@ class Keys(NamedTuple):
             mask = begun if mask is None else mask & begun
         if kept is not None:
             kept = kept._replace(positions=kept.positions - positions[:, :1])
-        if paging.totals is None:
+        if paging.cu_seqlens is None:
             return Keys(key, value, mask, None, kept)
         table = torch.arange(key.shape[0], dtype=torch.int32, device=key.device)[:, None]
         on_host = paging.on_host and (torch.full_like(paging.on_host[0], count), paging.on_host[1])
-        own = Paging(table, count, torch.full_like(paging.lengths, count), paging.totals, on_host)
+        own = Paging(table, count, torch.full_like(paging.lengths, count), paging.cu_seqlens, on_host)
         return Keys(key, value, mask, own, kept)
 
 
-class Attention(NamedTuple):
+class AttentionCall(NamedTuple):
     """Attends `query`, `[B, Sq, N, D]`, the last tokens of `keys`; gives `[B, Sq, N, Dv]` in its dtype.
 
-    Paged keys may have a dtype of their own. For keys that are not paged, `bounds` are the running totals
+    Paged keys may have a dtype of their own. For keys that are not paged, `cu_seqlens_k` are the running totals
     of the sequences packed into the only batch row, in int64 on the host.
     """
 
@@ -144,7 +144,7 @@ class Attention(NamedTuple):
     dropout: float
     sinks: Tensor | None
     kept_query: Tensor | None
-    bounds: Tensor | None
+    cu_seqlens_k: Tensor | None
 
     def reach(self) -> tuple[int, int]:
         """How far back and how far ahead a query sees."""
@@ -169,7 +169,7 @@ class Attention(NamedTuple):
         kept = (None, None) if keys.kept is None else keys.kept[:2]
         return [self.query, keys.key, keys.value, self.sinks, self.kept_query, *kept]
 
-    def with_operands(self, operands: Sequence[Any]) -> "Attention":
+    def with_operands(self, operands: Sequence[Any]) -> "AttentionCall":
         query, key, value, sinks, kept_query, kept_key, kept_value = operands
         kept = self.keys.kept and self.keys.kept._replace(key=kept_key, value=kept_value)
         keys = self.keys._replace(key=key, value=value, kept=kept)
@@ -183,9 +183,11 @@ class Attention(NamedTuple):
         queries, length = self.query.shape[1], self.keys.key.shape[1]
         if self.keys.paging is not None:
             return [(0, end - own, end) for end, own in zip(*self.keys.paging.read(queries), strict=True)]
-        if self.bounds is None:
+        if self.cu_seqlens_k is None:
             return [(0, length - queries, length)]
-        return [(begin, max(begin, length - queries), end) for begin, end in pairwise(self.bounds.tolist())]
+        return [
+            (begin, max(begin, length - queries), end) for begin, end in pairwise(self.cu_seqlens_k.tolist())
+        ]
 
     def keys_in_reach(self) -> int:
         """How many of its last keys a row's queries may see, at most. Nothing is read back for this."""
@@ -204,8 +206,8 @@ def span_of(paging: Paging, tokens: int, window: int | None, most: int) -> int:
     return max(min(length, own + behind) for length, own in rows if own)
 
 
-class Store(NamedTuple):
-    """Writes `key` and `value`, shaped like the queries of an `Attention`, as the last tokens of `pages`.
+class StoreCall(NamedTuple):
+    """Writes `key` and `value`, shaped like the queries of an `AttentionCall`, as the last tokens of `pages`.
 
     There is no `value` if it is a part of the key. No row has more tokens than its table has slots.
     Where the mask of `pages` says that a token is not real, zeros are written.

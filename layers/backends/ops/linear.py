@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Normalization(NamedTuple):
+class NormCall(NamedTuple):
     """RMS norm over the last axis."""
 
     input: Tensor
@@ -16,7 +16,7 @@ class Normalization(NamedTuple):
     epsilon: float
 
 
-class Projection(NamedTuple):
+class LinearCall(NamedTuple):
     """Applies several linear layers to one input; gives a list of outputs.
 
     `gated` makes one output of two, `silu(first) * second`.
@@ -37,14 +37,14 @@ class HeadMatrices(NamedTuple):
     transposed: bool  # as a linear layer uses its weight
 
 
-class HeadProduct(NamedTuple):
+class HeadProductCall(NamedTuple):
     """Multiplies each head of `input`, `[B, S, N, K]`, by its own matrix."""
 
     input: Tensor
     matrices: HeadMatrices
 
 
-class Routing(NamedTuple):
+class RoutingCall(NamedTuple):
     """From float32 `logits`, `[T, E]`, gives the weights and the numbers of the chosen, each `[T, top_k]`.
 
     Scores are a softmax. With `bias` they are sigmoids, and it shifts the choice but never the weights.
@@ -60,7 +60,7 @@ class Routing(NamedTuple):
     scale: float
 
 
-class Balancing(NamedTuple):
+class SinkhornCall(NamedTuple):
     """Makes float32 `logits`, `[B, S, N, N]`, nearly doubly stochastic, by `rounds` of Sinkhorn's iteration.
 
     A round normalizes the rows and then the columns. For the rows, the first takes a softmax.
@@ -71,7 +71,7 @@ class Balancing(NamedTuple):
     epsilon: float  # added to the softmax, and to every sum
 
 
-class Mixture(NamedTuple):
+class MoECall(NamedTuple):
     """The sum of each token's `chosen` experts, times its `weights`. Tokens are `[T, hidden]`.
 
     `matrices` holds the gate, up and down weight of each of `numbers` in turn, all of one size. An expert

@@ -8,7 +8,7 @@ from layers.backends.ops.attention import Paging
 from layers.backends.ops.token_history import History
 
 
-class Convolution(NamedTuple):
+class ConvolutionCall(NamedTuple):
     """SiLU of a causal convolution of each channel by its own row of `weight`, `[C, 1, taps]`.
 
     The first three are a `History`.
@@ -21,7 +21,7 @@ class Convolution(NamedTuple):
     dilation: int
 
 
-class Recurrence(NamedTuple):
+class DeltaRuleCall(NamedTuple):
     """The gated delta rule; gives `[B, S, N, Dv]`. Each value head has a state M, `[Dk, Dv]`, and per token
 
         M = exp(g) * M;  M += k^T * strength * (v - k @ M);  output = q @ M / sqrt(Dk)

@@ -26,7 +26,7 @@ class RotaryTable(Protocol):
     def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
-class Rotation(NamedTuple):
+class RotaryCall(NamedTuple):
     """Turns `query` and `key`, each `[*tokens, N * D]` or `[*tokens, N, D]`; gives both back.
 
     `cos` and `sin` are `[*tokens, R]`, laid out `[c, c]`. With `positions`, which is `[*tokens]`, they

@@ -24,7 +24,7 @@ class Distant(NamedTuple):
         return max(paging.read(0)[0]) if paging is not None and paging.is_on_host() else self.capacity()
 
 
-class Selection(NamedTuple):
+class IndexerCall(NamedTuple):
     """Gives the numbers of each query's best `budget` keys, int32 `[B, S, budget]`, in any order.
 
     There is one key head, and its score is the sum over the query's heads of `weight * relu(query @ key)`.
@@ -37,10 +37,10 @@ class Selection(NamedTuple):
     budget: int
 
 
-class SelectedAttention(NamedTuple):
+class SparseAttentionCall(NamedTuple):
     """One softmax over a window, some distant keys and the sinks; gives `[B, S, N, Dv]`.
 
-    The queries are the last tokens of `near`, as in an `Attention`, and each sees `window` of those. Without
+    The queries are the last tokens of `near`, as in an `AttentionCall`, and each sees `window` of those. Without
     a window, `near` is the distant keys. Number n of `chosen` stands for the `run` distant keys from
     `n * run` on, as far as the query sees them. None chooses all.
     """

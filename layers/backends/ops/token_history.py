@@ -17,8 +17,8 @@ class Places(NamedTuple):
 
     @staticmethod
     def of(paging: Paging, tokens: int) -> "Places":
-        if paging.totals is not None:
-            rows, positions = packed_positions(paging.lengths, paging.totals, tokens)
+        if paging.cu_seqlens is not None:
+            rows, positions = packed_positions(paging.lengths, paging.cu_seqlens, tokens)
             return Places(rows[None], positions[None])
         return Places._level(paging.last_positions(tokens))
 
@@ -46,11 +46,11 @@ class History(NamedTuple):
         if ring is None or paging is None:
             return recent[rows, positions.clamp(0, tokens - 1)].where(begun, 0)
         behind_end = (paging.lengths[rows] - positions).clamp(min=1)
-        if paging.totals is None:
+        if paging.cu_seqlens is None:
             is_recent, found = behind_end <= tokens, recent[rows, (tokens - behind_end).clamp(min=0)]
         else:
-            index = paging.totals[rows + 1] - behind_end
-            is_recent, found = index >= paging.totals[rows], recent[0, index.clamp(min=0)]
+            index = paging.cu_seqlens[rows + 1] - behind_end
+            is_recent, found = index >= paging.cu_seqlens[rows], recent[0, index.clamp(min=0)]
         earlier = ring[:, :, 0][paging.locate(positions.clamp(min=0), rows)]
         return found.where(is_recent[..., None], earlier).where(begun, 0)
 

@@ -8,19 +8,19 @@ from layers.backends import ops
 from layers.backends.reference import attention, linear, moe, pages, recurrence, rotary, sparse_attention
 
 _FUNCTIONS: dict[type, Callable[[Any], Any]] = {
-    ops.Rotation: rotary.rotate,
-    ops.Attention: attention.attend,
-    ops.Store: pages.store,
-    ops.Normalization: linear.normalize,
-    ops.Projection: linear.project,
-    ops.HeadProduct: linear.multiply_heads,
-    ops.Balancing: linear.balance,
-    ops.Routing: moe.route,
-    ops.Mixture: moe.mix,
-    ops.Convolution: recurrence.convolve,
-    ops.Recurrence: recurrence.recur,
-    ops.Selection: sparse_attention.select,
-    ops.SelectedAttention: sparse_attention.attend,
+    ops.RotaryCall: rotary.rotate,
+    ops.AttentionCall: attention.attend,
+    ops.StoreCall: pages.store,
+    ops.NormCall: linear.normalize,
+    ops.LinearCall: linear.project,
+    ops.HeadProductCall: linear.multiply_heads,
+    ops.SinkhornCall: linear.balance,
+    ops.RoutingCall: moe.route,
+    ops.MoECall: moe.mix,
+    ops.ConvolutionCall: recurrence.convolve,
+    ops.DeltaRuleCall: recurrence.recur,
+    ops.IndexerCall: sparse_attention.select,
+    ops.SparseAttentionCall: sparse_attention.attend,
 }
 
 

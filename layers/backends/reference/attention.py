@@ -17,7 +17,7 @@ from layers._support.torch_state import (
     without_autocast,
 )
 from layers.backends.custom_ops.attention import Passes, opaque_in_graphs, with_autograd
-from layers.backends.ops import Attention, Kept, Keys, Paging
+from layers.backends.ops import AttentionCall, Kept, Keys, Paging
 from layers.backends.reference import exported
 from layers.backends.reference.pages import pieces
 from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
@@ -38,22 +38,22 @@ class _Block(NamedTuple):
         return tensor.narrow(1, self.offset, self.queries)
 
 
-def attend(call: Attention) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     query, paging = call.query, call.keys.paging
     # A traced loop over blocks would fix the length. A decode step needs none, and any backend takes it.
-    if paging is not None and paging.totals is None and query.shape[1] == 1:
+    if paging is not None and paging.cu_seqlens is None and query.shape[1] == 1:
         return attend_blocks(call) if readable(paging.lengths) else _decode_unread(call, paging)
     if is_exporting():
-        fixed = call.bounds is None and is_fixed(*query.shape[:2], call.keys.key.shape[1])
+        fixed = call.cu_seqlens_k is None and is_fixed(*query.shape[:2], call.keys.key.shape[1])
         return attend_blocks(call) if fixed or paging is not None else exported.attend(call)
     if call.needs_gradient() or call.dropout:
         plain = type(query) in PLAIN_TYPES and not query.is_meta and raw_memory_refusal() is None
         return _train(call) if plain and paging is None else attend_blocks(call)
-    one_block = query.shape[1] == 1 and paging is None and call.bounds is None
+    one_block = query.shape[1] == 1 and paging is None and call.cu_seqlens_k is None
     return attend_blocks(call) if one_block else _infer(call)
 
 
-def _blocks(call: Attention) -> Iterator[_Block]:
+def _blocks(call: AttentionCall) -> Iterator[_Block]:
     batch, _, heads, _ = call.query.shape
     (behind, ahead), offset = call.reach(), 0
     for sequence, (begin, first_query, end) in enumerate(call.sequences()):
@@ -66,10 +66,10 @@ def _blocks(call: Attention) -> Iterator[_Block]:
             offset += stop - position
 
 
-def _cut(call: Attention, block: _Block) -> Attention:
+def _cut(call: AttentionCall, block: _Block) -> AttentionCall:
     """Views of what a block reads. Paged queries are in one batch row, and their pages stay whole."""
     key, value, mask, paging, kept = call.keys
-    if kept is not None and (paging is not None or call.bounds is not None):
+    if kept is not None and (paging is not None or call.cu_seqlens_k is not None):
         kept = Kept(*(tensor[block.sequence, None] for tensor in kept[:3]))
     if paging is None:
         key, value = key.narrow(1, block.first_key, block.keys), value.narrow(1, block.first_key, block.keys)
@@ -79,7 +79,7 @@ def _cut(call: Attention, block: _Block) -> Attention:
     return call._replace(query=block.rows_of(call.query), keys=keys, kept_query=kept_query)
 
 
-def _attend_block(cut: Attention, block: _Block, generator: Generator | None) -> Tensor:
+def _attend_block(cut: AttentionCall, block: _Block, generator: Generator | None) -> Tensor:
     keys, device = cut.keys.cleaned(), cut.query.device
     own = block.first_query + torch.arange(block.queries, device=device)[None]
     positions = block.first_key + torch.arange(block.keys, device=device)[None]
@@ -93,7 +93,7 @@ def _attend_block(cut: Attention, block: _Block, generator: Generator | None) ->
     )
 
 
-def _block_outputs(call: Attention, generator: Generator | None) -> Iterator[Tensor]:
+def _block_outputs(call: AttentionCall, generator: Generator | None) -> Iterator[Tensor]:
     """In order along the tokens. Paged rows come as one batch row."""
     blocks = list(_blocks(call))
     call = call._replace(keys=call.keys._replace(kept=call.keys.kept and call.keys.kept.in_order()))
@@ -104,12 +104,12 @@ def _block_outputs(call: Attention, generator: Generator | None) -> Iterator[Ten
         yield _attend_block(_cut(call, block), block, generator)
 
 
-def attend_blocks(call: Attention, generator: Generator | None = None) -> Tensor:
+def attend_blocks(call: AttentionCall, generator: Generator | None = None) -> Tensor:
     """In PyTorch's own operators, which anything can trace or differentiate."""
     return torch.cat(list(_block_outputs(call, generator)), dim=1).view(*call.query.shape[:3], -1)
 
 
-def _forward(call: Attention, generator: Generator | None) -> list[Tensor]:
+def _forward(call: AttentionCall, generator: Generator | None) -> list[Tensor]:
     output, done = new_result(call.query, (*call.query.shape[:3], call.keys.value.shape[3])), 0
     for part in _block_outputs(call, generator):
         output.view(len(part), -1, *part.shape[2:]).narrow(1, done, part.shape[1]).copy_(part)
@@ -118,7 +118,11 @@ def _forward(call: Attention, generator: Generator | None) -> list[Tensor]:
 
 
 def _backward(
-    call: Attention, generator: Generator | None, gradient: Tensor, notes: list[Tensor], sums: Attention
+    call: AttentionCall,
+    generator: Generator | None,
+    gradient: Tensor,
+    notes: list[Tensor],
+    sums: AttentionCall,
 ) -> None:
     """Recomputes a block at a time. Autograd alone would keep every score, and pad each slice's gradient."""
     wide = sums.query.dtype
@@ -138,14 +142,16 @@ _infer = opaque_in_graphs("attend_reference", attend_blocks)
 _train = with_autograd("train_attention_reference", Passes(_forward, _backward, lambda _: [], attend_blocks))
 
 
-def _decode_unread(call: Attention, paging: Paging) -> Tensor:
+def _decode_unread(call: AttentionCall, paging: Paging) -> Tensor:
     """One query a row, all rows at once, without a look at their lengths."""
     own, kept = paging.last_positions(1), call.keys.kept
     seen = _seen_in_pages(call, paging, own, paging.last_positions(call.keys_in_reach()), None)
     return weigh_values(call, [seen] if kept is None else [seen, seen_kept(call, kept.in_order(), own)])
 
 
-def _seen_in_pages(call: Attention, paging: Paging, own: Tensor, positions: Tensor, row: int | None) -> Seen:
+def _seen_in_pages(
+    call: AttentionCall, paging: Paging, own: Tensor, positions: Tensor, row: int | None
+) -> Seen:
     key, value, mask = call.keys[:3]
     places, real = paging.locate(positions.clamp(min=0), row), positions >= 0
     wide = torch.promote_types(call.query.dtype, torch.float32)

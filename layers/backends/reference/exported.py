@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import capped, never_exceeds
-from layers.backends.ops import NOWHERE, Attention, Kept
+from layers.backends.ops import NOWHERE, AttentionCall, Kept
 from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
 
 _BLOCK = 64  # queries
 
 
-def attend(call: Attention) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     """Keys are not paged."""
     call = call._replace(keys=call.keys.cleaned())
     (batch, queries), length, device = call.query.shape[:2], call.keys.key.shape[1], call.query.device
@@ -33,14 +33,14 @@ def attend(call: Attention) -> Tensor:
     return output.index_select(1, torch.arange(queries, device=device))
 
 
-def _ungrouped(call: Attention) -> Attention:
+def _ungrouped(call: AttentionCall) -> AttentionCall:
     """With a KV head for each query head. An export cannot fold heads into a dynamic number of rows."""
     keys, heads = call.keys, call.query.shape[2]
     shared = torch.arange(heads, device=keys.key.device) // (heads // keys.key.shape[2])
     return call._replace(keys=keys._replace(key=keys.key[:, :, shared], value=keys.value[:, :, shared]))
 
 
-def _attend_rows(call: Attention, numbers: Tensor, tokens: Tensor) -> Tensor:
+def _attend_rows(call: AttentionCall, numbers: Tensor, tokens: Tensor) -> Tensor:
     """Each row of `numbers` lists a block's queries, and that of `tokens` its keys, or some past the end."""
     key, value, mask, _, kept = call.keys
     (batch, queries), length, blocks = call.query.shape[:2], key.shape[1], numbers.shape[0]
@@ -53,15 +53,15 @@ def _attend_rows(call: Attention, numbers: Tensor, tokens: Tensor) -> Tensor:
     kept_query = None if call.kept_query is None else gather(call.kept_query, numbers)
     call = call._replace(query=gather(call.query, numbers), kept_query=kept_query)
     visible = in_window(call, own, tokens) & (tokens < length)[:, None]
-    if call.bounds is not None:
-        sequences = _sequence_numbers(call.bounds.to(key.device), length)
+    if call.cu_seqlens_k is not None:
+        sequences = _sequence_numbers(call.cu_seqlens_k.to(key.device), length)
         visible = visible & (sequences[own][:, :, None] == sequences[inside][:, None])
     visible = visible.repeat(batch, 1, 1)
     if mask is not None:
         visible = visible & gather(mask, inside)[:, None]
     parts = [Seen(call.query, [gather(key, inside)], [gather(value, inside)], visible)]
 
-    if kept is not None and call.bounds is None:
+    if kept is not None and call.cu_seqlens_k is None:
         rows = torch.arange(batch, device=key.device)[:, None].expand(batch, blocks).flatten()
         parts.append(seen_kept(call, Kept(*(x[rows] for x in kept.in_order()[:3])), own.repeat(batch, 1)))
     elif kept is not None:
@@ -73,6 +73,11 @@ def _attend_rows(call: Attention, numbers: Tensor, tokens: Tensor) -> Tensor:
     return weigh_values(call, parts)
 
 
-def _sequence_numbers(bounds: Tensor, length: int) -> Tensor:
+def _sequence_numbers(cu_seqlens_k: Tensor, length: int) -> Tensor:
     """Of each token, and then one more. ONNX has no `searchsorted`."""
-    return bounds.new_zeros(length + 1).scatter_add(0, bounds, torch.ones_like(bounds)).cumsum(dim=0) - 1
+    return (
+        cu_seqlens_k.new_zeros(length + 1)
+        .scatter_add(0, cu_seqlens_k, torch.ones_like(cu_seqlens_k))
+        .cumsum(dim=0)
+        - 1
+    )

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import PLAIN_TYPES
-from layers.backends.ops import Balancing, HeadProduct, Normalization, Projection
+from layers.backends.ops import HeadProductCall, LinearCall, NormCall, SinkhornCall
 from layers.quantization.tensor import QuantizedTensor, expanded, expanded_rows, row_ranges
 
 
-def normalize(call: Normalization) -> Tensor:
+def normalize(call: NormCall) -> Tensor:
     return F.rms_norm(call.input, call.weight.shape, call.weight.to(call.input.dtype), call.epsilon)
 
 
@@ -28,18 +28,18 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output if dtype == x.dtype else output.to(x.dtype)
 
 
-def project(call: Projection) -> list[Tensor]:
+def project(call: LinearCall) -> list[Tensor]:
     outputs = [_linear(call.input, *pair) for pair in zip(call.weights, call.biases, strict=True)]
     return [F.silu(outputs[0]) * outputs[1]] if call.gated else outputs
 
 
-def multiply_heads(call: HeadProduct) -> Tensor:
+def multiply_heads(call: HeadProductCall) -> Tensor:
     x, (weight, first, rows, transposed) = call
     matrices = expanded(weight, x.dtype).unflatten(0, (x.shape[2], -1)).narrow(1, first, rows)
     return torch.einsum("bsnk,nkm->bsnm", x, matrices.mT if transposed else matrices)
 
 
-def balance(call: Balancing) -> Tensor:
+def balance(call: SinkhornCall) -> Tensor:
     # With the tokens last, the many small sums run along whole vectors.
     matrix = call.logits.permute(2, 3, 0, 1).contiguous().softmax(dim=1) + call.epsilon
     for axis in [0, *[1, 0] * (call.rounds - 1)]:

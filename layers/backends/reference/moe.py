@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from layers.backends.common.moe import one_by_one, opaque_in_graphs
-from layers.backends.ops import Routing
+from layers.backends.ops import RoutingCall
 from layers.backends.reference.linear import project
 
 
-def route(call: Routing) -> tuple[Tensor, Tensor]:
+def route(call: RoutingCall) -> tuple[Tensor, Tensor]:
     logits, bias = call.logits, call.bias
     scores = logits.softmax(dim=-1) if bias is None else logits.sigmoid()
     merit = scores if bias is None else scores + bias

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import readable
-from layers.backends.ops import Store
+from layers.backends.ops import StoreCall
 
 _MOST_PIECES = 32
 # On a device each piece costs several launches.
 _LEAST_TOKENS, _LEAST_TOKENS_ON_A_DEVICE = 64, 1024
 
 
-def writes(call: Store, places: tuple[Tensor, Tensor] | tuple[slice, slice]) -> list[tuple[Tensor, Tensor]]:
+def writes(
+    call: StoreCall, places: tuple[Tensor, Tensor] | tuple[slice, slice]
+) -> list[tuple[Tensor, Tensor]]:
     """Each tensor of pages, with what its `places` are to hold."""
     real = None if call.pages.mask is None else call.pages.mask[places][:, :, None, None]
     pairs = []
@@ -25,7 +27,7 @@ def writes(call: Store, places: tuple[Tensor, Tensor] | tuple[slice, slice]) -> 
     return pairs
 
 
-def store(call: Store) -> None:
+def store(call: StoreCall) -> None:
     tokens, paging = call.key.shape[1], call.pages.paging
     places = (slice(None), slice(-tokens, None)) if paging is None else paging.new_places(tokens)
     for pages, new in writes(call, places):

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from layers._support.torch_state import without_autocast
 from layers.backends.custom_ops.recurrence import opaque_in_graphs
-from layers.backends.ops import Convolution, History, Recurrence
+from layers.backends.ops import ConvolutionCall, DeltaRuleCall, History
 
 _CHUNK = 64
 _LENGTH_EPSILON = 1e-6  # under the root of a query's or a key's length
 
 
-def convolve(call: Convolution) -> Tensor:
+def convolve(call: ConvolutionCall) -> Tensor:
     history, wide = History(*call[:3]), torch.promote_types(call.input.dtype, torch.float32)
     taps = call.weight[:, 0].to(wide).unbind(dim=1)
     total = call.input * taps[-1]
@@ -24,7 +24,7 @@ def convolve(call: Convolution) -> Tensor:
     return F.silu(total).to(call.input.dtype)
 
 
-def _recur(call: Recurrence) -> Tensor:
+def _recur(call: DeltaRuleCall) -> Tensor:
     batch, tokens, heads, value_size = shape = call.output_shape()
     states, spans, paging = call.states, call.spans, call.paging
     if states is None or spans is None or paging is None:
@@ -53,7 +53,7 @@ def _recur(call: Recurrence) -> Tensor:
 recur = opaque_in_graphs("recur_reference", _recur)
 
 
-def _advance(call: Recurrence, inputs: Tensor, gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def _advance(call: DeltaRuleCall, inputs: Tensor, gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs of these tokens, and the state after them."""
     heads, keys = state.shape[1], call.key_heads * call.key_size
     query, key, value = inputs.to(state.dtype).tensor_split([keys, 2 * keys], dim=-1)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from layers.backends.ops import Rotation
+from layers.backends.ops import RotaryCall
 
 
-def rotate(call: Rotation) -> tuple[Tensor, Tensor | None]:
+def rotate(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
     cos, sin = call.rows()
     pairs = cos.shape[-1] // 2
     cos, sin = cos[..., :pairs], sin[..., :pairs]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import without_autocast
-from layers.backends.ops import Attention, Kept
+from layers.backends.ops import AttentionCall, Kept
 
 
 class Seen(NamedTuple):
@@ -20,21 +20,23 @@ class Seen(NamedTuple):
     visible: Tensor  # [B or 1, Sq, all tokens]
 
 
-def in_window(call: Attention, queries: Tensor, keys: Tensor) -> Tensor:
+def in_window(call: AttentionCall, queries: Tensor, keys: Tensor) -> Tensor:
     """`Seen.visible`, from positions `[B or 1, count]`. A key at a negative one is hidden."""
     behind, ahead = call.reach()
     distance = queries[:, :, None] - keys[:, None]
     return (distance <= behind) & (distance >= -ahead) & (keys[:, None] >= 0)
 
 
-def seen_kept(call: Attention, kept: Kept, positions: Tensor) -> Seen:
+def seen_kept(call: AttentionCall, kept: Kept, positions: Tensor) -> Seen:
     """The kept tokens outside the windows of the call's queries, which are at `positions`."""
     visible = call.sees_kept(positions, kept.positions)
     value = kept.value.where(visible.any(dim=1)[:, :, None, None], 0)
     return Seen(call.query if call.kept_query is None else call.kept_query, [kept.key], [value], visible)
 
 
-def weigh_values(call: Attention, parts: Sequence[Seen], generator: torch.Generator | None = None) -> Tensor:
+def weigh_values(
+    call: AttentionCall, parts: Sequence[Seen], generator: torch.Generator | None = None
+) -> Tensor:
     """One softmax over all the parts and the sinks."""
     batch, queries, heads, _ = call.query.shape
     kv_heads = call.keys.key.shape[2]

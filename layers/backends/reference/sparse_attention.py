@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from layers._support.torch_state import is_transformed, needs_gradient, without_autocast
-from layers.backends.ops import Distant, Keys, Places, SelectedAttention, Selection
+from layers.backends.ops import Distant, IndexerCall, Keys, Places, SparseAttentionCall
 
 _MOST_QUERIES = 128  # in one block
 _MOST_VALUES = 2**24  # in one tensor of a block: 64 MiB of float32
@@ -20,7 +20,7 @@ def _places(keys: Keys, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor
     return (rows, positions) if keys.paging is None else keys.paging.locate(positions, rows)
 
 
-def select(call: Selection) -> Tensor:
+def select(call: IndexerCall) -> Tensor:
     query, distant = call.query, call.distant
     weights = torch.ones_like(query[..., 0]) if call.weights is None else call.weights
     paging = distant.keys.paging
@@ -50,7 +50,7 @@ def _select_level(query: Tensor, weights: Tensor, distant: Distant, budget: int)
     return F.pad(torch.cat(chosen, dim=1), (0, budget - min(budget, most)), value=-1)
 
 
-def attend(call: SelectedAttention) -> Tensor:
+def attend(call: SparseAttentionCall) -> Tensor:
     query, near, distant = call.query, call.near, call.distant
     batch, tokens, heads, size = query.shape
     if near.paging is None:
@@ -93,7 +93,7 @@ def _gather(keys: Keys, rows: Tensor, positions: Tensor, seen: Tensor) -> tuple[
 
 
 def _attend_block(
-    call: SelectedAttention, query: Tensor, own: Tensor, rows: Tensor, counts: Tensor, chosen: Tensor
+    call: SparseAttentionCall, query: Tensor, own: Tensor, rows: Tensor, counts: Tensor, chosen: Tensor
 ) -> Tensor:
     device, wide = query.device, torch.promote_types(query.dtype, torch.float32)
     numbers = (chosen.long()[..., None] * call.run + torch.arange(call.run, device=device)).flatten(2)

@@ -12,7 +12,7 @@ import torch
 from layers._support import checks
 from layers._support.torch_state import without_gradients
 from models.decoder import CausalLM
-from models.generation.sampler import NO_TOKEN, History
+from models.generation.sampler import NO_TOKEN, SamplingState
 from models.generation.speculative.draft_length import Pace
 from models.generation.speculative.proposers import DraftModel, Guess, Lookup, Text
 from models.parallel import agree_on
@@ -54,11 +54,11 @@ class Drafter:
         self._step: tuple[int, float] | None = None  # its tokens, and when it began
         self._fed = self._accepted = 0  # guesses
 
-    def start(self, row: int, tokens: Iterable[int], history: History, expected: int) -> None:
+    def start(self, row: int, tokens: Iterable[int], history: SamplingState, expected: int) -> None:
         self._texts[row], self._leads = Text(array("i", tokens), history, expected), {}
 
-    def guess(self, most: Mapping[int, int], stops: Collection[int], abreast: bool) -> dict[int, list[int]]:
-        """Up to `most` guesses for each row. Rows that stay `abreast` gain only if all guess right.
+    def guess(self, most: Mapping[int, int], stops: Collection[int], lockstep: bool) -> dict[int, list[int]]:
+        """Up to `most` guesses for each row. Rows that stay `lockstep` gain only if all guess right.
 
         One that is not worth feeding is still judged, against the token that the model chooses.
         """
@@ -66,9 +66,9 @@ class Drafter:
             self._texts[row].guesses.clear()
         least = min(self._leads.get(row, 0) for row in most)
         self._leads = {row: self._leads.get(row, 0) - least for row in most}
-        offers = sorted(self._offers(most, stops, abreast), key=lambda offer: -offer[0])
+        offers = sorted(self._offers(most, stops, lockstep), key=lambda offer: -offer[0])
         count = self._pace.worth_feeding([chance for chance, _ in offers]) if offers else 0
-        self._in_step = count - count % len(most) if abreast else count
+        self._in_step = count - count % len(most) if lockstep else count
         counts = Counter(row for _, row in offers[: self._in_step])
         return {row: self._texts[row].guessed()[: counts[row]] for row in most}
 
@@ -97,16 +97,16 @@ class Drafter:
         return counts
 
     def _offers(
-        self, most: Mapping[int, int], stops: Collection[int], abreast: bool
+        self, most: Mapping[int, int], stops: Collection[int], lockstep: bool
     ) -> list[tuple[float, int]]:
         """Makes guesses. For each: the chance that it yields a token, and its row."""
         pace, offers, rows = self._pace, list[tuple[float, int]](), len(most)
         alive = {row: self._worth(row) for row, own in most.items() if own > 0}
         for depth in range(1, MOST_GUESSES + 1):
-            if len(alive) < (rows if abreast else 1):
+            if len(alive) < (rows if lockstep else 1):
                 break
             texts = {row: self._texts[row] for row in alive}
-            unread, chance = self._guesser.unread(texts), pace.chance() ** (rows if abreast else 1)
+            unread, chance = self._guesser.unread(texts), pace.chance() ** (rows if lockstep else 1)
             if not offers:
                 if not pace.opens(rows, unread, max(most.values()), chance):
                     break
@@ -117,7 +117,7 @@ class Drafter:
                 if guess.token != NO_TOKEN and guess.token not in stops:
                     text.guesses.append(guess)
                     chances[row] = pace.chance(guess.percent)
-            if abreast:
+            if lockstep:
                 chances = dict.fromkeys(chances, math.prod(chances.values())) if len(chances) == rows else {}
             offers += [(alive[row] * own, row) for row, own in chances.items()]
             alive = {row: alive[row] * own for row, own in chances.items() if most[row] > depth}

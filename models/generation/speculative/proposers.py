@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from models.generation.model_runner import Feeder
-from models.generation.sampler import NO_TOKEN, History, Sampler
+from models.generation.model_runner import ModelRunner
+from models.generation.sampler import NO_TOKEN, Sampler, SamplingState
 
 _SEARCHED = 2**15  # the latest tokens of a text
 _MATCHES = (1, 2, 4, 8, 16)  # in tokens
@@ -27,7 +27,7 @@ class Text:
     """One row's tokens, and the guesses that follow them."""
 
     tokens: "array[int]"
-    history: History
+    history: SamplingState
     expected: int  # a length worth making room for
     guesses: list[Guess] = field(default_factory=list)
     compared: int = 0  # how many of the tokens a draft's cache is known to hold
@@ -77,10 +77,10 @@ class DraftModel:
     `relative_cost` is what a step of it is likely to take, beside one of the model that it drafts for.
     """
 
-    def __init__(self, feeder: Feeder, sampler: Sampler, vocab_size: int, relative_cost: float) -> None:
-        self._feeder, self._sampler, self._vocab_size = feeder, sampler, vocab_size
+    def __init__(self, runner: ModelRunner, sampler: Sampler, vocab_size: int, relative_cost: float) -> None:
+        self._runner, self._sampler, self._vocab_size = runner, sampler, vocab_size
         self.relative_cost = relative_cost
-        self._held = [array("i") for _ in feeder.expected]  # by each row of the cache
+        self._held = [array("i") for _ in runner.expected]  # by each row of the cache
         self._peaks = [0] * len(self._held)
 
     def unread(self, texts: Mapping[int, Text]) -> int:
@@ -90,11 +90,11 @@ class DraftModel:
         )
 
     def guess(self, texts: Mapping[int, Text]) -> list[Guess]:
-        feeder = self._feeder
+        runner = self._runner
         kept = {row: self._usable(row, text) for row, text in texts.items()}
-        feeder.cache.ledger.cut({row: count for row, count in kept.items() if count < len(self._held[row])})
+        runner.cache.manager.cut({row: count for row, count in kept.items() if count < len(self._held[row])})
         parts = {row: self._lacking(row, text, kept[row]) for row, text in texts.items()}
-        logits = (feeder.decode if sum(map(len, parts.values())) == len(parts) else feeder.read)(parts)
+        logits = (runner.decode if sum(map(len, parts.values())) == len(parts) else runner.read)(parts)
         if lacking := self._vocab_size - logits.shape[1]:  # negative if the draft has the longer padding
             logits = F.pad(logits, (0, lacking), value=-torch.inf)
         ahead = [text.guessed() for text in texts.values()]
@@ -106,17 +106,17 @@ class DraftModel:
 
     def _usable(self, row: int, text: Text) -> int:
         """How many of its tokens the row can keep. The text's last one has to be fed, for its logits."""
-        ledger, shared = self._feeder.cache.ledger, text.compared
+        manager, shared = self._runner.cache.manager, text.compared
         if unknown := self._held[row][shared:]:
             shared += shared_length(unknown, text.since(shared)[:-1])
         text.compared = min(shared, len(text.tokens))
-        return 0 if ledger.has_window and shared < self._peaks[row] - ledger.rollback else shared
+        return 0 if manager.has_window and shared < self._peaks[row] - manager.rollback else shared
 
     def _lacking(self, row: int, text: Text, kept: int) -> Sequence[int]:
         """Gives the tokens that follow the row's first `kept`, and counts them as held."""
         held = self._held[row]
         held[kept:] = new = text.since(kept)
         self._peaks[row] = max(self._peaks[row] if kept else 0, len(held))
-        self._feeder.expected[row] = text.expected
-        last = self._feeder.model.config.vocab_size - 1
+        self._runner.expected[row] = text.expected
+        last = self._runner.model.config.vocab_size - 1
         return array("i", (min(token, last) for token in new))

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from layers import SlidingWindowAttention
 from layers.backends.custom_ops.attention import flattened
-from layers.backends.ops import Attention, Keys
+from layers.backends.ops import AttentionCall, Keys
 from layers.cache.keep_first import find_kept
 from tests.support.attention import Case, expected, heads, qkv
 from tests.support.oracles import assert_matches, exact
@@ -21,7 +21,7 @@ both = pytest.mark.parametrize("name", ["cpu", "reference"])
 def test_the_operators_are_well_formed(name, options):
     dtype = torch.float32 if options == "none" else torch.bfloat16
     query, key, value = (x.requires_grad_() for x in qkv(9, 8, dtype))
-    call = Attention(query, Keys(key, value), None, True, 0.3, None, 0.0, None, None, None)
+    call = AttentionCall(query, Keys(key, value), None, True, 0.3, None, 0.0, None, None, None)
     if options == "all":
         keys, bounds = Keys(key, value, torch.rand(1, 9) < 0.8), torch.tensor([0, 2, 9])
         kept = find_kept(keys, 2, bounds)
@@ -30,7 +30,7 @@ def test_the_operators_are_well_formed(name, options):
         )
         sinks, kept_query = torch.randn(4, requires_grad=True), torch.randn_like(query, requires_grad=True)
         dropout = 0.5 if name == "reference" else 0.0
-        call = Attention(
+        call = AttentionCall(
             query, keys._replace(kept=kept), 3, False, 0.3, 2.0, dropout, sinks, kept_query, bounds
         )
     arguments = flattened(call)

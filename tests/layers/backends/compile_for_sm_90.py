@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from layers import AscendRotaryEmbedding
 from layers.backends.cuda import devices, paged, paged_kernel, rotary, rotary_kernel
-from layers.backends.ops import Attention, Keys, Paging
+from layers.backends.ops import AttentionCall, Keys, Paging
 
 POINTERS = {
     torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64",
@@ -48,6 +48,6 @@ for size, value_size, mask, softcap in (
 ):
     key = torch.ones(1, 16, 1, size, dtype=torch.bfloat16)
     keys = Keys(key, key[..., :value_size], mask, paging)
-    call = Attention(key[:, :1], keys, None, True, 1.0, softcap, 0.0, None, None, None)
+    call = AttentionCall(key[:, :1], keys, None, True, 1.0, softcap, 0.0, None, None, None)
     build(paged_kernel.attend, paged.launch_arguments(call)[1], num_stages=2)
 build(paged_kernel.join, [x, x, x, x, 64, 512, 128])

@@ -13,7 +13,7 @@ from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
 from layers.attention.sliding_window import attend_with_sinks
 from layers.backends.cpu import linear as cpu_linear
 from layers.backends.cpu import native
-from layers.backends.ops import HeadMatrices, HeadProduct, Mixture, Routing
+from layers.backends.ops import HeadMatrices, HeadProductCall, MoECall, RoutingCall
 from layers.linear import Linear, checked_projection, project
 from layers.norm import RMSNorm
 from tests.support import oracles
@@ -218,15 +218,15 @@ def test_the_negative_bit_in_the_other_kernels(tokens):
     assert_same_when_negated(*with_weights(RMSNorm(16, 1e-3)))
 
     def multiply_heads(x, weight):
-        return backends.run(HeadProduct(x, HeadMatrices(weight, 0, 16, False)), None)
+        return backends.run(HeadProductCall(x, HeadMatrices(weight, 0, 16, False)), None)
 
     assert_same_when_negated(multiply_heads, query, torch.randn(64, 8))
 
     def route(logits, bias):
-        return backends.run(Routing(logits, bias, 2, 1, 1, True, 1.0), None)
+        return backends.run(RoutingCall(logits, bias, 2, 1, 1, True, 1.0), None)
 
     def mix(x, weights, *matrices):
-        return backends.run(Mixture(x, weights, torch.zeros(tokens, 1).long(), [0], list(matrices)), None)
+        return backends.run(MoECall(x, weights, torch.zeros(tokens, 1).long(), [0], list(matrices)), None)
 
     assert_same_when_negated(route, torch.randn(tokens, 6), torch.randn(6))
     assert_same_when_negated(mix, torch.randn(tokens, 4), torch.rand(tokens, 1), *torch.randn(3, 4, 4))

@@ -30,7 +30,7 @@ def test_any_combination_of_options(case, threads):
 
 
 @pytest.mark.parametrize(
-    ("options", "queries", "bounds"),
+    ("options", "queries", "cu_seqlens_k"),
     [
         ({"window": None}, 390, None),
         ({"window": None, "causal": False}, 100, None),

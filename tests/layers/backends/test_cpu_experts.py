@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from layers import backends
 from layers.backends.cpu.replay.recording import Recording
-from layers.backends.ops import HeadMatrices, HeadProduct, Mixture, Routing
+from layers.backends.ops import HeadMatrices, HeadProductCall, MoECall, RoutingCall
 from tests.support.attention import DTYPES
 from tests.support.kernels import (
     THREADS,
@@ -32,7 +32,7 @@ def test_routing(groups, size, biased, data):
     top_groups = data.draw(st.integers(1, groups))
     top_k, normalize = data.draw(st.integers(1, min(8, size * top_groups))), data.draw(st.booleans())
     logits, bias = torch.randn(3, groups * size), torch.randn(groups * size) if biased else None
-    weights, chosen = natively(Routing(logits, bias, top_k, groups, top_groups, normalize, 1.5))
+    weights, chosen = natively(RoutingCall(logits, bias, top_k, groups, top_groups, normalize, 1.5))
     for token, scores in enumerate(exact(logits).sigmoid() if biased else exact(logits).softmax(dim=-1)):
         merit = (scores + bias if biased else scores).tolist()
         ranked = sorted(range(len(merit)), key=lambda i, merit=merit: -merit[i])
@@ -44,7 +44,7 @@ def test_routing(groups, size, biased, data):
 
 def test_routing_names_real_experts_whatever_the_logits():
     logits = torch.tensor([[torch.nan] * 6, [-torch.inf] * 6, [torch.inf, torch.nan, 0, 1, 2, 3]])
-    _, chosen = natively(Routing(logits, None, 3, 3, 2, True, 1.0))
+    _, chosen = natively(RoutingCall(logits, None, 3, 3, 2, True, 1.0))
     assert all(len(set(row) & set(range(6))) == 3 for row in chosen.tolist())
 
 
@@ -62,7 +62,7 @@ def test_experts(tokens, hidden, inner, stored, threads):
         share = (weights * (chosen == number)).sum(dim=1, keepdim=True)
         truth += share * ((F.silu(exact(x) @ gate.T) * (exact(x) @ up.T)) @ down.T)
     matrices = [matrix for own in held.values() for matrix in own]
-    assert_matches(natively(Mixture(x, weights, chosen, list(held), matrices)), truth)
+    assert_matches(natively(MoECall(x, weights, chosen, list(held), matrices)), truth)
 
 
 @settings(max_examples=30)
@@ -75,7 +75,7 @@ def test_head_products(tokens, depth, width, dtype, stored, transposed, threads)
     x = torch.randn(2, tokens, 3, depth + 2).to(dtype)[..., :depth]
     shape = (3, width + 1, depth) if transposed else (3, depth + 1, width)
     weight = unaligned((torch.randn(shape) / depth**0.5).to(stored))
-    call = HeadProduct(x, HeadMatrices(weight.flatten(0, 1), 1, shape[1] - 1, transposed))
+    call = HeadProductCall(x, HeadMatrices(weight.flatten(0, 1), 1, shape[1] - 1, transposed))
     matrices = exact(weight[:, 1:].mT if transposed else weight[:, 1:])
     assert_matches(natively(call), torch.einsum("bsnk,nkm->bsnm", exact(x), matrices))
 

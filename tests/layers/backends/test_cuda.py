@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention, varlen
 
 from layers import AscendRotaryEmbedding, SlidingWindowAttention, backends
 from layers.backends.cuda import devices, flex
-from layers.backends.ops import Attention, Keys, Paging, Rotation
+from layers.backends.ops import AttentionCall, Keys, Paging, RotaryCall
 from tests.support import oracles
 from tests.support.attention import Case, cases, expected, feed, heads, qkv
 from tests.support.oracles import assert_matches, exact, operator_slack, phase_slack
@@ -32,7 +32,7 @@ def test_triton_computes_the_rows_that_the_table_lacks():
     for positions in (torch.tensor([3, 15, 16, -2, 900]), torch.tensor([2**20, 9_999_999])):
         x = torch.randn(len(positions), 3, 24)
         # As the module calls it when the positions are on the device, unread.
-        call = Rotation(x, x, 24, False, False, *table, positions, module, False)
+        call = RotaryCall(x, x, 24, False, False, *table, positions, module, False)
         assert backends.explain(call, "cuda") == "uses triton rotary"
         truth = oracles.rotate(x, positions, module.inv_freq, amplitude=module.amplitude)
         assert_matches(backends.run(call, "cuda")[1], truth, slack=phase_slack(x, positions % 1000))
@@ -87,7 +87,7 @@ def test_triton_does_not_read_a_page_that_is_not_there(install_cuda):
     install_cuda()
     query, key, value = qkv(8, batch=2)
     paging = Paging(torch.tensor([[0], [2]], dtype=torch.int32), 8, torch.tensor([8, 8]))
-    call = Attention(
+    call = AttentionCall(
         query[:, -1:], Keys(key, value, None, paging), None, True, 0.25, None, 0, None, None, None
     )
     output = backends.run(call, "cuda")
@@ -222,7 +222,7 @@ def test_decode_builds_no_cudnn_plan_for_each_length(install_cuda):
 @pytest.mark.parametrize("window", [None, 1, 6])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(
-    ("queries", "bounds"), [(30, None), (4, None), (30, [0, 0, 9, 30]), (12, [0, 3, 20, 30])]
+    ("queries", "cu_seqlens_k"), [(30, None), (4, None), (30, [0, 0, 9, 30]), (12, [0, 3, 20, 30])]
 )
 def test_varlen_attention(install_cuda, window, causal, queries, bounds):
     install_cuda()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from layers import backends
-from layers.backends.ops import Mixture, Normalization
+from layers.backends.ops import MoECall, NormCall
 from layers.backends.vendor.refusals import unknown_field_refusal
 from tests.support.oracles import assert_matches, exact, operator_slack
 
@@ -24,7 +24,7 @@ def mixture(numbers, experts, dtype, tokens=5, inner=8):
     ]
     weights, chosen = torch.randn(tokens, experts).softmax(dim=-1).topk(3)
     matrices = [stack[number] for number in numbers for stack in stacks]
-    return Mixture(torch.randn(tokens, 16).to(dtype), weights, chosen, list(numbers), matrices)
+    return MoECall(torch.randn(tokens, 16).to(dtype), weights, chosen, list(numbers), matrices)
 
 
 def check_mixture(call, backend):
@@ -83,7 +83,7 @@ def test_an_expert_with_a_new_weight_leaves_the_stack(install_cuda, graphs):
 )
 def test_the_norm_on_an_npu(install_npu, chip, dtype, shape, operator):
     install_npu(chip)
-    call = Normalization(torch.randn(shape).to(dtype), torch.randn(24).to(dtype).float(), 0.01)
+    call = NormCall(torch.randn(shape).to(dtype), torch.randn(24).to(dtype).float(), 0.01)
     truth = F.rms_norm(exact(call.input), (24,), exact(call.weight), 0.01)
     assert_matches(backends.run(call, "npu"), truth)
     assert backends.explain(call, "npu").startswith(f"uses {operator}")

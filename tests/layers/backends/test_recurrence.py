@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layers.backends.ops import Convolution, Recurrence
+from layers.backends.ops import ConvolutionCall, DeltaRuleCall
 from tests.support.kernels import (
     ANY_DTYPE,
     SIZES,
@@ -33,7 +33,7 @@ def test_convolution(tokens, channels, taps, dilation, dtype, stored, threads):
     )
     padded = F.pad(exact(x).mT, ((taps - 1) * dilation, 0))
     truth = F.silu(F.conv1d(padded, exact(weight), dilation=dilation, groups=channels)).mT
-    assert_both_give(Convolution(x, None, None, weight, dilation), truth)
+    assert_both_give(ConvolutionCall(x, None, None, weight, dilation), truth)
 
 
 @settings(max_examples=15)
@@ -55,4 +55,4 @@ def test_delta_rule(tokens, key_size, value_size, group, dtype, threads, fading)
         memory, k = memory * decay[:, t], key[:, t, :, None]
         memory = memory + k.mT * strength[:, t] * (value[:, t].view(2, heads, 1, -1) - k @ memory)
         truth.append((query[:, t, :, None] @ memory)[:, :, 0] / key_size**0.5)
-    assert_both_give(Recurrence(x, gates, 2, key_size), torch.stack(truth, dim=1))
+    assert_both_give(DeltaRuleCall(x, gates, 2, key_size), torch.stack(truth, dim=1))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from layers import backends
 from layers.attention.sparse import distant
-from layers.backends.ops import Balancing, Keys, Mixture, Places, SelectedAttention, Selection
+from layers.backends.ops import IndexerCall, Keys, MoECall, Places, SinkhornCall, SparseAttentionCall
 from tests.support.kernels import (
     ANY_DTYPE,
     SIZES,
@@ -37,7 +37,7 @@ def test_the_best_keys_are_chosen(tokens, heads, size, rate, budget, weighted, d
     scores = torch.einsum("bsnd,bkd->bsnk", exact(query), exact(key[:, :, 0])).relu()
     scores = (scores if weights is None else scores * exact(weights)[..., None]).sum(dim=2)
     scores = scores.where(torch.arange(tokens) < seen.counts[..., None], -torch.inf)
-    call = Selection(query, weights, seen, budget)
+    call = IndexerCall(query, weights, seen, budget)
     assert backends.explain(call, "cpu").startswith("uses native")
     for backend in ("cpu", "reference"):  # by score, since equal ones may go either way
         chosen = backends.run(call, backend).long().sort().values
@@ -48,7 +48,7 @@ def test_the_best_keys_are_chosen(tokens, heads, size, rate, budget, weighted, d
 
 def test_scores_that_are_not_numbers_still_name_keys_in_sight():
     query, key = torch.full((2, 40, 2, 4), torch.nan), torch.randn(2, 40, 1, 4)
-    chosen = backends.run(Selection(query, None, seen_by(40, 1, Keys(key, key)), 3), "cpu")[:, 3:]
+    chosen = backends.run(IndexerCall(query, None, seen_by(40, 1, Keys(key, key)), 3), "cpu")[:, 3:]
     assert (chosen >= 0).all() and (chosen <= torch.arange(3, 40)[:, None]).all()
 
 
@@ -84,7 +84,7 @@ def test_one_softmax_over_window_choice_and_sinks(
     truth = torch.einsum("bsnk,bknd->bsnd", logits.softmax(dim=-1)[..., :-1], value)
     for x in far[:2]:
         x[:, tokens // rate :] = torch.nan  # no query sees these
-    assert_both_give(SelectedAttention(query, near, window, seen, chosen, run, 0.2, 0.0, sinks), truth)
+    assert_both_give(SparseAttentionCall(query, near, window, seen, chosen, run, 0.2, 0.0, sinks), truth)
 
 
 def test_experts_within_a_limit():
@@ -92,7 +92,7 @@ def test_experts_within_a_limit():
     inner = torch.nn.functional.silu((exact(x) @ exact(gate).T).clamp(max=0.7))
     truth = (inner * (exact(x) @ exact(up).T).clamp(-0.7, 0.7)) @ exact(down).T
     assert_both_give(
-        Mixture(x, torch.ones(5, 1), torch.zeros(5, 1).long(), [0], [gate, up, down], 0.7), truth
+        MoECall(x, torch.ones(5, 1), torch.zeros(5, 1).long(), [0], [gate, up, down], 0.7), truth
     )
 
 
@@ -103,4 +103,4 @@ def test_balancing(tokens, size, rounds):
     for done in range(rounds):
         truth = truth / (truth.sum(dim=-1, keepdim=True) + 1e-3) if done else truth
         truth = truth / (truth.sum(dim=-2, keepdim=True) + 1e-3)
-    assert_both_give(Balancing(logits, rounds, 1e-3), truth)
+    assert_both_give(SinkhornCall(logits, rounds, 1e-3), truth)

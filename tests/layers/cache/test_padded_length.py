@@ -3,13 +3,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layers.cache.padded_length import Columns
+from layers.cache.padded_length import PaddedLength
 
 
 @settings(max_examples=150)
 @given(data=st.data())
 def test_length_and_rewind_equal_those_of_a_padded_batch(data):
-    padded, columns, lengths = [[], []], Columns(((0, (0, 0)),)), (0, 0)
+    padded, columns, lengths = [[], []], PaddedLength(((0, (0, 0)),)), (0, 0)
     for action in data.draw(st.lists(st.sampled_from(["prompts", "step", "rewind", "select"]), max_size=12)):
         if action == "rewind":
             column = data.draw(st.integers(0, len(padded[0])))
@@ -27,7 +27,7 @@ def test_length_and_rewind_equal_those_of_a_padded_batch(data):
 
 
 def test_level_rows_add_no_marks():
-    columns = Columns(((0, (0, 0)),))
+    columns = PaddedLength(((0, (0, 0)),))
     for length in range(50):
         columns = columns.marked((length + 3, length))
     assert len(columns.marks) == 2

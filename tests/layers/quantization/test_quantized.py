@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from layers import backends
-from layers.backends.ops import HeadMatrices, HeadProduct, Mixture, Projection
+from layers.backends.ops import HeadMatrices, HeadProductCall, LinearCall, MoECall
 from layers.linear import Linear
 from layers.quantization.quantize import from_blocks, from_groups, rounded, selected
 from layers.quantization.tensor import QuantizedTensor
@@ -78,7 +78,7 @@ def test_every_code_has_its_value(instruction_set, code, rows):
     table = VALUES[code].float()
     codes = torch.arange(len(table))[:, None].expand(-1, 32).byte()
     weight = from_groups(code, codes, torch.ones(len(table), 1), None, torch.zeros(32).long())
-    for (result,) in on_both(Projection(torch.eye(32)[:rows], [weight], [None])):
+    for (result,) in on_both(LinearCall(torch.eye(32)[:rows], [weight], [None])):
         torch.testing.assert_close(result, table.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
 
 
@@ -98,7 +98,7 @@ def test_projections(instruction_set, rows, depth, parts, dtype, gated, threads)
     x, biases = torch.randn(rows, depth).to(dtype), [torch.randn(len(truth)).half() for _, truth in pairs]
     truths = [exact(x) @ truth.T + bias for (_, truth), bias in zip(pairs, biases, strict=True)]
     truth = F.silu(truths[0]) * truths[1] if gated else torch.cat(truths, dim=1)
-    results = on_both(Projection(x, [weight for weight, _ in pairs], biases, gated))
+    results = on_both(LinearCall(x, [weight for weight, _ in pairs], biases, gated))
     assert_products([torch.cat(outputs, dim=1) for outputs in results], truth)
 
 
@@ -110,7 +110,7 @@ def test_a_row_has_the_same_bits_among_up_to_sixteen(instruction_set, form, dept
     x = torch.randn(16, depth).to(dtype)
 
     def product(rows):
-        return backends.run(Projection(rows, [weight], [None]), "cpu")[0]
+        return backends.run(LinearCall(rows, [weight], [None]), "cpu")[0]
 
     alone = torch.cat([product(row) for row in x.split(1)])
     assert all(torch.equal(product(x[:count]), alone[:count]) for count in range(2, 17))
@@ -121,7 +121,7 @@ def test_inputs_of_every_size(instruction_set, code):
     weight, truth = random_weight(9, 128, code, zeros=True)
     x = torch.randn(8, 128) * torch.tensor([1e-25, 1e-6, 1, 1e6, 1e25, 0, 1, 1])[:, None]
     x[2, 5], x[6, 70], x[7, 70] = 3e4, torch.inf, torch.nan
-    (result,) = on_both(Projection(x, [weight], [None]))[0]
+    (result,) = on_both(LinearCall(x, [weight], [None]))[0]
     for row in range(6):
         size = x[row].abs().max().clamp(min=1e-30)
         assert_matches(result[row] / size, truth @ exact(x[row] / size))
@@ -141,7 +141,7 @@ def test_head_products(instruction_set, tokens, rows, columns, form, shuffled, t
         truth.view(3, -1, columns)[:, 2:-1],
     )
     truth = torch.einsum("bsnk,nkm->bsnm", exact(x), matrices.mT if transposed else matrices)
-    assert_products(on_both(HeadProduct(x, HeadMatrices(weight, 2, rows, transposed))), truth)
+    assert_products(on_both(HeadProductCall(x, HeadMatrices(weight, 2, rows, transposed))), truth)
 
 
 @settings(max_examples=10)
@@ -154,7 +154,7 @@ def test_experts(instruction_set, tokens, form):
         gate, up, down = (values for _, values in pairs[3 * number : 3 * number + 3])
         share = (shares * (chosen == number)).sum(dim=1, keepdim=True)
         truth = truth + share * ((F.silu(exact(x) @ gate.T) * (exact(x) @ up.T)) @ down.T)
-    assert_products(on_both(Mixture(x, shares, chosen, [0, 1, 2], [weight for weight, _ in pairs])), truth)
+    assert_products(on_both(MoECall(x, shares, chosen, [0, 1, 2], [weight for weight, _ in pairs])), truth)
 
 
 @settings(max_examples=60)

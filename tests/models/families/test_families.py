@@ -235,7 +235,7 @@ def test_a_window_bounds_the_attention_of_a_hybrid(tmp_path):
     assert_same_logits(expected[:, :8], whole(ids[:, :8]))
     assert (expected[:, 8] - whole(ids[:, :9])[:, 8]).abs().max() > 1e-3
     assert_same_logits(in_chunks(model, ids, [3, 30, 1, 1, 25], cache=cache), expected)
-    assert cache.ledger.nbytes_for(10**6) == cache.nbytes
+    assert cache.manager.nbytes_for(10**6) == cache.nbytes
 
 
 @pytest.mark.parametrize("family", SPARSE)
@@ -260,7 +260,7 @@ def test_another_familys_cache_is_refused(saved):
 @each_mechanism
 def test_explain_names_every_operation(saved, family):
     report = explain(unchanged(saved(family)[1]), 1000)
-    calls = {"qwen3_next": "Recurrence", "qwen4_moe": "Convolution", "deepseek_v32": "Selection"}
-    kind = calls.get(family, "SelectedAttention")
+    calls = {"qwen3_next": "DeltaRuleCall", "qwen4_moe": "ConvolutionCall", "deepseek_v32": "IndexerCall"}
+    kind = calls.get(family, "SparseAttention")
     (operator,) = next(operators for call, operators in cpu.OPERATORS.items() if call.__name__ == kind)
     assert report.count(f"uses {operator.name}") >= 2 and "uses reference" not in report

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import models
-from layers.cache.manager import Ledger
+from layers.cache.manager import CacheManager
 from models.generation import compilation
 from models.generation.sampler import Sampler
 from models.generation.speculative import drafter, proposers
@@ -57,17 +57,17 @@ class Restless(Pace):
 @pytest.fixture
 def accepted(monkeypatch):
     """Makes every run guess. Lists how many guesses each row of each trial had accepted."""
-    trials, accept = [], Ledger.accept
+    trials, accept = [], CacheManager.accept
     monkeypatch.setattr(drafter, "Pace", Restless)
 
-    def noting(ledger, trial, places):
+    def noting(manager, trial, places):
         if not hasattr(trial, "taken"):
             trial.taken = dict.fromkeys(places, -1)
             trials.append(trial.taken)
         trial.taken.update({row: trial.taken[row] + 1 for row in places})
-        accept(ledger, trial, places)
+        accept(manager, trial, places)
 
-    monkeypatch.setattr(Ledger, "accept", noting)
+    monkeypatch.setattr(CacheManager, "accept", noting)
     return trials
 
 
@@ -84,8 +84,8 @@ def pair(folder, error=0.2, **options):
 
 
 def assert_alike(model, cache, plain, rewind=0):
-    assert (cache.length, cache.ledger.lengths()) == (plain.length, plain.ledger.lengths())
-    ids, logits = torch.tensor([[4, 5, 6]] * len(plain.ledger.lengths())), []
+    assert (cache.length, cache.manager.lengths()) == (plain.length, plain.manager.lengths())
+    ids, logits = torch.tensor([[4, 5, 6]] * len(plain.manager.lengths())), []
     for own in (cache.clone(), plain.clone()):
         own.rewind(rewind)
         logits.append(model(ids, cache=own))
@@ -116,7 +116,7 @@ def test_a_callers_cache_is_that_of_a_plain_run_at_every_step(saved, accepted, m
     cache, plain = model.new_cache(), model.new_cache()
     run = functools.partial(models.stream, model, PROMPTS[:2], max_new_tokens=18)
     for number, steps in enumerate(zip(run(cache=cache, draft=draft), run(cache=plain), strict=True)):
-        assert steps[0] == steps[1] and cache.ledger.lengths() == plain.ledger.lengths()
+        assert steps[0] == steps[1] and cache.manager.lengths() == plain.manager.lengths()
         if number % 18 == 17:
             assert_alike(model, cache, plain)
     assert cache.nbytes == plain.nbytes and max(counts(accepted)) > 2

@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import models
-from layers.cache.block_table import PageTable
-from layers.cache.storage import Pages
+from layers.cache.block_table import BlockTable
+from layers.cache.storage import Storage
 from models.generation import compilation, scheduler
 from models.replay import replayer
 from tests.support.checkpoints import VOCAB, assert_same_logits, padded_batch
@@ -20,13 +20,13 @@ UNTOUCHED = 12345.0
 @pytest.fixture
 def touched(monkeypatch):
     """Gives a function that counts the slots that were written, in each storage that was allocated."""
-    made, new_pages = [], Pages._new_pages
+    made, new_pages = [], Storage._new_pages
 
     def marked(*arguments):
         made.append(new_pages(*arguments))
         return made[-1].fill_(UNTOUCHED + len(made))  # so that a copy of an unused slot shows too
 
-    monkeypatch.setattr(Pages, "_new_pages", marked)
+    monkeypatch.setattr(Storage, "_new_pages", marked)
     return lambda: [int((x != UNTOUCHED + n).flatten(2).any(dim=2).sum()) for n, x in enumerate(made, 1)]
 
 
@@ -95,8 +95,8 @@ def lines_run(work):
 
 @pytest.mark.parametrize("draft", [None, "lookup"])
 def test_the_python_for_a_prompt_does_not_grow_with_the_others(saved, monkeypatch, draft):
-    model, tables, make = models.load(saved("llama")[1]), [], PageTable._with
-    monkeypatch.setattr(PageTable, "_with", lambda *call: tables.append(None) or make(*call))
+    model, tables, make = models.load(saved("llama")[1]), [], BlockTable._with
+    monkeypatch.setattr(BlockTable, "_with", lambda *call: tables.append(None) or make(*call))
 
     def lines(count):
         return lines_run(lambda: models.generate(model, [[5] * 20] * count, max_new_tokens=2, draft=draft))

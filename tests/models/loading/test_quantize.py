@@ -63,7 +63,7 @@ def test_a_decode_step_is_one_graph_of_native_products(saved, graphs):
     model, ids = models.load(saved("deepseek_v3")[1], quantize="int4"), padded_batch(6)[0]
     cache = model.new_cache()
     model(ids[:, :5], cache=cache)
-    planned = Planned(cache.ledger.plan(ids[:, 5:], None, positions=True), cache)
+    planned = Planned(cache.manager.plan(ids[:, 5:], None, positions=True), cache)
     with torch.no_grad():
         logits = torch.compile(model, backend=graphs, fullgraph=True)(ids[:, 5:], cache=planned)
     assert_same_logits(logits, model(ids)[:, 5:])

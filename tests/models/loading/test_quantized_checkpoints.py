@@ -163,7 +163,7 @@ def test_experts_with_scattered_groups_are_one_graph(saved, tmp_path, graphs):
     model = models.load(tmp_path)
     cache = model.new_cache()
     model(ids[:, :5], cache=cache)
-    planned = Planned(cache.ledger.plan(ids[:, 5:], None, positions=True), cache)
+    planned = Planned(cache.manager.plan(ids[:, 5:], None, positions=True), cache)
     with torch.no_grad():
         logits = torch.compile(model, backend=graphs, fullgraph=True)(ids[:, 5:], cache=planned)
     assert_same_logits(logits, peer(ids).logits[:, 5:])
