@@ -8,7 +8,7 @@ OLDEST_ENV ?= .venv-oldest
 NEWEST_ENV ?= .venv-newest
 VLLM_ENV ?= .venv-vllm
 VLLM := 0.35.0
-NATIVE := $(wildcard layers/backends/cpu/csrc/*)
+NATIVE := $(shell find layers/backends/cpu/csrc -type f)
 
 .PHONY: generate test test-oldest test-newest test-vllm lint benchmark benchmark-vllm sanitize
 

@@ -11,8 +11,9 @@ OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
 
 kernels = Extension(
     "layers.backends.cpu._kernels",
-    sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
-    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+    sources=sorted(path.as_posix() for path in SOURCES.rglob("*.cpp")),
+    depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
+    include_dirs=[SOURCES.as_posix()],
     extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-Wno-uninitialized", *OPENMP],
     extra_link_args=OPENMP,
     define_macros=[("Py_LIMITED_API", "0x030A0000")],

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "launch.h"
+#include "bindings/launch.h"
 
 float* scratch(Index floats) {
   struct alignas(64) Line {

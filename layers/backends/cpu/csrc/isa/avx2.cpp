@@ -1,4 +1,4 @@
-#include "launch.h"
+#include "bindings/launch.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -11,7 +11,7 @@
 
 #define LANES 8
 #define REGISTERS 16
-#include "kernels.h"
+#include "bindings/registry.h"
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -1,5 +1,5 @@
 // 128-bit vectors with no intrinsics: NEON on Arm, SSE2 on x86.
-#include "launch.h"
+#include "bindings/launch.h"
 
 #define LANES 4
 #ifdef __aarch64__
@@ -7,6 +7,6 @@
 #else
 #define REGISTERS 16
 #endif
-#include "kernels.h"
+#include "bindings/registry.h"
 
 const InstructionSet portable_set{"portable", std::begin(KERNELS), std::end(KERNELS)};

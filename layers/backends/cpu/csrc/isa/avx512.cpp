@@ -1,4 +1,4 @@
-#include "launch.h"
+#include "bindings/launch.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -12,7 +12,7 @@
 
 #define LANES 16
 #define REGISTERS 32
-#include "kernels.h"
+#include "bindings/registry.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
