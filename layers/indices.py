@@ -1,4 +1,4 @@
-"""Modules whose buffers hold indices, which are checked when they are loaded rather than on every call."""
+"""Buffers that hold indices are checked when they are loaded rather than on every call."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,14 @@ from layers._support import checks
 
 
 class IndexHolder(nn.Module):
-    """A module that refuses a state dict whose indices are out of range, before it takes any of them."""
+    """This module refuses a state dict whose indices are out of range, before it loads any of them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.register_load_state_dict_pre_hook(IndexHolder.check_state)
 
     def check_state(self, state: Mapping[str, Any], prefix: str, *_: object) -> None:
-        """Checks the buffers as they would be after loading `state`, whose names start with `prefix`."""
+        """Check the buffers as they would be after loading `state`, whose names start with `prefix`."""
         buffers = {}
         for name, own in self.named_buffers(recurse=False):
             if not own.is_floating_point():
@@ -28,7 +28,7 @@ class IndexHolder(nn.Module):
         self.check_indices(buffers, prefix)
 
     def check_indices(self, buffers: Mapping[str, Tensor], prefix: str) -> None:
-        """Raises a `ValueError` if one of the integer `buffers` holds an index that is out of range."""
+        """Raise a `ValueError` if one of the integer `buffers` holds an index that is out of range."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""What assigning to a module's public attribute does: it takes effect in the next call, or it is refused."""
+"""An assignment to a module's public attribute either takes effect in the next call or is refused."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ Check = Callable[[str, Any], Any]  # from an attribute's name and a value to wha
 
 
 class Configured(nn.Module):
-    """A module that knows which of its settings may change.
+    """This module knows which of its settings may change.
 
     `_fixed` names those from which something else was derived, such as a table or the shape of a cache.
     Each call reads all others, and `_checks` holds their checks, which also serve the constructor.
@@ -33,7 +33,7 @@ class Configured(nn.Module):
 
 
 def keep(owner: object, name: str, value: object) -> None:
-    """Refuses any value but the one that the attribute has."""
+    """Refuse any value but the one that the attribute has."""
     held = getattr(owner, name)
     if not (
         value is held

@@ -1,1 +1,1 @@
-"""Checks and helpers that import nothing else of ropewalk."""
+"""These checks and helpers import nothing else of ropewalk."""

@@ -1,4 +1,4 @@
-"""Argument checks that several modules share. Each failure names the value and what was expected."""
+"""Several modules share these argument checks. Each error names the value and what was expected."""
 
 import math
 import sys
@@ -8,7 +8,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from layers._support.torch_state import is_transformed, needs_gradient
+from layers._support.torch_state import assert_async, is_transformed, needs_gradient
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -60,7 +60,7 @@ def no_gradient(*inputs: Tensor | None) -> None:
 
 
 def token_mask(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Gives `mask` as booleans, true for a real token. An additive mask is refused: 0 means the opposite."""
+    """Return `mask` as bool, true for a real token. Refuse an additive mask, whose 0 means the opposite."""
     if not isinstance(mask, Tensor) or mask.shape != shape or mask.device != device:
         raise ValueError(f"{name} must have shape {list(shape)} on {device}, got {describe(mask)}")
     if mask.dtype == torch.bool:
@@ -69,11 +69,11 @@ def token_mask(name: str, mask: Tensor, shape: tuple[int, ...], device: torch.de
     expected = f"{name} must hold 1 for a real token and 0 for padding"
     if torch.compiler.is_compiling():
         if floats:
-            torch._assert_async((mask == real).all() & real.any(), f"{expected}, and not be additive")
+            assert_async((mask == real).all() & real.any(), f"{expected}, and not be additive")
     elif is_transformed() or mask.is_meta:
         if floats:
             raise ValueError(f"{name} must be bool or integers under a transform, got {mask.dtype}")
-    elif floats or mask.is_cpu:  # only floats can be additive, so only they are worth a wait for a device
+    elif floats or mask.is_cpu:  # only floats can be additive, so only they are worth a device sync
         if (stray := mask[mask != real]).numel():
             raise ValueError(f"{expected}, got {stray[0].item()}")
         if floats and not real.any():

@@ -1,10 +1,10 @@
-"""Whether strided views share memory, for code that writes in place. When in doubt, they do."""
+"""Code that writes in place asks here whether strided views share memory. In doubt, the answer is yes."""
 
 from torch import Tensor
 
 
 def overlaps_itself(x: Tensor) -> bool:
-    """As the views of `expand` and `unfold` can."""
+    """Tell whether two elements may share an address, as in a view from `expand` or `unfold`."""
     if x.is_contiguous() or x.numel() == 0:
         return False
     reach = 0
@@ -16,7 +16,7 @@ def overlaps_itself(x: Tensor) -> bool:
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """For two tensors of one dtype. The parts of a fused projection take turns in memory, and do not."""
+    """Tell whether two tensors of one dtype overlap. The interleaved parts of a fused projection do not."""
     distance = (b.data_ptr() - a.data_ptr()) // a.element_size()
     if distance >= _extent(a) or -distance >= _extent(b):
         return False
@@ -28,6 +28,6 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _extent(x: Tensor, period: int | None = None) -> int:
-    """How many elements `x` spans, leaving out the axes that step by whole periods."""
+    """Count the elements that `x` spans, leaving out axes whose stride is a multiple of `period`."""
     axes = zip(x.stride(), x.shape, strict=True)
     return 1 + sum(stride * (size - 1) for stride, size in axes if period is None or stride % period)

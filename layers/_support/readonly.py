@@ -1,17 +1,18 @@
-"""Tensors that refuse writes, for copies and tables whose owner would not notice one."""
+"""A read-only tensor guards a copy or a table whose owner would not notice a write."""
 
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from layers._support.torch_state import is_alias_of, tree_leaves, tree_map_only, without_torch_function
 
 _ARITHMETIC = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"
 _WRITERS = {"__set__", "__setitem__", *(f"__i{name}__" for name in _ARITHMETIC)}
 
 
 class ReadOnly(Tensor):
-    """Its views are read-only too. Whatever is computed or copied from it is a plain tensor.
+    """This tensor and its views refuse writes. Whatever is computed or copied from it is a plain tensor.
 
     A subclass sets `cause`, the message of the error that a write raises.
     """
@@ -27,14 +28,15 @@ class ReadOnly(Tensor):
         for target in tree_leaves(written):
             if isinstance(target, ReadOnly):
                 raise ValueError(target.cause)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             result = function(*args, **kwargs)
             if name in ("numpy", "__array__"):
                 result.flags.writeable = False
             if torch.compiler.is_compiling() or not args or not isinstance(args[0], cls):
                 return result
-            is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-            return tree_map_only(Tensor, lambda x: x.as_subclass(cls) if is_alias(x, args[0]) else x, result)
+            return tree_map_only(
+                Tensor, lambda x: x.as_subclass(cls) if is_alias_of(x, args[0]) else x, result
+            )
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from layers._support import torch_state
 from layers._support.readonly import ReadOnly
-from layers._support.torch_state import PLAIN_TYPES, outside_inference_mode
+from layers._support.torch_state import PLAIN_TYPES, outside_inference_mode, tree_map_only
 from layers.quantization.formats import BITS, RUN, decode, decode_scales
 
 _aten = torch.ops.aten
@@ -27,6 +27,7 @@ class _View(ReadOnly):
     cause = f"a view of a quantized weight is a copy, and cannot change it; {_HOW_TO_WRITE}"
 
 
+@torch_state.cache_hash_hook
 class QuantizedTensor(Tensor):
     """A matrix `[rows, columns]` whose elements are `(code - zero) * scale`.
 
@@ -54,7 +55,9 @@ class QuantizedTensor(Tensor):
         cls: Any, codes: Tensor, scales: Tensor, zeros: Tensor | None, order: Tensor | None,
         code: str, block_rows: int, group: int, columns: int, dtype: torch.dtype = torch.float32,
     ) -> "QuantizedTensor":  # fmt: skip
-        self = Tensor._make_wrapper_subclass(cls, (codes.shape[0], columns), dtype=dtype, device=codes.device)
+        self = torch_state.make_wrapper_subclass(
+            cls, (codes.shape[0], columns), dtype=dtype, device=codes.device
+        )
         self.codes, self.scales, self.zeros, self.order = codes, scales, zeros, order
         self.code, self.block_rows, self.group = code, block_rows, group
         return self
@@ -119,7 +122,7 @@ class QuantizedTensor(Tensor):
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode and self._source is not None:  # a new leaf, which leaves its source as small as it is
-            return self._become(Tensor._make_subclass(_View, expanded(self, self.dtype), True))
+            return self._become(torch_state.make_subclass(_View, expanded(self, self.dtype), True))
         return self._become_plain().requires_grad_() if mode else self
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
@@ -136,7 +139,9 @@ class QuantizedTensor(Tensor):
             self.requires_grad_(value)
         else:
             super().__setattr__(name, value)
-            if name == "_is_param":  # `nn.Parameter` has detached it, to make a weight of its own
+            if (
+                name == torch_state.PARAMETER_FLAG
+            ):  # `nn.Parameter` has detached it, to make a weight of its own
                 self._source = None
 
     def _become_plain(self) -> Tensor:
@@ -156,7 +161,7 @@ class QuantizedTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return list(self.parts()), (self.code, self.block_rows, self.group, self.dtype)
 
-    def _stable_hash_for_caching(self) -> str:
+    def cache_hash(self) -> str:
         parts = [(name, x.shape, x.stride(), x.dtype) for name, x in self.parts().items()]
         return repr((self.shape, self.device, self.requires_grad, self.__tensor_flatten__()[1], parts))
 
@@ -185,7 +190,7 @@ class QuantizedTensor(Tensor):
                 )
             if func is _aten.embedding.default:
                 return expanded(self.rows(args[1].flatten()), self.dtype).view(*args[1].shape, self.shape[1])
-        if any(isinstance(x, cls) for x in _written(func, args, kwargs)):
+        if any(isinstance(x, cls) for x in torch_state.written_arguments(func, args, kwargs)):
             raise ValueError(
                 f"{func.overloadpacket.__name__} cannot change a quantized weight; {_HOW_TO_WRITE}"
             )
@@ -203,13 +208,6 @@ class QuantizedTensor(Tensor):
 def _mode_of_views(weight: Tensor) -> AbstractContextManager[object]:
     """A view shares its base's version counter, so it may be an inference tensor only if the base is."""
     return nullcontext() if weight.is_inference() else outside_inference_mode()
-
-
-def _written(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    """Lists the arguments that the operator's schema marks as written to."""
-    parameters = operator._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    return tree_leaves([given.get(parameter.name) for parameter in parameters if parameter.is_write])
 
 
 def _current(weight: QuantizedTensor) -> Tensor:
