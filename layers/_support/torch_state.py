@@ -5,7 +5,6 @@ the two refusals often, so in plain eager mode they call none of our other funct
 """
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -221,12 +220,6 @@ def forward_hook_dicts(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
 def member_dicts(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Return the live dicts of the module's submodules, parameters and buffers."""
     return module._modules, module._parameters, module._buffers
-
-
-class BufferAccess(nn.Module):
-    """`self.raw_buffers[name]` reads a buffer without the Python call of `nn.Module.__getattr__`."""
-
-    raw_buffers: Any = property(operator.attrgetter("_buffers"))
 
 
 class DispatchMode(TorchDispatchMode):

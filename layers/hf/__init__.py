@@ -1,4 +1,4 @@
-"""The drop-in for transformers models: `patch(model)`, and `unpatch(model)` to undo it."""
+"""`patch(model)` puts our layers into a transformers model, and `unpatch(model)` undoes it."""
 
 from layers.hf.patching import patch, unpatch
 from layers.hf.rotary import RotaryEmbedding

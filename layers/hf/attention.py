@@ -1,4 +1,4 @@
-"""The attention function that a patched transformers model calls."""
+"""A patched transformers model calls this attention function."""
 
 import functools
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ def attend(
     attention_mask: MaskPattern | Tensor | None = None,
     **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The function for `AttentionInterface`: `[B, N, S, D]` in, `[B, S, N, Dv]` out."""
+    """Attend for `AttentionInterface`: take `[B, N, S, D]` and return `[B, S, N, Dv]`."""
     # A model made from a patched model's config comes here without a patch of its own.
     fallback = getattr(module, "ropewalk_fallback", None) or Fallback(type(module), "sdpa", set())
     if isinstance(attention_mask, MaskPattern):
@@ -83,7 +83,7 @@ def attend(
 
 
 def _pattern_for(mask: Tensor | None, causal: bool, query: Tensor, key: Tensor) -> MaskPattern:
-    """For a layer that was given a ready mask, or none."""
+    """Build the pattern for a layer that was given a ready mask, or none."""
     queries, slots = query.shape[2], key.shape[2]
     pattern = MaskPattern({"q_length": queries, "kv_length": slots})
     if mask is not None:
@@ -129,17 +129,17 @@ def _layer(
 def _attend_packed(
     layer: SlidingWindowAttention, operands: _Operands, pattern: MaskPattern, given: Tensor | None
 ) -> Tensor:
-    """Documents and chunks as packed sequences. With cached keys, each row is a pack of its own."""
+    """Attend to documents and chunks as packed sequences. With cached keys, each row is one pack."""
     query, key, value, sinks, mask = operands
     batch, queries = query.shape[:2]
     rows = batch if queries == key.shape[1] else 1
 
-    def totals_of(given: Tensor | None) -> list[Tensor]:
+    def cu_seqlens_of(given: Tensor | None) -> list[Tensor]:
         starts = packed_documents.all_starts(pattern, given).expand(batch, -1)
-        return [packed_documents.running_totals(part) for part in starts.split(rows)]
+        return [packed_documents.to_cu_seqlens(part) for part in starts.split(rows)]
 
     outputs = []
-    for index, cu_seqlens in enumerate(pattern.once("totals", totals_of, given)):
+    for index, cu_seqlens in enumerate(pattern.once("cu_seqlens", cu_seqlens_of, given)):
         part = slice(index * rows, (index + 1) * rows)
         q, k, v = (x[part].flatten(0, 1) for x in (query, key, value))
         real = None if mask is None else mask[part].flatten()
@@ -152,7 +152,7 @@ def _attend_packed(
 def _redo_blocks(
     layer: SlidingWindowAttention, operands: _Operands, pattern: MaskPattern, output: Tensor
 ) -> Tensor:
-    """An image's tokens attend again, through a two-sided `layer` over the keys up to the image's end."""
+    """Attend an image's tokens again, through a two-sided `layer` over the keys up to its end."""
     query, key, value, sinks, mask = operands
     output, first = output.clone(), key.shape[1] - query.shape[1]
     for index, start, end in pattern.blocks:
@@ -164,7 +164,7 @@ def _redo_blocks(
 
 
 def _fill_like_eager(output: Tensor, operands: _Operands, all_values: Tensor) -> Tensor:
-    """Padding that sees no key gets zeros from us and from SDPA, but the mean of all values from `eager`.
+    """Give padding that sees no key the mean of all values, as `eager` does, instead of zeros.
 
     A recurrent layer, as in RecurrentGemma, may carry that on to real tokens.
     """

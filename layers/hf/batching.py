@@ -1,4 +1,4 @@
-"""Lends a patched model its own attention for transformers' continuous batching, which takes no other."""
+"""A patched model runs its own attention during continuous batching, which takes no other."""
 
 import weakref
 from typing import Any
@@ -10,7 +10,7 @@ from layers.hf.configs import IMPLEMENTATION, own_implementation, set_implementa
 
 
 class BatchingEntry:
-    """Stands in for one model's `init_continuous_batching`, through which `generate_batch` goes too."""
+    """This replaces one model's `init_continuous_batching`, which `generate_batch` calls too."""
 
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)  # a cycle would keep the weights in memory after `del model`
@@ -42,7 +42,7 @@ class BatchingEntry:
 
 
 class _Manager(ContinuousBatchingManager):
-    """Gives the model our attention back whenever its thread has ended."""
+    """This manager gives the model our attention back whenever its thread has ended."""
 
     chosen: dict[Any, str]  # the implementation that transformers took for each part of the model
 

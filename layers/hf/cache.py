@@ -1,4 +1,4 @@
-"""Cache layers that append in place, where transformers' own copy the whole history at every step.
+"""These cache layers append in place, where transformers' own copy the whole history at every step.
 
 Whoever reads their `keys` and `values` gets what transformers' own layers hold: contiguous tensors in token
 order, which share no memory with those of another step. So all that is done to a cache (cropping, reordering,
@@ -18,8 +18,8 @@ from layers.hf.classes import swap_class
 _LEAST_SPARE = 64  # tokens
 
 
-class _Tape:
-    """A layer's keys or values. While nobody looks at them, they lie in a buffer with room after them."""
+class _TokenBuffer:
+    """This holds a layer's keys or values. Until they are read, their buffer has room to grow."""
 
     def __init__(self, held: Tensor | None) -> None:
         self.held: Any = held  # [B, N, S, D]
@@ -37,7 +37,7 @@ class _Tape:
         self.held, self.buffer, self.was_used = held, None, True
 
     def extend(self, new: Tensor) -> Tensor:
-        """Appends `new` along the tokens, and gives all that is held."""
+        """Append `new`, `[B, N, S, D]`, and return all tokens so far."""
         held, buffer, was_used, self.was_used = self.held, self.buffer, self.was_used, False
         old, shape = held.shape, new.shape
         alike = len(old) == 4 and held.dtype == new.dtype and old[0] == shape[0] and old[1] == shape[1]
@@ -59,28 +59,28 @@ class _Tape:
         return self.held
 
 
-def _on_tape(index: int) -> Any:
-    return property(lambda layer: layer.tapes[index].read(), lambda layer, x: layer.tapes[index].write(x))
+def _buffered(index: int) -> Any:
+    return property(lambda layer: layer.buffers[index].read(), lambda layer, x: layer.buffers[index].write(x))
 
 
 class InPlaceLayer(DynamicLayer):
-    tapes: tuple[_Tape, _Tape]
-    keys, values = _on_tape(0), _on_tape(1)
+    buffers: tuple[_TokenBuffer, _TokenBuffer]
+    keys, values = _buffered(0), _buffered(1)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        return self.tapes[0].extend(key_states), self.tapes[1].extend(value_states)
+        return self.buffers[0].extend(key_states), self.buffers[1].extend(value_states)
 
     def get_seq_length(self) -> int:
-        keys = self.tapes[0].held
+        keys = self.buffers[0].held
         return keys.shape[-2] if self.is_initialized and keys.numel() else 0
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a saved layer is transformers' own."""
-        members = {name: x for name, x in vars(self).items() if name != "tapes"}
+        """Copy or save the layer as transformers' own class."""
+        members = {name: x for name, x in vars(self).items() if name != "buffers"}
         return (
             object.__new__,
             (type(self).__bases__[-1],),
@@ -97,8 +97,8 @@ class InPlaceWindowLayer(InPlaceLayer, DynamicSlidingWindowLayer):
         self.cumulative_length += added
         # Older releases of transformers cannot record.
         if not getattr(self, "record_past", False) and keys.shape[2] > behind:
-            for tape in self.tapes:
-                tape.held = tape.held[:, :, keys.shape[2] - behind :]
+            for tokens in self.buffers:
+                tokens.held = tokens.held[:, :, keys.shape[2] - behind :]
         return keys[:, :, -(behind + added) :], values[:, :, -(behind + added) :]
 
     def get_seq_length(self) -> int:
@@ -112,13 +112,16 @@ _REPLACEMENTS: dict[type, type[InPlaceLayer]] = {
 
 
 def adopt_cache_layers(attention: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """A pre-hook for a model's first attention module. Any other kind of cache layer works as it is."""
+    """Make plain cache layers append in place. This is a pre-hook of the first attention module."""
     if torch.compiler.is_compiling():
         return
     for cache in (*kwargs.values(), *args):  # models pass it under several names, and by position
         if isinstance(cache, Cache) and not getattr(cache, "offloading", True):
             for layer in cache.layers:
-                if (kind := _REPLACEMENTS.get(type(layer))) is not None:
+                if (cls := _REPLACEMENTS.get(type(layer))) is not None:
                     members = vars(layer)
-                    members["tapes"] = _Tape(members.pop("keys")), _Tape(members.pop("values"))
-                    swap_class(layer, kind)
+                    members["buffers"] = (
+                        _TokenBuffer(members.pop("keys")),
+                        _TokenBuffer(members.pop("values")),
+                    )
+                    swap_class(layer, cls)

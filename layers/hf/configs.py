@@ -1,4 +1,4 @@
-"""A patched model's own copy of its config, where the attention setting lives."""
+"""A patched model has its own copy of the config, where the attention setting lives."""
 
 import copy
 from typing import Any
@@ -15,7 +15,7 @@ def config_of(module: nn.Module) -> Any:
 
 
 def own_implementation(config: Any) -> str:
-    """The attention that the model of `config` would run without us."""
+    """Name the attention that the model of `config` would run without us."""
     name = config._attn_implementation or "eager"
     return "sdpa" if name == IMPLEMENTATION else name
 
@@ -25,7 +25,7 @@ def set_implementation(config: Any, name: str | None) -> None:
 
 
 def copy_configs(model: nn.Module) -> None:
-    """Another model may share the original, and must keep its attention."""
+    """Give the model its own configs, since another model may share the originals."""
     holders: list[Any] = [module for module in model.modules() if config_of(module)]
     copies: dict[int, Any] = {}  # one memo, so that a wrapper's text config is still its language model's
     contents: dict[int, Any] = {}  # of each copy as it was made
@@ -60,5 +60,5 @@ def restore_configs(model: nn.Module) -> None:
 
 
 def _contents(config: Any) -> tuple[Any, ...]:
-    """`to_dict` leaves out how the experts are run."""
+    """Return the config's values, and the experts' implementation, which `to_dict` leaves out."""
     return config.to_dict(), getattr(config, "_experts_implementation", None)

@@ -1,4 +1,4 @@
-"""transformers' own attention, for the calls that ours cannot express."""
+"""The calls that our attention cannot express go back to transformers' own."""
 
 import functools
 import inspect
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from layers._support import checks
-from layers._support.torch_state import constant_in_graphs
+from layers._support.torch_state import constant_in_graphs, forward_hooks
 from layers.hf.mask import MaskPattern
 
 _UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window", "is_causal"}
 
 
 @functools.cache
-def eager_function(kind: type) -> Callable[..., Any] | None:
-    """The function that a module of this class names to `AttentionInterface` as its default, if it does."""
-    for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+def eager_function(cls: type) -> Callable[..., Any] | None:
+    """Return the default function that this class passes to `AttentionInterface`, if any."""
+    for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
         for method in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
             names = method.__code__.co_names if inspect.isfunction(method) else ()
             for name in names if "ALL_ATTENTION_FUNCTIONS" in names else ():
@@ -31,7 +31,7 @@ def eager_function(kind: type) -> Callable[..., Any] | None:
 
 @functools.cache
 def _other_options(function: Callable[..., Any]) -> tuple[str, ...]:
-    """The arguments that an attention function takes and ours does not."""
+    """List the arguments that an attention function takes and ours does not."""
     options = list(inspect.signature(function).parameters.values())[5:]
     return tuple(x.name for x in options if x.kind is not x.VAR_KEYWORD and x.name not in _UNDERSTOOD)
 
@@ -42,32 +42,32 @@ def _warn(reason: str) -> None:
 
 
 class Fallback:
-    """One attention module's way back. `warned` holds the reasons given so far, for the whole model."""
+    """This runs one module's original attention. `warned` holds the model's warnings so far."""
 
-    def __init__(self, kind: type, implementation: str, warned: set[str]) -> None:
-        self.eager = eager_function(kind) or sdpa_attention_forward
+    def __init__(self, cls: type, implementation: str, warned: set[str]) -> None:
+        self.eager = eager_function(cls) or sdpa_attention_forward
         self.implementation, self.warned = implementation, warned
         self.sdpa_options = _other_options(sdpa_attention_forward)
         self.options = (*_other_options(self.eager), *self.sdpa_options, "output_attentions")
 
     def options_in(self, arguments: dict[str, Any]) -> list[str]:
-        """The given arguments that only transformers implements. It ignores all others, and so do we."""
+        """List the given arguments that only transformers implements. Both ignore all others."""
         return [x for x in self.options if arguments.get(x) is not None and arguments[x] is not False]
 
     def shows_weights(self, module: nn.Module) -> bool:
-        """Whether a hook would have seen the attention weights. transformers' own ask for them first."""
-        hooks = module._forward_hooks.values() if self.implementation == "eager" else ()
+        """Tell whether a hook may read the attention weights. transformers' own hooks ask first."""
+        hooks = forward_hooks(module) if self.implementation == "eager" else ()
         return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
     def is_causal(self, module: nn.Module, arguments: dict[str, Any]) -> bool:
-        """What no mask at all means: `eager` hides nothing, and the others ask the module."""
+        """Tell whether no mask means causal: `eager` hides nothing, and the others ask the module."""
         causal = arguments.get("is_causal")
         return self.implementation != "eager" and (
             getattr(module, "is_causal", True) if causal is None else causal
         )
 
     def check_mask(self, module: nn.Module, mask: object, arguments: dict[str, Any]) -> None:
-        """Refuses what a wrapper that is not patched has made for flash or flex attention."""
+        """Refuse what a wrapper that is not patched has made for flash or flex attention."""
         if mask is None:
             usable = self.implementation in ("eager", "sdpa") or not self.is_causal(module, arguments)
         else:
@@ -87,7 +87,7 @@ class Fallback:
         visible: Tensor | None,
         arguments: dict[str, Any],
     ) -> tuple[Tensor, Tensor | None]:
-        """`visible`, `[B, 1, S, S]`, keeps packed documents apart on top of `mask`."""
+        """Warn and attend. `visible`, `[B, 1, S, S]`, keeps packed documents apart on top of `mask`."""
         if torch.compiler.is_compiling():
             _warn(reason)  # while it traces
         elif reason not in self.warned:

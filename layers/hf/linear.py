@@ -1,4 +1,4 @@
-"""Gives a model's plain `nn.Linear` layers the CPU kernel, and keeps each the same object."""
+"""A model's plain `nn.Linear` layers get the CPU kernel, and each stays the same object."""
 
 from torch import Tensor, nn
 
@@ -8,7 +8,7 @@ from layers.linear import checked_projection
 
 
 class Linear(nn.Linear):
-    """The class of a patched layer. Other devices, quantized weights and mixed dtypes stay `nn.Linear`'s."""
+    """A patched layer has this class. Other devices, quantized weights and mixed dtypes use `nn.Linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight

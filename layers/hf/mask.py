@@ -1,4 +1,4 @@
-"""Reads the mask that transformers asks for into a few integers and rows. A dense one is built on demand."""
+"""This module describes transformers' mask by a few integers and rows, and builds a dense one on demand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from layers._support.torch_state import outside_inference_mode
+from layers._support.torch_state import outside_inference_mode, write_count
 from layers.hf.mask_formula import Term, factors_of
 
 _CUSTOM = "its mask has a custom function"
@@ -15,7 +15,7 @@ _SAME_NUMBER = "(#[b][q]==#[b][k])"
 
 
 class MaskPattern:
-    """Stands in for a `[B, 1, queries, slots]` mask. The queries are the last of the first `keys` keys.
+    """This stands in for a `[B, 1, queries, slots]` mask. The queries are the last of the first `keys`.
 
     A model that computes with its mask, rather than pass it on, gets the `eager` implementation's values.
     """
@@ -36,7 +36,7 @@ class MaskPattern:
         self._built: dict[str, tuple[tuple[Any, ...], Any]] = {}
 
     def once(self, name: str, build: Callable[..., Any], *arguments: Any) -> Any:
-        """`build(*arguments)`, shared by all the layers that are given this mask."""
+        """Return `build(*arguments)`, computed once for all the layers that get this mask."""
         if torch.compiler.is_compiling():
             return build(*arguments)
         known = self._built.get(name)
@@ -45,7 +45,7 @@ class MaskPattern:
         return known[1]
 
     def dense(self, additive: bool) -> Any:
-        """The mask of `eager` or else of `sdpa`. It may be None where every query sees every key."""
+        """Build the mask of `eager` or else of `sdpa`. It may be None if every query sees every key."""
         build = masking_utils.eager_mask if additive else masking_utils.sdpa_mask
         return self.once(f"dense {additive}", lambda: build(**self.request))
 
@@ -65,7 +65,7 @@ class MaskPattern:
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        """A move is left to each layer: accelerate moves every argument of a model that spans devices."""
+        """Cast, but leave a move to each layer: accelerate moves all arguments of a multi-device model."""
         casts = any(isinstance(x, (torch.dtype, Tensor)) for x in (*args, *kwargs.values()))
         return self[...].to(*args, **kwargs) if casts else self
 
@@ -82,9 +82,9 @@ class MaskPattern:
             return masking_utils.eager_mask(**{**self.request, "allow_is_bidirectional_skip": False}).clone()
 
     def as_edited(self) -> "MaskPattern | Tensor":
-        """The dense mask if a hook has written to it, and otherwise this pattern."""
+        """Return the dense mask if a hook has written to it, and otherwise this pattern."""
         known = None if torch.compiler.is_compiling() else self._built.get("tensor")
-        return self if known is None or known[1]._version == 0 else known[1]
+        return self if known is None or write_count(known[1]) == 0 else known[1]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,7 +111,7 @@ for _name in (
 def describe_mask(
     *, attention_mask: Tensor | MaskPattern | None, q_offset: int | Tensor = 0, **request: Any
 ) -> MaskPattern:
-    """The function for `AttentionMaskInterface`."""
+    """Build a `MaskPattern` for `AttentionMaskInterface`."""
     if isinstance(attention_mask, MaskPattern):
         return attention_mask
     if isinstance(q_offset, Tensor):  # a static cache's own counter, which its first layer will advance
@@ -130,7 +130,7 @@ def describe_mask(
 
 
 def _read(pattern: MaskPattern) -> str | None:
-    """Fills in the pattern, or says why it cannot."""
+    """Fill in the pattern, or say why it cannot."""
     request = pattern.request
     if isinstance(request["q_offset"], Tensor):
         return "a graph cannot read a static cache's length"
@@ -165,7 +165,7 @@ def _read(pattern: MaskPattern) -> str | None:
 
 
 def _without_blocks(factors: list[Term]) -> tuple[list[Term], Tensor | None]:
-    """Takes "or both tokens have the same block number" out of a rule. Gemma's images are such blocks."""
+    """Take "or both tokens have the same block number" out of a rule. Gemma's images are such blocks."""
     for index, term in enumerate(factors):
         if term.text != "or":
             continue
@@ -186,7 +186,7 @@ def _is_number(value: object, least: int, most: int = 2**62) -> bool:
 
 
 def _read_factors(pattern: MaskPattern, factors: list[Term], first: int, end: int, custom: bool) -> bool:
-    """Whether all are known. Only transformers' own rules keep a packed document or a chunk in one piece."""
+    """Tell whether all factors are known. Only transformers' rules keep documents and chunks whole."""
     windows, one_sided = [], False
     for term in factors:
         text, values, positions = term.text, term.values, None
@@ -216,19 +216,19 @@ def _read_factors(pattern: MaskPattern, factors: list[Term], first: int, end: in
 
 
 def changes(numbers: Tensor) -> Tensor:
-    """For `[B, S]`: where a number differs from the one before it, and at the start of each row."""
+    """Mark each row's start in `[B, S]`, and wherever a number differs from the one before it."""
     return numbers.diff(dim=1, prepend=numbers[:, :1] - 1) != 0
 
 
 def _read_blocks(pattern: MaskPattern, numbers: Tensor, first: int, end: int) -> str | None:
-    """`numbers` is `[B, tokens]`: a block's number, or -1 outside of any."""
+    """Read `numbers`, `[B, tokens]`, which holds each token's block or -1, or say why not."""
     if torch.compiler.is_compiling():
         return "a graph cannot read which of its tokens are images"
     first_query = pattern.request["q_offset"] - first
     for row, tokens in enumerate(numbers[:, first:end].expand(pattern.request["batch_size"], -1)):
-        runs, sizes = tokens.unique_consecutive(return_counts=True)
+        block_numbers, sizes = tokens.unique_consecutive(return_counts=True)
         stop, seen = 0, set()
-        for number, size in zip(runs.tolist(), sizes.tolist(), strict=True):
+        for number, size in zip(block_numbers.tolist(), sizes.tolist(), strict=True):
             stop += size
             if number < 0:
                 continue

@@ -1,4 +1,4 @@
-"""Turns a transformers mask function into its formula, by calling it on symbols instead of indices.
+"""Calling a transformers mask function on symbols instead of indices gives its formula.
 
 Unlike a look into the function's closure, this also works while `torch.compile` traces it.
 """
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class Term:
-    """An expression in the batch row b, the query q and the key k, such as `(k>(q-#))`.
+    """A term is an expression in the batch row b, the query q and the key k, such as `(k>(q-#))`.
 
     Each `#` of `text` stands for the next of `values`. `factors` are the terms that `&` joined into this one.
     """
@@ -22,27 +22,27 @@ class Term:
         self.text, self.values = text, values
         self.factors = [self] if factors is None else factors
 
-    def _apply(self, sign: str, other: object) -> "Term":
+    def _binary(self, sign: str, other: object) -> "Term":
         right = other if isinstance(other, Term) else Term("#", (other,))
         return Term("(" + self.text + sign + right.text + ")", self.values + right.values)
 
     def __sub__(self, other: object) -> "Term":
-        return self._apply("-", other)
+        return self._binary("-", other)
 
     def __floordiv__(self, other: object) -> "Term":
-        return self._apply("//", other)
+        return self._binary("//", other)
 
     def __le__(self, other: object) -> "Term":
-        return self._apply("<=", other)
+        return self._binary("<=", other)
 
     def __ge__(self, other: object) -> "Term":
-        return self._apply(">=", other)
+        return self._binary(">=", other)
 
     def __gt__(self, other: object) -> "Term":
-        return self._apply(">", other)
+        return self._binary(">", other)
 
     def __eq__(self, other: object) -> "Term":  # type: ignore[override]
-        return self._apply("==", other)
+        return self._binary("==", other)
 
     def __abs__(self) -> "Term":
         return Term("abs" + self.text, self.values)
@@ -67,7 +67,7 @@ class Term:
 
 
 class _Lookups(TorchFunctionMode):
-    """Makes `tensor[b, q]` a term."""
+    """This mode makes `tensor[b, q]` a term."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Term:
         if function.__name__ != "__getitem__" or not isinstance(args[0], Tensor):
@@ -80,7 +80,7 @@ class _Lookups(TorchFunctionMode):
 
 
 def factors_of(mask_function: Callable[..., Any]) -> list[Term]:
-    """The conditions that must all hold for query q to see key k."""
+    """List the conditions that must all hold for query q to see key k."""
     try:
         with _Lookups():
             return mask_function(Term("b"), Term("h"), Term("q"), Term("k")).factors

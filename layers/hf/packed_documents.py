@@ -1,4 +1,4 @@
-"""Where the packed documents and the chunks of a call begin."""
+"""These functions find where the packed documents and the chunks of a call begin."""
 
 from typing import Any
 
@@ -13,39 +13,39 @@ Lengths = tuple[Tensor | None, Tensor | None, Tensor | None]  # cu_seq_lens_q, c
 
 
 def given_lengths(arguments: dict[str, Any]) -> Lengths | None:
-    """What a padding-free collator has added to the call."""
-    numbers = arguments.get("seq_idx")
-    if numbers is not None and torch.compiler.is_compiling():
-        return None, None, numbers  # the same layout, in a shape that does not depend on it
+    """Return what a padding-free collator has added to the call, if anything."""
+    seq_idx = arguments.get("seq_idx")
+    if seq_idx is not None and torch.compiler.is_compiling():
+        return None, None, seq_idx  # the same layout, in a shape that does not depend on it
     cu_seqlens = arguments.get("cu_seq_lens_q")
     return (
         None
-        if cu_seqlens is None and numbers is None
-        else (cu_seqlens, arguments.get("cu_seq_lens_k"), numbers)
+        if cu_seqlens is None and seq_idx is None
+        else (cu_seqlens, arguments.get("cu_seq_lens_k"), seq_idx)
     )
 
 
 def given_starts(lengths: Lengths, query: Tensor, keys: int) -> Tensor:
-    """`[B, S]`, true at each document's first token. `query` is `[B, N, S, D]`."""
-    (cu_seqlens, cu_seqlens_k, numbers), (batch, _, queries, _) = lengths, query.shape
+    """Mark each document's first token in `[B, S]`. `query` is `[B, N, S, D]`."""
+    (cu_seqlens, cu_seqlens_k, seq_idx), (batch, _, queries, _) = lengths, query.shape
     if keys != queries:
         raise ValueError(
             f"packed lengths cannot continue a cache: expected one key per query, got {keys} for {queries}"
         )
     starts = torch.zeros(batch * queries + 1, dtype=torch.bool, device=query.device)
     if cu_seqlens is not None:
-        _check_totals(cu_seqlens, cu_seqlens_k, batch * queries)
+        _check_cu_seqlens(cu_seqlens, cu_seqlens_k, batch * queries)
         starts = starts.index_fill(0, cu_seqlens.to(query.device, torch.long), True)
     starts = starts[:-1].view(batch, queries)
-    if numbers is not None:
-        checks.integer_tensor("seq_idx", numbers)
-        if numbers.shape != starts.shape:
-            raise ValueError(f"seq_idx must have shape {list(starts.shape)}, got {list(numbers.shape)}")
-        starts = starts | changes(numbers.to(query.device))
+    if seq_idx is not None:
+        checks.integer_tensor("seq_idx", seq_idx)
+        if seq_idx.shape != starts.shape:
+            raise ValueError(f"seq_idx must have shape {list(starts.shape)}, got {list(seq_idx.shape)}")
+        starts = starts | changes(seq_idx.to(query.device))
     return starts
 
 
-def _check_totals(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, tokens: int) -> None:
+def _check_cu_seqlens(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, tokens: int) -> None:
     checks.integer_tensor("cu_seq_lens_q", cu_seqlens)
     if torch.compiler.is_compiling():
         return
@@ -57,7 +57,7 @@ def _check_totals(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, tokens: int) 
 
 
 def all_starts(pattern: MaskPattern, given: Tensor | None) -> Any:
-    """`[B, keys]`, true at each key that sees none before it. A document's chunks begin with it."""
+    """Mark each key in `[B, keys]` that sees none before it. A document's chunks begin with it."""
     starts, offsets = pattern.starts, pattern.chunk_offsets
     if given is not None:
         starts = given if starts is None else given | starts.to(given.device)
@@ -71,12 +71,12 @@ def all_starts(pattern: MaskPattern, given: Tensor | None) -> Any:
 
 
 def _latest(starts: Tensor) -> Tensor:
-    """For each token, the index of the last start up to it."""
+    """Return for each token the index of the last start up to it."""
     return (torch.arange(starts.shape[1], device=starts.device) * starts).cummax(dim=1).values
 
 
-def running_totals(starts: Tensor) -> Tensor:
-    """`cu_seqlens` for the rows of `starts` laid end to end."""
+def to_cu_seqlens(starts: Tensor) -> Tensor:
+    """Return `cu_seqlens` for the rows of `starts` laid end to end."""
     flags = F.pad(F.pad(starts[:, 1:], (1, 0), value=True).flatten(), (0, 1), value=True)
     if not torch.compiler.is_compiling():
         return flags.nonzero()[:, 0]
@@ -85,6 +85,6 @@ def running_totals(starts: Tensor) -> Tensor:
 
 
 def same_document(starts: Tensor, slots: int) -> Tensor:
-    """The dense form, `[B, 1, S, slots]`. Slots past the S tokens are a static cache's unused ones."""
-    numbers = starts.cumsum(dim=1)
-    return numbers[:, None, :, None] == F.pad(numbers, (0, slots - starts.shape[1]), value=-1)[:, None, None]
+    """Build the dense mask, `[B, 1, S, slots]`. Slots past S are a static cache's unused ones."""
+    seq_idx = starts.cumsum(dim=1)
+    return seq_idx[:, None, :, None] == F.pad(seq_idx, (0, slots - starts.shape[1]), value=-1)[:, None, None]

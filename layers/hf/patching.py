@@ -1,6 +1,6 @@
-"""Puts the layers into one transformers model through its supported hooks, and takes them out again.
+"""This module puts our layers into one transformers model through its supported hooks.
 
-Each module that changes holds its own way back, so that any part of a model can be patched or unpatched.
+Each module that changes records how to undo it, so that any part of a model can be patched or unpatched.
 """
 
 from typing import Any, TypeVar
@@ -33,7 +33,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
 
 
 def patch(model: Model, *, linear: bool = False) -> Model:
-    """Gives this instance our attention, and returns it.
+    """Give this instance our attention, and return it.
 
     Our rotary table and in-place cache come too, wherever they give the model's own values. With `linear`,
     so does our CPU kernel for each plain `nn.Linear`. A model whose attention cannot be replaced is refused
@@ -41,8 +41,8 @@ def patch(model: Model, *, linear: bool = False) -> Model:
     """
     checks.one_of("linear", linear, (True, False))
     attentions = _attention_modules(model)
-    kinds = {type(attention.config) for attention in attentions}
-    text_parts: list[Any] = [module for module in model.modules() if type(config_of(module)) in kinds]
+    config_types = {type(attention.config) for attention in attentions}
+    text_parts: list[Any] = [module for module in model.modules() if type(config_of(module)) in config_types]
 
     warned: set[str] = set()
     for attention in attentions:
@@ -52,7 +52,7 @@ def patch(model: Model, *, linear: bool = False) -> Model:
             )
     if "ropewalk_hook" not in vars(first := attentions[0]):
         first.ropewalk_hook = first.register_forward_pre_hook(adopt_cache_layers, with_kwargs=True)
-    patch_rotaries(model, kinds)
+    patch_rotaries(model, config_types)
     copy_configs(model)
     for module in text_parts:
         set_implementation(module.config, IMPLEMENTATION)
@@ -65,7 +65,7 @@ def patch(model: Model, *, linear: bool = False) -> Model:
 
 
 def unpatch(model: Model) -> Model:
-    """Restores the original and returns it. A model that is not patched is left as it is."""
+    """Restore the original and return it. A model that is not patched is left as it is."""
     for module in _modules_of(model):
         vars(module).pop("ropewalk_fallback", None)
         if hook := vars(module).pop("ropewalk_hook", None):
@@ -86,7 +86,7 @@ def _modules_of(model: nn.Module) -> list[Any]:
 
 
 def _attention_modules(model: nn.Module) -> list[Any]:
-    """The language model's, under any head or wrapper. Vision and audio towers keep their attention."""
+    """List the language model's attention modules, under any wrapper, but no vision or audio tower's."""
     modules = _modules_of(model)
     outermost = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if outermost is None:

@@ -1,4 +1,4 @@
-"""Gives a transformers model's `rotary_emb` our tables, once a trial has shown that the rows agree."""
+"""A transformers model's `rotary_emb` gets our tables, once a comparison shows that the rows agree."""
 
 import contextlib
 import copy
@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
-from layers._support.torch_state import readable
+from layers._support.torch_state import assert_async, readable, tree_map
 from layers.hf.classes import swap_class
 from layers.rotary.ascend import AscendRotaryEmbedding
 
@@ -45,7 +44,7 @@ _FORMS: tuple[Form, ...] = full_width, half_width, each_twice, complex_numbers  
 
 
 class _Tables:
-    """Our tables for one of transformers' modules, with the state in which that gave the same rows."""
+    """This holds our tables for a transformers module, and the state in which the two agreed."""
 
     def __init__(self, module: Any) -> None:
         with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -55,8 +54,8 @@ class _Tables:
                 for layer_type in _layer_types(module)
             }
             self.frequencies = _exact_frequencies(module)
-            trial = _scratch_copy(module, self.frequencies)
-            self.form, self.follows_dtype = _matching_form(trial, copy.deepcopy(self.by_layer_type))
+            scratch = _scratch_copy(module, self.frequencies)
+            self.form, self.follows_dtype = _matching_form(scratch, copy.deepcopy(self.by_layer_type))
         self.names = [
             name
             for name, x in vars(module).items()
@@ -73,7 +72,7 @@ class _Tables:
         return read + [getattr(module, name, None) for name in self.names]
 
     def fits(self, module: Any) -> Tensor | bool:
-        """Whether the module is as it was, but for moves and casts. A tensor, if its values decide that."""
+        """Tell whether the module is unchanged but for moves and casts, as a tensor if values decide it."""
         if self._settings_of(module) != self.settings:
             return False
         same: Tensor | bool = True
@@ -88,16 +87,13 @@ class _Tables:
         return same
 
     def rows(self, x: Tensor, positions: Tensor, layer_type: str | None) -> Any:
-        """None for a call that only transformers takes."""
+        """Return the rows in the module's form, or None for a call that only transformers takes."""
         try:
             table = self.by_layer_type[layer_type]
             if table.cos.device != x.device:
                 table.to_empty(device=x.device)
             cos, sin = table.cos_sin(positions)
-        except (
-            KeyError,
-            ValueError,
-        ):  # fractions, or the -1 that `mask.cumsum(-1) - 1` gives to left padding
+        except (KeyError, ValueError):  # fractions, or the -1 of left padding in `mask.cumsum(-1) - 1`
             return None
         if self.follows_dtype and cos.dtype != x.dtype:
             cos, sin = cos.to(x.dtype), sin.to(x.dtype)
@@ -105,7 +101,7 @@ class _Tables:
 
 
 class RotaryAdapter(nn.Module):
-    """The first base of a patched rotary module, which stays the same object with the same members.
+    """This is the first base of a patched rotary module, which keeps its identity and members.
 
     Its rows come from our tables for as long as nobody edits it, and otherwise from its own `forward`.
     """
@@ -113,7 +109,7 @@ class RotaryAdapter(nn.Module):
     ropewalk_tables: _Tables | None = None
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """cos and sin for `position_ids`, in the form that the model's layers take. `x` gives the dtype."""
+        """Return cos and sin in the form that the model's layers take. `x` gives the dtype."""
         # A wrapper may still hold this method after `unpatch`, so nothing here may need our class.
         own, tables = _own_class(self).forward, getattr(self, "ropewalk_tables", None)
         plain = len(args) + len(kwargs) == 0 or [*kwargs, *("layer_type" for _ in args)] == ["layer_type"]
@@ -134,7 +130,7 @@ class RotaryAdapter(nn.Module):
         if same is True:
             return rows
         if tables.follows_length:
-            torch._assert_async(torch.as_tensor(same), _EDITED_IN_A_GRAPH)
+            assert_async(torch.as_tensor(same), _EDITED_IN_A_GRAPH)
             return rows
         theirs = own(self, x, position_ids, *args, **kwargs)
         return tree_map(lambda ours, other: ours.where(same, other), rows, theirs)
@@ -144,7 +140,7 @@ class RotaryAdapter(nn.Module):
 
 
 class RotaryEmbedding(RotaryAdapter):
-    """transformers' rotary module for `config` with our float32 table, for `model.model.rotary_emb = ...`.
+    """This replaces a model's `rotary_emb`: transformers' module for `config`, with our float32 table.
 
     It is a ValueError if the model of `config` has no rotary module whose values the table gives.
     """
@@ -153,14 +149,14 @@ class RotaryEmbedding(RotaryAdapter):
         if not isinstance(config, PreTrainedConfig):
             raise ValueError(f"expected a transformers config, got {type(config).__name__}")
         config, reason = config.get_text_config(), "transformers has no rotary module for it"
-        for index, kind in enumerate(_rotary_classes(config)):
+        for index, base_class in enumerate(_rotary_classes(config)):
             try:
-                module = kind(config)
+                module = base_class(config)
                 module.ropewalk_tables = _Tables(module)
             except Exception as error:  # the class may be another part's, such as a vision tower's
                 reason = reason if index else str(error)
             else:
-                swap_class(module, _combined(RotaryEmbedding, kind))
+                swap_class(module, _combined(RotaryEmbedding, base_class))
                 return module
         raise ValueError(f"cannot make the rotary embedding of a {config.model_type!r} config: {reason}")
 
@@ -169,29 +165,29 @@ class RotaryEmbedding(RotaryAdapter):
 
 
 def patch_rotaries(model: nn.Module, config_types: Collection[type]) -> None:
-    """Gives our tables to each rotary module whose values they have. The others stay as they are."""
+    """Give our tables to each rotary module whose values they have. The others stay as they are."""
     modules: list[Any] = list(model.modules())
     for module in modules:
         if isinstance(module, RotaryAdapter) or type(vars(module).get("config")) not in config_types:
             continue
         if _layer_types(module) and not module.state_dict():
-            # The trial runs the model's code, and any failure is a difference.
+            # The comparison runs the model's code, and any failure is a difference.
             with contextlib.suppress(Exception):
                 module.ropewalk_tables = _Tables(module)
                 swap_class(module, _combined(RotaryAdapter, _own_class(module)))
 
 
 def unpatch_rotary(module: nn.Module) -> None:
-    """A `RotaryEmbedding` is the user's own choice, and stays."""
+    """Restore a patched rotary module. A `RotaryEmbedding` is the user's own choice, and stays."""
     if type(module).__base__ is RotaryAdapter:
         vars(module).pop("ropewalk_tables", None)
         swap_class(module, _own_class(module))
 
 
 @functools.cache
-def _combined(ours: Any, kind: Any) -> type:
-    """It keeps the name, by which transformers and accelerate know a rotary module."""
-    return type(kind.__name__, (ours, kind), {"own_class": kind})
+def _combined(ours: Any, base_class: Any) -> type:
+    """Build a subclass of both. It keeps the name, by which transformers and accelerate know it."""
+    return type(base_class.__name__, (ours, base_class), {"own_class": base_class})
 
 
 def _allocate(bases: tuple[type, type]) -> object:
@@ -203,7 +199,7 @@ def _own_class(module: nn.Module) -> Any:
 
 
 def _layer_types(module: nn.Module) -> list[str | None]:
-    """transformers names the frequencies `inv_freq`, or `<layer type>_inv_freq`."""
+    """List the layer types by the buffers, which are named `inv_freq` or `<layer type>_inv_freq`."""
     names = [name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)]
     return [
         name.removesuffix("inv_freq").removesuffix("_") or None
@@ -213,21 +209,25 @@ def _layer_types(module: nn.Module) -> list[str | None]:
 
 
 def _rotary_classes(config: PreTrainedConfig) -> list[type]:
-    """Those in the file of the config's model, the ones that are declared to take such a config first."""
+    """List the rotary classes in the model's file, preferring those declared to take such a config."""
     for base in type(config).__mro__:
         if base.__module__.startswith("transformers.models."):
             file = base.__module__.replace(".configuration_", ".modeling_")
             if importlib.util.find_spec(file) is None and base in MODEL_MAPPING:  # it runs another's code
                 file = MODEL_MAPPING[base].__module__
             code = importlib.import_module(file)
-            kinds = [x for name, x in vars(code).items() if isinstance(x, type) and "RotaryEmbedding" in name]
-            declared = [x for x in kinds if getattr(x.__init__, "__annotations__", {}).get("config") is base]  # type: ignore[misc]
-            return declared or [x for x in kinds if "Vision" not in x.__name__]
+            classes = [
+                x for name, x in vars(code).items() if isinstance(x, type) and "RotaryEmbedding" in name
+            ]
+            declared = [
+                x for x in classes if getattr(x.__init__, "__annotations__", {}).get("config") is base
+            ]  # type: ignore[misc]
+            return declared or [x for x in classes if "Vision" not in x.__name__]
     return []
 
 
 def _exact_frequencies(module: Any) -> dict[str, Tensor]:
-    """Copies of the module's tensors on the CPU, without the rounding of a cast to 16 bits."""
+    """Copy the module's tensors to the CPU, without the rounding of a cast to 16 bits."""
     tensors = {name: x for name, x in vars(module).items() if isinstance(x, Tensor) and not x.is_meta}
     for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
         if buffer.is_meta or buffer.dtype != torch.float32:
@@ -238,7 +238,7 @@ def _exact_frequencies(module: Any) -> dict[str, Tensor]:
 
 
 def _scratch_copy(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
-    """The module in its own class and with copies of these tensors, for a `forward` that writes to it."""
+    """Copy the module in its own class, with clones of `tensors`, for a `forward` that writes to it."""
     scratch = object.__new__(_own_class(module))
     vars(scratch).update(
         {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
@@ -249,12 +249,12 @@ def _scratch_copy(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
 
 
 def _call(module: nn.Module, x: Tensor, positions: Tensor, layer_type: str | None) -> Any:
-    """Past the hooks and wrappers, which stay around our rows as they were around these."""
+    """Call `forward` past the hooks and wrappers, which will stay around our rows too."""
     return type(module).forward(module, x, positions, *(() if layer_type is None else (layer_type,)))
 
 
-def _trials(original: Any, tables: dict[str | None, Any]) -> Iterator[tuple[Tensor, Any, Any]]:
-    """Positions, the original's rows and ours, on both sides of each length where a rule may switch."""
+def _samples(original: Any, tables: dict[str | None, Any]) -> Iterator[tuple[Tensor, Any, Any]]:
+    """Yield positions, the original's rows and ours, around each length where a rule may switch."""
     x = torch.zeros(1, 1, 1)
     for layer_type, table in tables.items():
         limits = table.max_position_embeddings, table.scaling.steady_length or 2
@@ -273,17 +273,17 @@ def _trials(original: Any, tables: dict[str | None, Any]) -> Iterator[tuple[Tens
 
 
 def _matching_form(original: Any, tables: dict[str | None, Any]) -> tuple[Form, bool]:
-    """The form of the original's rows, and whether they take the hidden states' dtype."""
-    trials = list(_trials(original, tables))
+    """Return the form of the original's rows, and whether they take the hidden states' dtype."""
+    samples = list(_samples(original, tables))
     for form in _FORMS:
-        if trials and all(_same(form(*ours), theirs, positions) for positions, theirs, ours in trials):
-            rows = _call(original, torch.zeros(1, 1, 1).bfloat16(), trials[0][0], next(iter(tables)))
+        if samples and all(_same(form(*ours), theirs, positions) for positions, theirs, ours in samples):
+            rows = _call(original, torch.zeros(1, 1, 1).bfloat16(), samples[0][0], next(iter(tables)))
             return form, rows[0].dtype == torch.bfloat16
     raise ValueError(f"{type(original).__name__} gives other values than its config describes")
 
 
 def _same(ours: Any, theirs: Any, positions: Tensor) -> bool:
-    """At position 1 a sine shows its frequency to every digit. Further on, rounding grows with the angle."""
+    """Compare rows. Position 1 shows a frequency to every digit; later, rounding grows with the angle."""
     if isinstance(ours, Tensor) != isinstance(theirs, Tensor):
         return False
     if isinstance(ours, Tensor):

@@ -1,1 +1,1 @@
-"""Quantized weights: their number formats, their tensor class, and rounding to them."""
+"""This package holds quantized weights: their formats, their tensor class, and rounding."""

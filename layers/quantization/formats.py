@@ -1,4 +1,4 @@
-"""The small number formats of quantized weights: how their codes lie in bytes, and what each is worth."""
+"""This module packs and decodes the number formats of quantized weights."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,11 @@ from torch import Tensor
 # In the order of the native kernels' `Code`. int4 counts from 0 to 15 and int8 is signed; fp4 is E2M1, and
 # fp8 is E4M3.
 BITS = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
-RUN = 32  # the codes that a kernel takes at a time. Rows and groups hold whole runs
+RUN = 32  # a run is the codes that a kernel takes at a time; rows and groups hold whole runs
 
 
 def pack(code: str, codes: Tensor) -> Tensor:
-    """From a byte for each code to uint8 `[rows, bytes]`. Of two in a byte, the first is the low half."""
+    """Pack one byte per code into uint8 `[rows, bytes]`. The first of two 4-bit codes is the low half."""
     codes = codes.view(torch.uint8)
     return codes.contiguous() if BITS[code] == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
 
@@ -20,7 +20,7 @@ def unpack(code: str, packed: Tensor) -> Tensor:
 
 
 def decode(code: str, packed: Tensor) -> Tensor:
-    """Each code's value in float32, before its zero and scale."""
+    """Return each code's value in float32, before its zero point and scale."""
     codes = unpack(code, packed)
     if code == "int4":
         return codes.float()
@@ -38,7 +38,7 @@ def decode(code: str, packed: Tensor) -> Tensor:
 
 
 def decode_scales(scales: Tensor) -> Tensor:
-    """In float32. Bytes are E8M0: powers of two, from 2^-127."""
+    """Return the scales in float32. Bytes are E8M0: powers of two, from 2^-127."""
     if scales.dtype != torch.uint8:
         return scales.float()
     return (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)

@@ -1,4 +1,4 @@
-"""Makes `QuantizedTensor`s: by rounding floats, from codes that exist, and by cutting another."""
+"""These functions build a `QuantizedTensor` by rounding floats, from existing codes, or by slicing one."""
 
 import functools
 import math
@@ -13,32 +13,32 @@ from layers.quantization.tensor import QuantizedTensor, expanded
 
 GROUPS = {"int8": 64, "int4": 32}  # the weights that share a scale: 8.25 and 4.75 bits for each
 _SPACINGS = (14.5, 15.25, 16)  # steps over the range of a 4-bit group
-_PIECE = 2**18  # weights rounded at a time, which stay in the processor's cache
+_CHUNK = 2**18  # weights rounded at a time, which stay in the processor's cache
 
 
 def rounded(weight: Tensor, code: str, name: str = "the weight") -> QuantizedTensor:
-    """A matrix in one of `GROUPS`, on its own device."""
+    """Quantize a matrix to `code`, a key of `GROUPS`, on its own device."""
     (rows, columns), group = weight.shape, GROUPS[code]
-    row_bytes, groups = _whole(columns, RUN) * BITS[code] // 8, -(-columns // group)
+    row_bytes, groups = _round_up(columns, RUN) * BITS[code] // 8, -(-columns // group)
     like = torch.empty(0, dtype=torch.uint8, device=weight.device)
     codes, scales = new_result(like, (rows, row_bytes)), like.new_empty((rows, groups), dtype=torch.bfloat16)
     zeros = like.new_empty((rows, groups), dtype=torch.int8) if code == "int4" else None
-    for indices in torch.arange(rows, device=weight.device).split(max(1, _PIECE // columns)):
-        own = slice(int(indices[0]), int(indices[-1]) + 1)
+    for indices in torch.arange(rows, device=weight.device).split(max(1, _CHUNK // columns)):
+        chunk = slice(int(indices[0]), int(indices[-1]) + 1)
         values = expanded(selected(weight, 0, indices), torch.float32)
         values = F.pad(values, (0, -columns % group)).unflatten(1, (groups, group))
         if zeros is None:
-            integers, scales[own] = _symmetric(values)
+            integers, scales[chunk] = _symmetric(values)
         else:
-            integers, scales[own], zeros[own] = _with_zeros(values)
-        codes[own] = pack(code, integers.flatten(1).to(torch.int8))[:, :row_bytes]
+            integers, scales[chunk], zeros[chunk] = _with_zeros(values)
+        codes[chunk] = pack(code, integers.flatten(1).to(torch.int8))[:, :row_bytes]
     if not scales.isfinite().all():
         raise ValueError(f"{name} holds values that are not finite, and cannot be quantized")
     return QuantizedTensor(codes, scales, zeros, None, code, 1, group, columns, weight.dtype)
 
 
 def _as_stored(scales: Tensor) -> Tensor:
-    """Codes are chosen for the rounded scale, so its few digits cost nothing. Its range is float32's."""
+    """Round scales to bfloat16 before the codes are chosen, so that their few digits cost nothing."""
     return scales.bfloat16().float().clamp(min=torch.finfo(torch.bfloat16).tiny)
 
 
@@ -48,7 +48,7 @@ def _symmetric(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _with_zeros(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The 16 levels about span the group, and include 0. Of a few spacings, the best fit is refined.
+    """Fit 16 levels that about span the group and include 0, and refine the best of a few spacings.
 
     The fit is by least squares, weighted towards large values, which matter most to a model.
     """
@@ -71,8 +71,8 @@ def _with_zeros(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def from_blocks(
     code: str, packed: Tensor, scales: Tensor, zeros: Tensor | None, block: tuple[int, int], columns: int
 ) -> QuantizedTensor:
-    """From packed codes with a scale for each `block`. They are not read if that holds whole runs."""
-    block_rows, group = block[0], block[1] if block[1] < columns else _whole(columns, RUN)
+    """Wrap packed codes that have a scale per `block`. Repack them only if a block splits a run."""
+    block_rows, group = block[0], block[1] if block[1] < columns else _round_up(columns, RUN)
     if group % RUN or columns % RUN:
         groups = torch.arange(columns, device=packed.device) // group
         return from_groups(code, unpack(code, packed)[:, :columns], scales, zeros, groups, block_rows)
@@ -85,19 +85,19 @@ def from_blocks(
 def from_groups(
     code: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor, block_rows: int = 1
 ) -> QuantizedTensor:
-    """From a byte for each code, where `groups`, `[columns]`, names each column's column of the scales.
+    """Pack one byte per code. `groups`, `[columns]`, gives each column's index into the scales.
 
     The columns are sorted by group, and padded wherever a group does not hold whole runs.
     """
     columns, (groups, sources) = len(groups), groups.sort(stable=True)
     used, counts = groups.unique_consecutive(return_counts=True)
-    size = math.gcd(*counts[:-1].tolist()) or _whole(columns, RUN)
+    size = math.gcd(*counts[:-1].tolist()) or _round_up(columns, RUN)
     size = RUN if size % RUN else size
     repeats = -(-counts // size)
     padding = repeats * size - counts
     natural = torch.arange(columns, device=codes.device)
-    places = natural + (padding.cumsum(0) - padding).repeat_interleave(counts)
-    order = sources.new_full((_whole(int(places[-1]) + 1, RUN),), columns).index_copy(0, places, sources)
+    targets = natural + (padding.cumsum(0) - padding).repeat_interleave(counts)
+    order = sources.new_full((_round_up(int(targets[-1]) + 1, RUN),), columns).index_copy(0, targets, sources)
     packed = pack(code, F.pad(codes.view(torch.uint8), (0, 1)).gather(1, order.expand(len(codes), -1)))
     used = used.repeat_interleave(repeats)
     return QuantizedTensor(
@@ -107,18 +107,18 @@ def from_groups(
 
 
 def selected(weight: Tensor, axis: int, indices: Tensor) -> Tensor:
-    """`index_select`, under which a quantized weight stays one, with the same values."""
+    """Apply `index_select` so that a quantized weight stays quantized, with the same values."""
     if not isinstance(weight, QuantizedTensor):
         return weight.index_select(axis, indices)
     if axis == 0:
         return weight.rows(indices)
-    places = indices if weight.order is None else weight.order.argsort()[indices]
-    codes = unpack(weight.code, weight.codes).gather(1, places.expand(len(weight), -1))
+    targets = indices if weight.order is None else weight.order.argsort()[indices]
+    codes = unpack(weight.code, weight.codes).gather(1, targets.expand(len(weight), -1))
     part = from_groups(
-        weight.code, codes, weight.scales, weight.zeros, places // weight.group, weight.block_rows
+        weight.code, codes, weight.scales, weight.zeros, targets // weight.group, weight.block_rows
     )
     return part.replaced(dtype=weight.dtype)
 
 
-def _whole(count: int, unit: int) -> int:
+def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit

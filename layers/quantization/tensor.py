@@ -1,4 +1,4 @@
-"""The one record of a quantized weight. It is a tensor, which modules, hooks and `.to()` know."""
+"""A quantized weight is a tensor subclass, so modules, hooks and `.to()` work with it."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext
@@ -15,26 +15,26 @@ from layers.quantization.formats import BITS, RUN, decode, decode_scales
 _aten = torch.ops.aten
 _PARTS = ("codes", "scales", "zeros", "order")
 _CODES = tuple(BITS)
-_PIECE = 2**24  # weights
+_CHUNK = 2**24  # weights
 
 
 _HOW_TO_WRITE = "call a method of the weight itself, as in weight[0] = 0 or weight.mul_(2), which expands it"
 
 
 class _View(ReadOnly):
-    """What a view of a quantized weight gives: a copy of its values, to which a write would be lost."""
+    """A view of a quantized weight is a copy of its values, to which a write would be lost."""
 
     cause = f"a view of a quantized weight is a copy, and cannot change it; {_HOW_TO_WRITE}"
 
 
 @torch_state.cache_hash_hook
 class QuantizedTensor(Tensor):
-    """A matrix `[rows, columns]` whose elements are `(code - zero) * scale`.
+    """This matrix, `[rows, columns]`, has the elements `(code - zero) * scale`.
 
     Our operators read the codes. Any other sees the values in `dtype`, expanded for that one call.
 
     Attributes:
-        code: One of `codes.BITS`.
+        code: A key of `formats.BITS`.
         codes: uint8 `[rows, bytes]`, padded to whole runs.
         scales: One for each block of `block_rows` rows and `group` codes: floats, or E8M0 as uint8.
         zeros: int8, shaped like the scales. None means 0.
@@ -63,7 +63,7 @@ class QuantizedTensor(Tensor):
         return self
 
     def replaced(self, **changes: Any) -> "QuantizedTensor":
-        """A record like this one, with some arguments of the constructor changed."""
+        """Return a copy with some arguments of the constructor changed."""
         names = (*_PARTS, "code", "block_rows", "group", "dtype")
         return QuantizedTensor(
             **{name: getattr(self, name) for name in names} | changes, columns=self.shape[1]
@@ -80,7 +80,7 @@ class QuantizedTensor(Tensor):
         )  # fmt: skip
 
     def check(self) -> None:
-        """All that a kernel takes for granted about the parts."""
+        """Check all that a kernel assumes about the parts."""
         (rows, columns), codes, scales, zeros = self.shape, self.codes, self.scales, self.zeros
         count = -(-(columns if self.order is None else len(self.order)) // RUN) * RUN
         if not (
@@ -206,7 +206,7 @@ class QuantizedTensor(Tensor):
 
 
 def _mode_of_views(weight: Tensor) -> AbstractContextManager[object]:
-    """A view shares its base's version counter, so it may be an inference tensor only if the base is."""
+    """Allow an inference view only of an inference tensor, since the two share a version counter."""
     return nullcontext() if weight.is_inference() else outside_inference_mode()
 
 
@@ -227,16 +227,16 @@ WEIGHT_TYPES = (*PLAIN_TYPES, QuantizedTensor)  # what our operators can read
 
 
 def expanded(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A plain tensor of the weight's values, which are rounded only to `dtype`."""
+    """Return the weight's values as a plain tensor, rounded only to `dtype`."""
     if not isinstance(weight, QuantizedTensor):
         return weight if weight.dtype == dtype else weight.to(dtype)
-    pieces = [expanded_rows(weight, dtype, start, stop) for start, stop in row_ranges(weight)]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    chunks = [expanded_rows(weight, dtype, start, stop) for start, stop in row_ranges(weight)]
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
 
 def row_ranges(weight: Tensor) -> list[tuple[int, int]]:
-    """Cuts a matrix into pieces that are small enough to be expanded, which takes several copies."""
-    rows, step = weight.shape[0], max(1, _PIECE // weight.shape[1])
+    """Split the rows into chunks that are small enough to expand, which takes several copies."""
+    rows, step = weight.shape[0], max(1, _CHUNK // weight.shape[1])
     return [(start, min(rows, start + step)) for start in range(0, max(1, rows), step)]
 
 
@@ -264,21 +264,24 @@ def is_reordered(weight: Tensor) -> bool:
 
 
 def taken_apart(weights: list[Tensor]) -> tuple[list[Tensor], list[Tensor | None], list[int]]:
-    """As arguments of a custom operator: each weight or its codes, the other parts, and the numbers."""
-    firsts: list[Tensor] = []
-    others: list[Tensor | None] = []
-    numbers: list[int] = []
-    for place, x in enumerate(weights):
-        firsts.append(x.codes if isinstance(x, QuantizedTensor) else x)
+    """Flatten weights for a custom operator: each weight or its codes, the other parts, and integers."""
+    data: list[Tensor] = []
+    extras: list[Tensor | None] = []
+    formats: list[int] = []
+    for index, x in enumerate(weights):
+        data.append(x.codes if isinstance(x, QuantizedTensor) else x)
         if isinstance(x, QuantizedTensor):
-            others += [x.scales, x.zeros, x.order]
-            numbers += [place, _CODES.index(x.code), x.block_rows, x.group, x.shape[1]]
-    return firsts, others, numbers
+            extras += [x.scales, x.zeros, x.order]
+            formats += [index, _CODES.index(x.code), x.block_rows, x.group, x.shape[1]]
+    return data, extras, formats
 
 
-def put_together(firsts: list[Tensor], others: list[Any], numbers: list[int]) -> list[Tensor]:
-    weights = list(firsts)
-    for i in range(len(others) // 3):
-        (scales, zeros, order), (place, code, *sizes) = others[3 * i : 3 * i + 3], numbers[5 * i : 5 * i + 5]
-        weights[place] = QuantizedTensor(firsts[place], scales, zeros, order, _CODES[code], *sizes)  # type: ignore[arg-type]
+def put_together(data: list[Tensor], extras: list[Any], formats: list[int]) -> list[Tensor]:
+    weights = list(data)
+    for i in range(len(extras) // 3):
+        (scales, zeros, order), (index, code, *sizes) = (
+            extras[3 * i : 3 * i + 3],
+            formats[5 * i : 5 * i + 5],
+        )
+        weights[index] = QuantizedTensor(data[index], scales, zeros, order, _CODES[code], *sizes)  # type: ignore[arg-type]
     return weights

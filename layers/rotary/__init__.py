@@ -1,1 +1,1 @@
-"""Rotary position embeddings: scaling rules, the cos/sin table and the modules over it."""
+"""This package holds the rotary embeddings: scaling rules, the cos/sin table and the modules."""

@@ -1,4 +1,4 @@
-"""Checks of the tensors that a rotary module is called with."""
+"""These functions check the tensors that a rotary module is called with."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ NOT_FOR_TRANSFORMERS = (
 
 
 def shifted_positions(positions: Tensor, offsets: Tensor | None, axes: int) -> Tensor:
-    """`positions + offsets` as int64: `[T]`, `[B, S]` or, where there are axes, `[axes, B, S]`."""
+    """Return `positions + offsets` in int64, as `[T]`, `[B, S]` or `[axes, B, S]`."""
     if isinstance(positions, Tensor) and positions.is_floating_point() and positions.dim() == 3:
         raise ValueError(
             f"positions must be integers, got {checks.describe(positions)}: {NOT_FOR_TRANSFORMERS}"
@@ -35,12 +35,12 @@ def shifted_positions(positions: Tensor, offsets: Tensor | None, axes: int) -> T
 
 
 def has_axes(positions: Tensor, axes: int) -> bool:
-    """Whether positions are `[axes, B, S]`."""
+    """Tell whether positions are `[axes, B, S]`."""
     return axes > 0 and positions.dim() == 3 and positions.shape[0] == axes
 
 
 def has_flat_axes(positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, axes: int) -> bool:
-    """Whether positions are `[axes, T]` and not `[B, S]`, which wins where the operands fit both.
+    """Tell whether positions are `[axes, T]` and not `[B, S]`, which wins where the operands fit both.
 
     Fixed sizes are looked at first, so that a graph is not tied to a token count.
     """
@@ -55,7 +55,7 @@ def has_flat_axes(positions: Tensor, query: Tensor, key: Tensor | None, head_siz
 
 
 def highest_position(positions: Tensor) -> int | None:
-    """The highest position, with a check that none is negative; None where reading them is not free."""
+    """Return the highest position and refuse negative ones, or return None if reading is not free."""
     if not readable(positions):
         return None
     count = positions.numel()
@@ -69,7 +69,7 @@ def highest_position(positions: Tensor) -> int | None:
 
 
 def check_rows(cos: Tensor, sin: Tensor, rotary_dim: int) -> Sequence[int]:
-    """Gives the shape of the tokens that the rows are for."""
+    """Check `cos` and `sin`, and return their token shape, `[T]` or `[B, S]`."""
     checks.float_tensor("cos", cos)
     checks.float_tensor("sin", sin)
     shape = cos.shape
@@ -105,7 +105,7 @@ def check_max_seq_len(max_seq_len: int | Tensor, most: int) -> int:
 def check_operands(
     query: Tensor, key: Tensor | None, tokens: Sequence[int], head_size: int, device: torch.device
 ) -> int:
-    """Gives the size of the first axis."""
+    """Check `query` and `key` against the token shape, and return the size of their first axis."""
     axes, batch = len(tokens), tokens[0]
     for name, x in (("query", query),) if key is None else (("query", query), ("key", key)):
         checks.float_tensor(name, x)

@@ -1,4 +1,4 @@
-"""The rotary module for eager execution."""
+"""The eager rotary module grows its table on demand."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layers._support import checks
-from layers._support.torch_state import readable
+from layers._support.torch_state import member_dicts, readable
 from layers.backends.cpu.rotary import rotate_token
 from layers.backends.ops import RotaryCall
 from layers.rotary.arguments import (
@@ -26,17 +26,17 @@ _CPU = torch.device("cpu")
 
 
 class AscendRotaryEmbedding(RotaryBase):
-    """Rotary position embedding whose table starts small and grows on demand, up to 65,536 rows.
+    """This rotary embedding starts with a small table and grows it on demand, up to 65,536 rows.
 
     Rows past the table are computed per call, so the table's size never changes a value.
 
     Args:
         head_size: Channels per head, D.
-        rotary_dim: How many leading channels turn. Defaults to what `scaling` says, else to D.
+        rotary_dim: How many leading channels are rotated. Defaults to what `scaling` says, else to D.
         max_position_embeddings: The trained length, which some scaling rules use. It is no limit.
         base: Defaults to the `rope_theta` of `scaling`, else to 10,000.
         is_neox_style: Pair channel i with i + rotary_dim / 2. If false, pair adjacent channels.
-        dtype: Of `cos_sin_cache` only. Outputs have the dtype of the inputs.
+        dtype: Applies to `cos_sin_cache` only. Outputs have the dtype of the inputs.
         init_cache: If false, the table is built on first use.
         scaling: A mapping in the form of transformers' `rope_parameters`.
         backend: "reference", "cpu", "cuda" or "npu". The default follows the tensors' device.
@@ -57,7 +57,7 @@ class AscendRotaryEmbedding(RotaryBase):
         *,
         inplace: bool = False,
     ) -> tuple[Tensor, Any]:
-        """Turns `query` and `key` by `positions + offsets`, overwriting them only if `inplace`.
+        """Rotate `query` and `key` by `positions + offsets`, overwriting them only if `inplace`.
 
         `positions` is `[T]` or `[B, S]`. `query` and `key` add `[N * D]` or `[N, D]` to that, and come
         back in the shape and dtype given. With sections, `positions` may have a leading axis more.
@@ -66,9 +66,9 @@ class AscendRotaryEmbedding(RotaryBase):
         if (
             plain
             and type(query) is type(key) is Tensor
-            and (turned := self._rotate_token(positions, query, key))
+            and (rotated := self._rotate_token(positions, query, key))
         ):
-            return turned
+            return rotated
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         return self._run(call, self.backend)
 
@@ -82,12 +82,12 @@ class AscendRotaryEmbedding(RotaryBase):
         *,
         inplace: bool = False,
     ) -> str:
-        """Names the operator that `forward` would use, and why each faster one is passed over."""
+        """Name the operator that `forward` would use, and why each faster one is passed over."""
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         return self._explain(call)
 
     def _rotate_token(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor] | None:
-        """A short way to the native kernel for a decode step on the CPU; None for any other call."""
+        """Call the native kernel directly for a decode step on the CPU. Return None for any other call."""
         if type(positions) is not Tensor or positions.dtype is not torch.int64 or not readable(positions):
             return None
         tokens, (cos, sin, _) = positions.shape, self._table
@@ -96,7 +96,7 @@ class AscendRotaryEmbedding(RotaryBase):
             or self.backend not in (None, "cpu")
             or not cos.is_cpu
             or not self._operators_read_the_table
-            or self._buffers["_cos"] is not cos
+            or member_dicts(self)[2]["_cos"] is not cos
         ):
             return None
         row = int(positions)

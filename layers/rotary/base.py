@@ -1,4 +1,4 @@
-"""The cos/sin table, and all else that the eager and the graph module have in common."""
+"""The eager and the graph rotary module share this base, which owns the cos/sin table."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from layers import backends
 from layers._support import checks
-from layers._support.torch_state import outside_inference_mode
+from layers._support.torch_state import member_dicts, outside_inference_mode
 from layers.backends.ops import FAR_POSITION, RotaryCall
 from layers.rotary.arguments import (
     NOT_FOR_TRANSFORMERS,
@@ -37,7 +37,7 @@ _NO_FLOAT64 = ("mps", "npu")
 def compute_rows(
     positions: Tensor, frequencies: Tensor, amplitude: float | Tensor, *, near: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Float32 cos and sin, `[*positions.shape, R]`. `near` promises that no position is far."""
+    """Compute float32 cos and sin, `[*positions.shape, R]`. `near` promises all below `FAR_POSITION`."""
     angles = positions[..., None].float() * frequencies
     if not near and positions.device.type not in _NO_FLOAT64:
         reduced = (positions[..., None].double() * frequencies.double()) % math.tau
@@ -51,7 +51,7 @@ def _view_of(buffer: str) -> Any:
 
 
 class RotaryBase(Configured):
-    """Holds the float32 tables `cos` and `sin`, `[rows, rotary_dim]`, in buffers outside the state dict.
+    """This class holds the float32 tables `cos` and `sin`, `[rows, rotary_dim]`, outside the state dict.
 
     The buffers have private names, under which wrappers may move and broadcast them.
     """
@@ -110,7 +110,7 @@ class RotaryBase(Configured):
 
     @classmethod
     def from_config(cls, config: Any, *, layer_type: str | None = None, backend: str | None = None) -> Self:
-        """From a transformers config. `layer_type` picks among per-layer settings, as Gemma 3 has."""
+        """Build from a transformers config. `layer_type` picks among per-layer settings, as in Gemma 3."""
         module = cls(**rotary_arguments(config, layer_type), backend=backend)
         vars(module).update(layout=model_layout(config, module.scaling.sections, module.layout))
         module._operators_read_the_table = not (module.layout.trailing or module.layout.backwards)
@@ -118,7 +118,7 @@ class RotaryBase(Configured):
         return module
 
     def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Float32 rows for `rotate`, each `[*positions.shape, rotary_dim]`, on the module's device.
+        """Return float32 rows for `rotate`, each `[*positions.shape, rotary_dim]`, on the module's device.
 
         With sections, `[axes, B, S]` gives `[B, S, rotary_dim]`. Two dimensions are always `[B, S]` here.
         """
@@ -129,12 +129,12 @@ class RotaryBase(Configured):
     def rotate(
         self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, *, inplace: bool = False
     ) -> tuple[Tensor, Any]:
-        """Turns `query` and `key` by rows from `cos_sin`. Keeps no state, so one gather serves all layers."""
+        """Rotate `query` and `key` by rows from `cos_sin`. It keeps no state, so layers can share rows."""
         return self._run(self._rotation(query, key, cos, sin, None, inplace), self.backend)
 
     @property
     def cos_sin_cache(self) -> Tensor:
-        """vLLM's form of the table: `[full length, rotary_dim]` in `dtype`, cosines and then sines.
+        """Return vLLM's form of the table: `[full length, rotary_dim]` in `dtype`, cosines then sines.
 
         Assigning a cast or moved copy changes only its form and the module's device. Assigning other values
         makes every call look its rows up in them, and only then can it be written to.
@@ -160,7 +160,7 @@ class RotaryBase(Configured):
         vars(self).update(dtype=cache.dtype)
 
     def get_cos_sin(self, seqlen: int) -> tuple[Tensor, Tensor]:
-        """The two halves of `cos_sin_cache` for the first `seqlen` positions, `[seqlen, rotary_dim / 2]`."""
+        """Return the halves of the first `seqlen` rows of `cos_sin_cache`, `[seqlen, rotary_dim / 2]`."""
         cache = self.cos_sin_cache
         checks.integer("seqlen", seqlen, 0, MOST_ROWS if self._assigned is None else len(cache))
         cos, sin = (cache[:seqlen] if seqlen <= len(cache) else self._cache_rows(seqlen)).chunk(2, dim=-1)
@@ -169,7 +169,7 @@ class RotaryBase(Configured):
     def forward_native(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
     ) -> tuple[Tensor, Any]:
-        """vLLM's name for the rotation in plain PyTorch: the reference, whatever the backend."""
+        """Rotate in plain PyTorch, whatever the backend. The name is vLLM's."""
         rows = self._rows_for(shifted_positions(positions, offsets, self.layout.axes), query, key)
         return self._run(self._rotation(query, key, *rows, None, False), "reference")
 
@@ -179,7 +179,7 @@ class RotaryBase(Configured):
         return nn.Module.__call__(self, *args, **kwargs)
 
     def forward_oot(self, *args: Any, **kwargs: Any) -> Any:
-        """vLLM's name for `forward`."""
+        """Call `forward`. The name is vLLM's."""
         return self.forward(*args, **kwargs)
 
     def extra_repr(self) -> str:
@@ -189,7 +189,7 @@ class RotaryBase(Configured):
         )
 
     def full_length(self) -> int:
-        """How many rows `cos_sin_cache` is built with."""
+        """Return how many rows `cos_sin_cache` is built with."""
         return max(self.max_position_embeddings, self.scaling.context_length)
 
     def _spectrum_of(self, length: int) -> tuple[Tensor, float]:
@@ -200,16 +200,16 @@ class RotaryBase(Configured):
         raise NotImplementedError
 
     def _rows_wanted(self, rows: int, highest: int, tokens: int) -> int:
-        """The size that a table of `rows` should have for a call that reaches past it."""
+        """Return the size that a table of `rows` should have for a call that reaches past it."""
         return max(rows, self._initial_rows())
 
     def _merge_axes(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """From rows `[axes, *tokens, R]`, takes each channel from its own axis."""
+        """Take each channel of the rows `[axes, *tokens, R]` from its own axis."""
         index = self._axis_of_channel.expand(1, *cos.shape[1:])
         return cos.gather(0, index)[0], sin.gather(0, index)[0]
 
     def _rows_for(self, positions: Tensor, query: Tensor, key: Tensor | None) -> tuple[Tensor, Tensor]:
-        """As `cos_sin`, with the operands at hand to tell `[axes, T]` from `[B, S]`."""
+        """Do what `cos_sin` does, and use the operands to tell `[axes, T]` from `[B, S]`."""
         if has_flat_axes(positions, query, key, self.head_size, self.layout.axes):
             return self._merge_axes(*self._rows_at(positions))
         return self.cos_sin(positions)
@@ -230,16 +230,16 @@ class RotaryBase(Configured):
         return rows[0].to(cos.device), rows[1].to(cos.device)
 
     def _rows_at_unread(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows for positions whose values cannot be looked at, so that any of them may be past the table."""
+        """Compute rows for positions that cannot be read, any of which may be past the table."""
         if self.scaling.steady_length is not None and positions.numel() > 0:
             return compute_rows(positions, *self.scaling.spectrum(positions.max() + 1))
         return compute_rows(positions, self._table[2], self.amplitude)
 
     def _table_for(self, highest: int | None, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The table, grown if the call calls for it. Only one left on `meta` moves to `device`."""
+        """Return the table, grown if needed. Only a table left on `meta` moves to `device`."""
         cos, sin, _ = self._table
         # Loading with `assign=True`, DataParallel and casts through `.data` all go past `_apply`.
-        home = self._buffers["_cos"].device  # type: ignore[union-attr]
+        home = member_dicts(self)[2]["_cos"].device
         home = device if home.type == "meta" else home
         if cos.device != home or not cos.dtype == sin.dtype == torch.float32:
             cos, sin = self._build(cos.shape[0], home)
@@ -301,7 +301,7 @@ class RotaryBase(Configured):
             self._axis_of_channel = torch.tensor(axes, dtype=torch.long, device=device)
 
     def _cache_rows(self, rows: int) -> Tensor:
-        """The first rows in the form of `cos_sin_cache`, with the frequencies of its full length."""
+        """Build the first rows in the form of `cos_sin_cache`, with the frequencies of its full length."""
         with outside_inference_mode():
             halves = self._leading_rows(rows, self._spectrum_of(self.full_length()), self._table[0].device)
             return torch.cat([x[:, : self.rotary_dim // 2] for x in halves], dim=-1).to(self.dtype)
@@ -310,7 +310,7 @@ class RotaryBase(Configured):
         self._full_cache = self._assigned
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follows a move to another device, and ignores a cast, which would ruin the angles."""
+        """Follow a move to another device, and ignore a cast, which would ruin the angles."""
         cos = self._table[0]
         device = fn(cos.new_empty(0)).device
         if device != cos.device:

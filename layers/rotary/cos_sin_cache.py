@@ -1,4 +1,4 @@
-"""A table that a caller has assigned to `cos_sin_cache`, which then stands in for the scaling rule."""
+"""A table that a caller assigns to `cos_sin_cache` replaces the scaling rule."""
 
 import torch
 from torch import Tensor
@@ -14,20 +14,20 @@ def check_cache(cache: Tensor, rotary_dim: int) -> None:
 
 
 def is_cast_of(cache: Tensor, source: Tensor | None) -> bool:
-    """Whether `cache` is what `source.to(...)` gives."""
+    """Tell whether `cache` is what `source.to(...)` gives."""
     if source is None or source.is_meta or cache.requires_grad:
         return False
     return cache.shape == source.shape and (cache.is_meta or torch.equal(cache, source.to(cache)))
 
 
 def full_width(cache: Tensor) -> tuple[Tensor, Tensor]:
-    """From rows laid out `[c, s]`, those laid out `[c, c]` and `[s, s]`."""
+    """Split rows laid out `[c, s]` into rows `[c, c]` and `[s, s]`."""
     cos, sin = cache.chunk(2, dim=-1)
     return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)
 
 
 def assigned_rows(cache: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Float32 cos and sin. Where positions cannot be checked, one outside the table gives NaN."""
+    """Look up float32 cos and sin. A position outside the table gives NaN if it cannot be checked."""
     highest, count = highest_position(positions), cache.shape[0]
     if highest is not None and highest >= count:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""DeepSeek's YaRN rotary module, with the constructor and output order of vLLM's Ascend plugin."""
+"""DeepSeek's YaRN module has the constructor and output order of vLLM's Ascend plugin."""
 
 import math
 from typing import Any, NoReturn
@@ -17,7 +17,7 @@ from layers.rotary.scaling import yarn_magnitude
 
 
 class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
-    """YaRN over `max_position_embeddings * scaling_factor` positions.
+    """This module applies YaRN over `max_position_embeddings * scaling_factor` positions.
 
     With `is_neox_style=False` the rotated channels come back regrouped, the even ones and then the odd
     ones. Scores are unchanged as long as queries and keys both go through this module. As upstream,
@@ -90,7 +90,7 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
         *,
         inplace: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """`query` is `[T, N, D]`. `key` is `[T, Nk, D]`, or `[T, D]`, which comes back as `[T, 1, D]`.
+        """Rotate `query`, `[T, N, D]`, and `key`, `[T, Nk, D]`. A key of `[T, D]` returns as `[T, 1, D]`.
 
         `max_seq_len` lengthens `cos_sin_cache`, `cos_cached` and `sin_cached`. No position needs it.
         """
@@ -102,7 +102,7 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
         return self._regrouped(query, key, inplace)
 
     def explain(self, *arguments: Any, max_seq_len: int | Tensor | None = None, **options: Any) -> str:
-        """Also takes `max_seq_len`, by name. It has no say in the operator."""
+        """Explain as the base class does. `max_seq_len`, by name, does not affect the operator."""
         return super().explain(*arguments, **options)
 
     def rotate(
@@ -112,7 +112,7 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
 
     @property
     def cos_cached(self) -> Tensor:
-        """`[max_seq_len, rotary_dim]` in `dtype`, laid out `[c, c]`."""
+        """Return the cosines, `[max_seq_len, rotary_dim]` in `dtype`, laid out `[c, c]`."""
         return read_only(self._widened()[0])
 
     @property
@@ -128,7 +128,7 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
             self._forget_full_cache()
 
     def _widened(self) -> tuple[Tensor, Tensor]:
-        """Built once for each `cos_sin_cache`, but anew for an assigned one, which its owner may change."""
+        """Build full-width rows once per `cos_sin_cache`. An assigned one may change, so rebuild those."""
         cache, wide = self.cos_sin_cache, self._wide
         if wide is None or wide[0] is not cache or cache is self._assigned:
             with outside_inference_mode():

@@ -1,4 +1,4 @@
-"""Reads the rotary settings of a transformers config as its model does, without importing transformers."""
+"""This module reads a config's rotary settings as its model does, without importing transformers."""
 
 import sys
 import warnings
@@ -16,7 +16,7 @@ def head_size_of(config: Any) -> int:
 
 
 def rotary_arguments(config: Any, layer_type: str | None) -> dict[str, Any]:
-    """For a rotary module's constructor. One warning names the keys that the model does not read."""
+    """Return a rotary module's constructor arguments, and warn once of keys that the model ignores."""
     block = _block_of(config, layer_type)
     if getattr(config, "is_heterogeneous", False) and layer_type in (
         getattr(config, "layer_types", None) or ()
@@ -46,7 +46,7 @@ def rotary_arguments(config: Any, layer_type: str | None) -> dict[str, Any]:
 
 
 def model_layout(config: Any, sections: Sequence[int], layout: Layout) -> Layout:
-    """`layout` with the habits of a model that no constructor argument stands for."""
+    """Add to `layout` the model's quirks that no constructor argument expresses."""
     if config.model_type == "ernie4_5_vl_moe_text" and sections:
         if len(sections) != 3 or sections[0] != sections[1]:
             raise ValueError(f"mrope_section must be [n, n, m] for {config.model_type}, got {sections}")
@@ -84,8 +84,8 @@ def _rule_as_read(model: str, block: Mapping[str, Any]) -> dict[str, Any]:
         )
     read = (*COMMON_KEYS, *RULES[rope_type].required, *RULES[rope_type].optional, *own)
     scaling = {name: value for name, value in block.items() if name in read}
-    if rope_type == "default" and model in hf_model_types.DEFAULT_SHARES:
-        scaling.setdefault("partial_rotary_factor", hf_model_types.DEFAULT_SHARES[model])
+    if rope_type == "default" and model in hf_model_types.DEFAULT_PARTIAL_FACTORS:
+        scaling.setdefault("partial_rotary_factor", hf_model_types.DEFAULT_PARTIAL_FACTORS[model])
     if (
         rope_type == "default"
         and model in hf_model_types.WHOLE_HEAD
@@ -102,14 +102,14 @@ def _rule_as_read(model: str, block: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _release() -> str:
-    """That of the transformers which made the config, such as "5.27"."""
+    """Return the release of the transformers that made the config, such as "5.27"."""
     return ".".join(getattr(sys.modules.get("transformers"), "__version__", "").split(".")[:2])
 
 
 def _sections_as_read(config: Any, block: Mapping[str, Any], pairs: int) -> dict[str, Any]:
     model, given = config.model_type, block.get("mrope_section")
     if given is not None and model == "hunyuan_vl_text":
-        raise ValueError(f"{model} turns a pair's two channels by different axes, which this module does not")
+        raise ValueError(f"{model} rotates a pair's two channels by different axes, which is not supported")
     if model in hf_model_types.INTERLEAVED_SECTIONS:
         # These models take sections of any sum, so count the pairs that each axis really gets.
         sections = (
@@ -134,7 +134,7 @@ def _sections_as_read(config: Any, block: Mapping[str, Any], pairs: int) -> dict
 
 
 def _ignored(block: Mapping[str, Any], scaling: Mapping[str, Any], sections: Mapping[str, Any]) -> list[str]:
-    """The keys whose values are not the ones in use."""
+    """List the keys whose values are not the ones in use."""
     used = dict(scaling)
     if sections:
         order = sections["mrope_interleaved"]

@@ -1,4 +1,4 @@
-"""What the models of transformers 5.27 do in their code, with no key in their configs to say so."""
+"""These tables list what the models of transformers 5.27 do in code, with no config key to say so."""
 
 # These pair adjacent channels.
 ADJACENT_PAIRS = (
@@ -32,7 +32,7 @@ INTERLEAVED_SECTIONS = {
         ),
         (24, 20, 20),
     ),
-    "neomme": (2**16, 2**16),  # two axes take turns to the end
+    "neomme": (2**16, 2**16),  # two axes alternate to the end
 }  # fmt: skip
 
 # Keys that a model reads beside those of its rule, for the rule named or, under None, for any.
@@ -47,9 +47,9 @@ OWN_KEYS: dict[tuple[str, str | None], tuple[str, ...]] = {
 }
 # In these releases Phi-3.5-MoE switches its amplitude past the original length, but not its factors.
 PHIMOE_KEEPS_SHORT_FACTORS = tuple(f"5.{minor}" for minor in range(15, 28))
-DEFAULT_SHARES = {"mimo_v2_flash": 0.334}  # partial_rotary_factor, under the default rule
+DEFAULT_PARTIAL_FACTORS = {"mimo_v2_flash": 0.334}  # under the default rule
 
-# Under the default rule these turn the whole head, whatever partial_rotary_factor says.
+# Under the default rule these rotate the whole head, whatever partial_rotary_factor says.
 WHOLE_HEAD = (
     "afmoe", "apertus", "apertus1p5_text", "arcee", "aria_text", "axk1", "axk2", "bailing_hybrid", "beam",
     "bitnet", "blt", "blt_global_transformer", "blt_local_decoder", "blt_local_encoder", "blt_patcher",

@@ -1,4 +1,4 @@
-"""Scaling rules. Each gives the frequency of every channel pair, and the amplitude of cos and sin.
+"""Each scaling rule gives the frequency of every channel pair, and the amplitude of cos and sin.
 
 The float32 steps are ordered to round as transformers' do, since a position multiplies any difference.
 """
@@ -17,7 +17,7 @@ Spectrum = tuple[Tensor, float | Tensor]
 
 
 class Scaling:
-    """A checked block of transformers' `rope_parameters`, with the sizes that it applies to."""
+    """This holds a checked block of transformers' `rope_parameters`, and the sizes that it applies to."""
 
     def __init__(
         self,
@@ -52,11 +52,11 @@ class Scaling:
             raise ValueError(f"base must be above 1, got {self.base}")
 
         # The proportional rule spends its partial_rotary_factor on zero frequencies instead.
-        share = 1 if self.rope_type == "proportional" else given.get("partial_rotary_factor")
-        implied = None if share is None else int(head_size * share)
-        # As in transformers, a share that comes out odd turns one channel more than it spaces the pairs over.
+        fraction = 1 if self.rope_type == "proportional" else given.get("partial_rotary_factor")
+        implied = None if fraction is None else int(head_size * fraction)
+        # As in transformers, an odd width rotates one channel more than it spaces the pairs over.
         rounded = implied + implied % 2 if implied and implied < head_size else implied
-        rounded = given.get("rope_dim", rounded)  # in vLLM it wins over the share
+        rounded = given.get("rope_dim", rounded)  # in vLLM it wins over the fraction
         self.rotary_dim = checks.integer("rotary_dim", _agreed("rotary_dim", rotary_dim, rounded, head_size))
         self.span: int = given.get("rope_dim") or implied or self.rotary_dim
         if self.rotary_dim % 2 or self.rotary_dim > head_size:
@@ -69,7 +69,7 @@ class Scaling:
         self.sections: list[int] = self.parameters.get("mrope_section", [])
         if (self.sections or given.get("mrope_interleaved")) and sum(self.sections) != self.rotary_dim // 2:
             raise ValueError(
-                f"mrope_section must add up to the {self.rotary_dim // 2} pairs that turn, "
+                f"mrope_section must add up to the {self.rotary_dim // 2} rotated pairs, "
                 f"got {given.get('mrope_section')}"
             )
         for name, rope_type in _ONLY_FOR.items():
@@ -94,28 +94,28 @@ class Scaling:
 
     @property
     def context_length(self) -> int:
-        """How many positions the scaled model is meant for."""
+        """Return how many positions the scaled model is meant for."""
         stretches = self.rule.stretches
         return max(self.trained_length, math.ceil(self.original_length * self.factor) if stretches else 0)
 
     def is_steady(self, highest: int | None) -> bool:
-        """Whether a call up to this position is known to use the frequencies of every shorter call."""
+        """Tell whether a call up to this position is known to use the frequencies of all shorter calls."""
         return self.steady_length is None or (highest is not None and highest < self.steady_length)
 
     def spectrum(self, length: Tensor) -> Spectrum:
-        """For a call whose highest position is `length - 1`; on the device of `length`."""
+        """Return frequencies and amplitude for positions below `length`, on the device of `length`."""
         if self.fixed_length is not None:
             length = torch.full_like(length, self.fixed_length)
         return self.rule.spectrum(self, length)
 
     def periods(self, length: Tensor, base: float | Tensor | None = None) -> Tensor:
-        """Positions per radian of each pair, before any scaling."""
+        """Return each pair's positions per radian, before any scaling."""
         channels = torch.arange(0, self.rotary_dim, 2, dtype=torch.float32, device=length.device)
         return (self.base if base is None else base) ** (channels / self.span)
 
 
 def rope_type_of(parameters: Mapping[str, Any]) -> Any:
-    """The name of a block's rule. Qwen2-VL's blocks call the default one "mrope"."""
+    """Return the name of a block's rule. Qwen2-VL calls the default one "mrope"."""
     spellings = (parameters.get("rope_type"), parameters.get("type"), "default")
     rope_type = next(name for name in spellings if name is not None)
     return "default" if rope_type == "mrope" else rope_type
@@ -130,21 +130,21 @@ def linear(rope: Scaling, length: Tensor) -> Spectrum:
 
 
 def proportional(rope: Scaling, length: Tensor) -> Spectrum:
-    """Spaced over the whole head, with the slowest pairs standing still."""
+    """Space the frequencies over the whole head, and leave the slowest pairs unrotated."""
     frequencies = 1.0 / rope.periods(length) / rope.parameters.get("factor", 1.0)
     frequencies[int(rope.parameters.get("partial_rotary_factor", 1.0) * rope.rotary_dim // 2) :] = 0
     return frequencies, 1.0
 
 
 def dynamic(rope: Scaling, length: Tensor) -> Spectrum:
-    """NTK scaling: past the trained length, the base grows with the call."""
+    """Apply NTK scaling: past the trained length, the base grows with the call."""
     stretch = rope.factor * length.float() / rope.trained_length - (rope.factor - 1)
     stretch = stretch.where(length > rope.trained_length, 1.0)
     return _slowest_stretched(rope, length, stretch)
 
 
 def fixed_dynamic(rope: Scaling, length: Tensor) -> Spectrum:
-    """Hunyuan's `dynamic` with an `alpha`, which stretches by that at every length."""
+    """Apply Hunyuan's `dynamic`, which stretches by `alpha` at every length."""
     return _slowest_stretched(rope, length, rope.parameters["alpha"])
 
 
@@ -155,11 +155,11 @@ def _slowest_stretched(rope: Scaling, length: Tensor, stretch: float | Tensor) -
 
 def ntk(rope: Scaling, length: Tensor) -> Spectrum:
     """Pair i of n is stretched by the factor to the power of ((i + 1) / n) ** mixed_b."""
-    pairs, bend = rope.rotary_dim // 2, rope.parameters.get("mixed_b")
-    if bend is None:  # as a bend of 1, but rounded as in vLLM
+    pairs, power = rope.rotary_dim // 2, rope.parameters.get("mixed_b")
+    if power is None:  # as a power of 1, but rounded as in vLLM
         return 1.0 / rope.periods(length, rope.base * rope.factor) / rope.factor ** (1 / pairs), 1.0
     ranks = torch.arange(1, pairs + 1, dtype=torch.float32, device=length.device)
-    return 1.0 / rope.periods(length) / (math.log(rope.factor) / pairs**bend * ranks**bend).exp(), 1.0
+    return 1.0 / rope.periods(length) / (math.log(rope.factor) / pairs**power * ranks**power).exp(), 1.0
 
 
 def yarn_magnitude(factor: float, mscale: float = 1.0) -> float:
@@ -170,10 +170,12 @@ def yarn(rope: Scaling, length: Tensor) -> Spectrum:
     """Fast pairs keep their frequency, slow ones are stretched by the factor, and a ramp joins them."""
     given = rope.parameters
 
-    def pair_with(turns: float) -> float:
-        """The pair that makes this many turns over the original length."""
+    def pair_with(rotations: float) -> float:
+        """Return the pair that makes this many rotations over the original length."""
         return (
-            rope.rotary_dim * math.log(rope.original_length / (turns * math.tau)) / (2 * math.log(rope.base))
+            rope.rotary_dim
+            * math.log(rope.original_length / (rotations * math.tau))
+            / (2 * math.log(rope.base))
         )
 
     start, end = pair_with(given.get("beta_fast") or 32), pair_with(given.get("beta_slow") or 1)
@@ -193,7 +195,7 @@ def yarn(rope: Scaling, length: Tensor) -> Spectrum:
 
 
 def deepseek_yarn(rope: Scaling, length: Tensor) -> Spectrum:
-    """YaRN whose amplitude takes each of the two mscales even when the other is missing or zero."""
+    """Apply YaRN with an amplitude that takes each mscale even when the other is missing or zero."""
     given = rope.parameters
     above = yarn_magnitude(rope.factor, given.get("mscale", 1))
     below = yarn_magnitude(rope.factor, given.get("mscale_all_dim", 0))
@@ -201,28 +203,28 @@ def deepseek_yarn(rope: Scaling, length: Tensor) -> Spectrum:
 
 
 def llama3(rope: Scaling, length: Tensor) -> Spectrum:
-    """Like YaRN, with a ramp that is linear in the number of turns and no amplitude."""
+    """Apply a YaRN-like ramp that is linear in the number of rotations, with no amplitude."""
     low, high = rope.parameters["low_freq_factor"], rope.parameters["high_freq_factor"]
     if high < low:
         raise ValueError(f"high_freq_factor must be at least low_freq_factor {low}, got {high}")
     frequencies = 1.0 / rope.periods(length)
-    turns = rope.original_length / (math.tau / frequencies)
-    unscaled = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > low).float()
+    rotations = rope.original_length / (math.tau / frequencies)
+    unscaled = ((rotations - low) / (high - low)).clamp(0, 1) if high > low else (rotations > low).float()
     return (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies, 1.0
 
 
 def longrope(rope: Scaling, length: Tensor) -> Spectrum:
-    """One searched factor per pair, from a second list once the call outgrows the original length."""
+    """Apply one factor per pair, from a second list once the call outgrows the original length."""
     given, is_long = rope.parameters, length > rope.original_length
     lists = [given["short_factor"], given["long_factor"]]
     short, long = torch.tensor(lists, dtype=torch.float32, device=length.device)
     frequencies = 1.0 / (torch.where(is_long, long, short) * rope.periods(length))
     amplitude = math.sqrt(1 + math.log(max(rope.factor, 1)) / math.log(max(rope.original_length, 2)))
     amplitude = given.get("attention_factor", amplitude)
-    quiet, loud = given.get("short_mscale", amplitude), given.get("long_mscale", amplitude)
-    if quiet == loud:
-        return frequencies, quiet
-    return frequencies, torch.where(is_long, loud, torch.full_like(short[0], quiet))
+    short_scale, long_scale = given.get("short_mscale", amplitude), given.get("long_mscale", amplitude)
+    if short_scale == long_scale:
+        return frequencies, short_scale
+    return frequencies, torch.where(is_long, long_scale, torch.full_like(short[0], short_scale))
 
 
 class Rule(NamedTuple):

@@ -1,4 +1,4 @@
-"""The rotary module for `torch.compile`, `torch.export` and TorchAir."""
+"""The graph rotary module serves `torch.compile`, `torch.export` and TorchAir."""
 
 import threading
 from typing import Any
@@ -13,7 +13,7 @@ from layers.rotary.base import MOST_ROWS, RotaryBase
 
 
 class _PreviousRows:
-    """What `positions=None` reuses. A copy of the module starts with none.
+    """This holds the rows that `positions=None` reuses. A copy of the module starts with none.
 
     Eager calls keep theirs per thread. A graph cannot, so compiled calls share the latest.
     """
@@ -38,7 +38,7 @@ class _PreviousRows:
 
 
 class TorchairRotaryEmbedding(RotaryBase):
-    """Rotary position embedding with fixed buffers and no Python that depends on tensor values.
+    """This rotary embedding has fixed buffers and no Python that depends on tensor values.
 
     It takes the arguments of `AscendRotaryEmbedding`. The table has `max_position_embeddings` rows,
     and a position outside it is computed in the graph, never clamped or wrapped.
@@ -62,7 +62,7 @@ class TorchairRotaryEmbedding(RotaryBase):
         *,
         inplace: bool = False,
     ) -> tuple[Tensor, Any]:
-        """As `AscendRotaryEmbedding.forward`, with three additions.
+        """Rotate as `AscendRotaryEmbedding.forward` does, with three additions.
 
         `positions=None` reuses the rows of this thread's previous call. `max_seq_len` grows the table,
         outside graphs. `is_prefill` and `is_qwen_torchair` are there for vLLM's callers: the operator is
@@ -90,7 +90,7 @@ class TorchairRotaryEmbedding(RotaryBase):
         *,
         inplace: bool = False,
     ) -> str:
-        """Names the operator that `forward` would use, and why each faster one is passed over."""
+        """Name the operator that `forward` would use, and why each faster one is passed over."""
         call = self._plan(positions, query, key, offsets, is_neox_style_override, inplace)
         return self._explain(call)
 

@@ -1,4 +1,4 @@
-"""The vLLM plugin. vLLM finds `register` through its entry points, and calls it in each of its processes."""
+"""vLLM finds this plugin's `register` through its entry points, and calls it in each process."""
 
 import os
 
@@ -6,7 +6,7 @@ from layers._support import checks
 
 
 def register() -> None:
-    """Puts our rotary classes and attention backend into vLLM if `ROPEWALK_VLLM=1`."""
+    """Put our rotary classes and attention backend into vLLM if `ROPEWALK_VLLM=1`."""
     switch = os.environ.get("ROPEWALK_VLLM") or "0"
     checks.one_of("ROPEWALK_VLLM", switch, ("0", "1"))
     if switch == "1":

@@ -1,4 +1,4 @@
-"""Makes our attention backend vLLM's default, under the name ROPEWALK."""
+"""This module makes our attention backend vLLM's default, under the name ROPEWALK."""
 
 from functools import cache
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sends the calls of vLLM's rotary classes through `AscendRotaryEmbedding`.
+"""This module sends the calls of vLLM's rotary classes through `AscendRotaryEmbedding`.
 
 vLLM's registry of replacements cannot serve. It takes one class for each name, vllm-ascend claims the
 names after plugins have loaded, and the LongRoPE class never looks there. So whichever class vLLM is about
@@ -106,15 +106,15 @@ _READ_IN_EACH_CALL = (
 )  # fmt: skip
 
 
-def _is_kept(before: Any, value: Any) -> bool:
-    """vLLM itself moves and casts its table, and fills in one that was built on `meta`."""
+def _is_unchanged(before: Any, value: Any) -> bool:
+    """Tell whether the value is unchanged. vLLM itself moves, casts and materializes its table."""
     if isinstance(before, Tensor) and isinstance(value, Tensor):
         return value is before or before.is_meta or is_cast_of(value, before)
     return type(before) is type(value) and before == value
 
 
 class ThroughOurs(nn.Module):
-    """The first base of a vLLM rotary class, whose calls it takes. `ours` is None where it cannot."""
+    """This first base of a vLLM rotary class takes its calls. `ours` is None where it cannot."""
 
     original: type
     ours: AscendRotaryEmbedding | None
@@ -132,13 +132,13 @@ class ThroughOurs(nn.Module):
             logger.warning_once("ropewalk leaves %s to vLLM: %s", self.original.__name__, str(reason))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An edit of what vLLM's own `forward` reads gives the calls back to it, so that it takes effect."""
+        """Hand the calls back to vLLM's `forward` when something that it reads is edited."""
         # A graph cannot compare tables, and there only vLLM assigns one, to cast it.
         watched = name in _READ_IN_EACH_CALL and not torch.compiler.is_compiling()
         ours = getattr(self, "ours", None) if watched else None
         before = None if ours is None else getattr(self, name, None)
         super().__setattr__(name, value)
-        if ours is not None and not _is_kept(before, value):
+        if ours is not None and not _is_unchanged(before, value):
             self.ours = None
             logger.warning_once(
                 "ropewalk leaves %s to vLLM: its %s was assigned", self.original.__name__, name
@@ -147,7 +147,7 @@ class ThroughOurs(nn.Module):
     def forward(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """`positions` has an entry per token, or is `[axes, T]`. An eager call turns the operands in place.
+        """Rotate by `positions`, `[T]` or `[axes, T]`. An eager call writes the operands in place.
 
         Calls with further arguments, such as vllm-ascend's `out_dtype`, are left to the class that has them.
         """
@@ -158,13 +158,13 @@ class ThroughOurs(nn.Module):
         has_axes = bool(ours.scaling.sections) and positions.dim() == 2
         positions = positions[:, None] if has_axes else positions.reshape(1, -1)
         by_head = (1, positions.shape[-1], -1, ours.head_size)
-        turned_query, turned_key = ours(
+        rotated_query, rotated_key = ours(
             positions,
             query.reshape(by_head),
             None if key is None else key.reshape(by_head),
             inplace=not torch.compiler.is_compiling(),
         )
-        return turned_query.reshape(query.shape), None if key is None else turned_key.reshape(key.shape)
+        return rotated_query.reshape(query.shape), None if key is None else rotated_key.reshape(key.shape)
 
 
 def _counterpart(module: Any, settings: Settings) -> AscendRotaryEmbedding:
@@ -180,7 +180,7 @@ def _counterpart(module: Any, settings: Settings) -> AscendRotaryEmbedding:
 
 
 def _table_of(module: Any) -> Tensor:
-    """vLLM's `[positions, rotary_dim]`, cosines and then sines."""
+    """Return vLLM's table, `[positions, rotary_dim]`, cosines and then sines."""
     if not isinstance(module, theirs.Phi3LongRoPEScaledRotaryEmbedding):
         return module.cos_sin_cache
     both, boundary = module.long_short_cos_sin_cache, module.original_max_position_embeddings
@@ -188,7 +188,7 @@ def _table_of(module: Any) -> Tensor:
 
 
 def _check_same_angles(ours: AscendRotaryEmbedding, table: Tensor) -> None:
-    """Guards against an option that a release of vLLM has and `SETTINGS` does not read."""
+    """Guard against an option that a release of vLLM has and `SETTINGS` does not read."""
     positions = 2 ** torch.arange(len(table).bit_length(), device="cpu") - 1
     positions = positions.to(table.device)
     rows = torch.cat([row[:, : ours.rotary_dim // 2] for row in ours.cos_sin(positions)], dim=-1)

@@ -124,7 +124,7 @@ def test_several_axes(neox, parameters, dtype, tokens):
     compare(module, positions, *torch.randn(2, tokens, 3 * 128, dtype=dtype))
 
 
-def test_an_eager_call_turns_slices_where_they_lie():
+def test_an_eager_call_rotates_slices_in_place():
     """As DeepSeek's indexer expects, which drops the results."""
     module, positions, fused = get_rope(64, LENGTH), torch.arange(9), torch.randn(9, 4 * 64)
     query, key, value = fused.clone().split([128, 64, 64], dim=-1)

@@ -64,7 +64,7 @@ def tiny_config(kind, **changes):
     settings |= {name: 24 for name in stored if name.endswith("intermediate_size")}
     if stored.get("num_experts_per_tok") == 1:
         del settings["num_experts_per_tok"]
-    if "qk_nope_head_dim" in stored:  # latent attention has a key for every head, and turns a part of it
+    if "qk_nope_head_dim" in stored:  # latent attention has a key for every head, and rotates a part of it
         settings |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in accepted else {})
         settings = {name: value for name, value in settings.items() if name != "head_dim" or name in accepted}
     for name, value in stored.items():
@@ -138,11 +138,11 @@ def survey(family):
     if fell_back:
         return "Attention, with a warning"
     rotaries = [x for x in model.modules() if isinstance(x, RotaryAdapter)]
-    turns = any("Rotary" in type(x).__name__ for x in model.modules())
+    rotates = any("Rotary" in type(x).__name__ for x in model.modules())
     layers = getattr(cache, "layers", ())
     left = {
         "recurrent layers": any(RECURRENT.search(type(x).__name__) for x in (*layers, *model.modules())),
-        "rotary table": turns and not rotaries,
+        "rotary table": rotates and not rotaries,
         "cache": not any(isinstance(x, InPlaceLayer) for x in layers) and cache is not None,
     }
     return ", ".join(part for part, stays in left.items() if stays).capitalize() or "Nothing"

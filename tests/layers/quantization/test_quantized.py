@@ -190,7 +190,7 @@ def test_rounding(code, group, bits, error):
 
 
 def test_the_reference_expands_a_large_weight_in_pieces(monkeypatch, graphs):
-    monkeypatch.setattr("layers.quantization.tensor._PIECE", 500)
+    monkeypatch.setattr("layers.quantization.tensor._CHUNK", 500)
     (weight, truth), linear = (
         random_weight(30, 70, "int4", block_rows=5, zeros=True),
         Linear(70, 30, True, "reference"),

@@ -15,7 +15,7 @@ AXIS_OF_PAIR = {False: [0, 0, 0, 0, 1, 1, 1, 2], True: [0, 1, 2, 0, 1, 0, 0, 1]}
 
 
 def by_axes(x, positions, interleaved=False, spectrum=None, **options):
-    """Turns by each axis in turn, with the other axes' pairs standing still."""
+    """Rotate by one axis at a time, and leave the other axes' pairs unrotated."""
     spectrum = frequencies(16) if spectrum is None else oracles.exact(spectrum)
     owner = torch.tensor(AXIS_OF_PAIR[interleaved], device="cpu")
     for axis, along in enumerate(positions):

@@ -41,7 +41,7 @@ def config_of(model_type, block=None, **options):
 
 
 def turned_by_transformers(config, x, positions, layer_type):
-    """`x` is `[B, S, N, D]`. Models whose function takes only the channels that turn get those alone."""
+    """`x` is `[B, S, N, D]`. Models whose function takes only the rotated channels get those alone."""
     code, heads = modeling(config), x.transpose(1, 2)
     cos, sin = transformers_rotary(config)(x, positions, *filter(None, [layer_type]))
     size = cos.shape[-1]
@@ -60,7 +60,7 @@ def turned_by_transformers(config, x, positions, layer_type):
 
 @pytest.mark.filterwarnings("error:ignoring")
 @pytest.mark.parametrize(("model_type", "block"), CASES)
-def test_turns_as_the_model_does(model_type, block):
+def test_rotates_as_the_model_does(model_type, block):
     config = config_of(
         model_type,
         block,
@@ -107,7 +107,7 @@ def test_trailing_channels_and_direction_in_every_form_of_call(kind, backend, mo
         cos, sin = module.cos_sin(positions)
         assert_matches(module.rotate(copy, None, cos, -sin)[0], x)
         gradient = torch.autograd.grad(module(positions, x)[0], x, copy)[0]
-        assert_matches(gradient, x)  # the transpose turns back
+        assert_matches(gradient, x)  # the transpose rotates back
 
 
 def test_trailing_channels_in_a_graph(graphs):

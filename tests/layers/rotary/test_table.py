@@ -7,7 +7,7 @@ from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
 from tests.support.oracles import assert_matches, frequencies
 
 
-def turn(module, positions, **options):
+def rotate(module, positions, **options):
     return module(torch.as_tensor(positions), torch.ones(len(positions), module.head_size), **options)[0]
 
 
@@ -15,38 +15,38 @@ def test_eager_table_grows_once_to_the_rows_asked_for():
     module = AscendRotaryEmbedding(8, max_position_embeddings=16)
     assert module.cos.shape == module.sin.shape == (16, 8)
     for positions in (range(40), [1000]):
-        turn(module, positions)
+        rotate(module, positions)
         table = module.cos
         assert len(table) > max(positions)
-        turn(module, positions)
+        rotate(module, positions)
         assert module.cos is table
 
 
 @pytest.mark.parametrize("length", [40, torch.tensor(40)])
 def test_max_seq_len_grows_the_graph_table(length):
     module = TorchairRotaryEmbedding(8, max_position_embeddings=16)
-    turn(module, range(40), max_seq_len=length)
+    rotate(module, range(40), max_seq_len=length)
     table = module.cos
     assert module.max_position_embeddings == len(table) == len(module.sin) == len(module.cos_sin_cache) == 40
     assert_matches(table, (torch.arange(40)[:, None] * frequencies(8).repeat(2)).cos())
-    turn(module, range(40), max_seq_len=length)
-    turn(module, range(4), max_seq_len=4)
+    rotate(module, range(40), max_seq_len=length)
+    rotate(module, range(4), max_seq_len=4)
     assert module.cos is table
 
 
 def test_eager_table_costs_nothing_until_used_and_has_a_cap():
     module = AscendRotaryEmbedding(8, max_position_embeddings=10**6)
-    turn(module, [50_000])
-    turn(module, [999_999])
+    rotate(module, [50_000])
+    rotate(module, [999_999])
     assert len(module.cos) == 1024
-    turn(module, range(65_536))
-    turn(module, range(200_000))
+    rotate(module, range(65_536))
+    rotate(module, range(200_000))
     assert len(module.cos) == 65_536
 
 
 def test_table_size_never_changes_a_value():
     small, large = AscendRotaryEmbedding(24), TorchairRotaryEmbedding(24, max_position_embeddings=50_000)
-    assert torch.equal(turn(small, [49_999]), turn(large, [49_999]))
+    assert torch.equal(rotate(small, [49_999]), rotate(large, [49_999]))
 
 
 def test_cos_sin_cache_is_in_the_form_of_vllm():
@@ -74,7 +74,7 @@ class TestRefusals:
             ({"scaling": {"factor": 4}}, "needs a rope_type"),
             ({"scaling": {"rope_type": "yarn", "factor": -1}}, "got -1"),
             ({"scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.9}}, "got 'attn_factor'"),
-            ({"scaling": {"mrope_section": [1, 1, 1]}}, r"the 4 pairs that turn, got \[1, 1, 1\]"),
+            ({"scaling": {"mrope_section": [1, 1, 1]}}, r"the 4 rotated pairs, got \[1, 1, 1\]"),
             ({"scaling": {"mrope_section": [5, -1, 0]}}, "at least 0, got -1"),
             ({"scaling": {"mrope_section": 4}}, "list of numbers, got 4"),
             ({"scaling": {"mrope_interleaved": True}}, "mrope_section must .* got None"),
@@ -141,7 +141,7 @@ def test_a_huge_fixed_table_is_refused():
 def test_a_function_transform_leaves_the_table_alone():
     module, positions, x = AscendRotaryEmbedding(8), torch.arange(2000), torch.randn(2000, 8)
     assert_matches(torch.func.grad(lambda x: module(positions, x)[0].square().sum())(x), 2 * x)
-    assert torch.equal(turn(module, range(2000)), turn(AscendRotaryEmbedding(8), range(2000)))
+    assert torch.equal(rotate(module, range(2000)), rotate(AscendRotaryEmbedding(8), range(2000)))
 
 
 def test_the_table_follows_buffers_that_a_wrapper_replaced():
@@ -149,7 +149,7 @@ def test_the_table_follows_buffers_that_a_wrapper_replaced():
         module = AscendRotaryEmbedding(8)
     for name, buffer in list(module.named_buffers()):
         setattr(module, name, torch.full_like(buffer, torch.nan, device="cpu"))
-    assert torch.equal(turn(module, range(9)), turn(AscendRotaryEmbedding(8), range(9)))
+    assert torch.equal(rotate(module, range(9)), rotate(AscendRotaryEmbedding(8), range(9)))
 
 
 @pytest.mark.parametrize("shape", [(1,), (1, 1)])
