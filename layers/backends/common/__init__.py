@@ -1,1 +1,1 @@
-"""What all backends share."""
+"""All backends share these helpers."""

@@ -1,4 +1,4 @@
-"""What every way of running experts shares: sorting tokens to them, and one operator for a graph."""
+"""Every MoE backend shares the sorting of tokens by expert, and one custom operator for graphs."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ def gate_within(limit: float, gate: Tensor, up: Tensor) -> Tensor:
 def weighted_sum(
     tokens: Tensor, weights: Tensor, chosen: Tensor, run: Callable[[int, Tensor], Tensor | None]
 ) -> Tensor:
-    """Of `run(expert, its tokens)`, which is None for an expert held elsewhere. Reads `chosen` back."""
+    """Sum `run(expert, its tokens)`, which is None for another rank's expert. This syncs on `chosen`."""
     experts, order = chosen.flatten().sort(stable=True)
     numbers, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
     rows, shares = (order // chosen.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
@@ -45,14 +45,14 @@ def one_by_one(call: MoECall, project: Callable[[LinearCall], list[Tensor]]) -> 
 
 
 def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
-    """Which experts run depends on the data, so a graph without gradients sees them all as one operator."""
+    """Make `kernel` one operator in a graph without gradients, since the data decides which experts run."""
 
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
     def op(
         tokens: Tensor, weights: Tensor, chosen: Tensor, numbers: list[int], limit: float | None,
-        firsts: list[Tensor], others: list[Tensor | None], formats: list[int],
+        data: list[Tensor], extras: list[Tensor | None], formats: list[int],
     ) -> Tensor:  # fmt: skip
-        matrices = put_together(firsts, others, formats)
+        matrices = put_together(data, extras, formats)
         return kernel(MoECall(tokens, weights, chosen, numbers, matrices, limit)).contiguous()
 
     @op.register_fake

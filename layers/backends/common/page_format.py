@@ -1,4 +1,4 @@
-"""How each backend wants the pages of our own caches."""
+"""Each backend wants its own page size and memory order for our caches."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ class PageFormat(NamedTuple):
 
 
 CUDA_PAGE_SIZE = 256  # FlashAttention takes multiples of this
-# Each head's tokens are adjacent from page to page, so that a decode step reads in long runs.
-_LONG_RUNS = PageFormat(16, (2, 0, 1))
+# Each head's tokens are adjacent from page to page, so that a decode step reads contiguous memory.
+_HEAD_MAJOR = PageFormat(16, (2, 0, 1))
 _FORMATS = {
     "cuda": PageFormat(CUDA_PAGE_SIZE, (0, 1, 2)),
     "npu": PageFormat(128, (0, 1, 2)),  # suits every form of the fused attention, and the scatter operators
@@ -20,4 +20,4 @@ _FORMATS = {
 
 
 def page_format(backend: str | None, device: torch.device) -> PageFormat:
-    return _FORMATS.get(backend or device.type, _LONG_RUNS)
+    return _FORMATS.get(backend or device.type, _HEAD_MAJOR)

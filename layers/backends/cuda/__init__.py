@@ -1,12 +1,12 @@
-"""CUDA: Triton kernels for the rotation and for decoding, and PyTorch's own for prefill and experts."""
+"""CUDA uses Triton kernels for rotation and decode, and PyTorch's own for prefill and experts."""
 
 from layers.backends.cuda import flex, moe, paged, rotary, sdpa, varlen
 from layers.backends.ops import AttentionCall, MoECall, Operator, Operators, RotaryCall
-from layers.backends.vendor.split_batches import then_in_runs
+from layers.backends.vendor.split_batches import with_split_batches
 
 OPERATORS: Operators = {
     RotaryCall: (Operator("triton rotary", rotary.refusal, rotary.rotate),),
-    AttentionCall: then_in_runs(
+    AttentionCall: with_split_batches(
         Operator("triton paged attention", paged.refusal, paged.attend),
         Operator("varlen_attn with a block table", varlen.paged_refusal, varlen.attend_pages),
         Operator("scaled_dot_product_attention", sdpa.refusal, sdpa.attend),

@@ -1,4 +1,4 @@
-"""What a CUDA device can do, and how small lists reach it."""
+"""These functions tell what a CUDA device can do, and upload small lists to it."""
 
 import functools
 
@@ -10,7 +10,7 @@ from layers._support.torch_state import constant_in_graphs, outside_inference_mo
 
 @constant_in_graphs
 def capability(device: torch.device) -> tuple[int, int] | None:
-    """None for a device of another type."""
+    """Return the compute capability, or None for a device of another type."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
@@ -26,6 +26,6 @@ def has_flash(device: torch.device) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def uploaded(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """In int32, and not to be written to. All layers ask for the same, so only the first waits for a copy."""
+    """Upload as int32, once for all layers, so that only the first waits. Do not write to the result."""
     with outside_inference_mode():  # a backward pass may have to save it
         return torch.tensor(numbers, dtype=torch.int32, device=device)

@@ -1,4 +1,4 @@
-"""FlexAttention, for padding, soft caps and float32. Blocks outside the window are skipped.
+"""FlexAttention serves padding, soft caps and float32. It skips the blocks outside the window.
 
 Each query's first and last key are data, and lengths are padded to powers of two, so the number of
 compiled kernels grows only with the logarithm of the length.
@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers._support.torch_state import raw_memory_refusal
+from layers._support.torch_state import raw_memory_refusal, recompile_limit
 from layers.backends.cuda import devices
 from layers.backends.custom_ops.attention import opaque_in_graphs
 from layers.backends.ops import AttentionCall
 from layers.backends.vendor import packing
-from layers.backends.vendor.merge_sinks import with_extras
+from layers.backends.vendor.merge_sinks import merge_sinks
 
 _BLOCK = 128
 _MOST_KERNELS = 1024
@@ -37,7 +37,7 @@ def refusal(call: AttentionCall) -> str | None:
     if min(sizes) < 16 or max(sizes) > 256:
         return f"it takes head sizes from 16 to 256, not {sizes}"
     if devices.capability(query.device) is None and (call.needs_gradient() or call.keys.kept is not None):
-        return "it has a backward, and the log-sum-exp that kept tokens need, on CUDA only"
+        return "it has a backward, and the log-sum-exp that keep_first needs, on CUDA only"
     return None
 
 
@@ -55,7 +55,7 @@ def _compiled() -> Callable[..., Any]:
 def run_kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     compiled = _compiled()
     # Uncompiled it would build the whole score matrix, so running out of kernels has to be an error.
-    with torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS, accumulated_recompile_limit=_MOST_KERNELS):
+    with recompile_limit(_MOST_KERNELS, accumulated=True):
         return compiled(query, key, value, **options)
 
 
@@ -64,22 +64,24 @@ def padded_length(tokens: int) -> int:
 
 
 def _key_ranges(call: AttentionCall, keys: int) -> tuple[Tensor, Tensor]:
-    """The first and the last key that each query sees, among the last `keys`."""
+    """Return the first and the last key that each query sees, among the last `keys`."""
     behind, ahead = (min(reach, keys) for reach in call.reach())
     device = call.query.device
     positions = torch.arange(keys - call.query.shape[1], keys, device=device)
     if call.cu_seqlens_k is None:
         return (positions - behind).clamp(min=0), (positions + ahead).clamp(max=keys - 1)
     cu_seqlens_k = (call.cu_seqlens_k - (call.cu_seqlens_k[-1] - keys)).clamp(min=0)
-    edges = devices.uploaded(tuple(cu_seqlens_k.tolist()), device).long()
-    sequence = torch.searchsorted(edges, positions, right=True)
-    return (positions - behind).maximum(edges[sequence - 1]), (positions + ahead).minimum(edges[sequence] - 1)
+    offsets = devices.uploaded(tuple(cu_seqlens_k.tolist()), device).long()
+    sequence = torch.searchsorted(offsets, positions, right=True)
+    return (positions - behind).maximum(offsets[sequence - 1]), (positions + ahead).minimum(
+        offsets[sequence] - 1
+    )
 
 
 def block_mask(
     first: Tensor, last: Tensor, real: Tensor, sink_slot: int | None, backward: bool = False
 ) -> Any:
-    """`first` and `last` are `[Sq]` and `real` is `[B, Sk]`, all padded. Every query also sees the sink."""
+    """Build the mask from padded `first` and `last`, `[Sq]`, and `real`, `[B, Sk]`. All see the sink."""
     from torch.nn.attention.flex_attention import BlockMask
 
     sink = torch.full((), -1 if sink_slot is None else sink_slot, device=real.device)
@@ -141,7 +143,7 @@ def _attend(call: AttentionCall) -> Tensor:
     )
     output, lse = (found, None) if call.keys.kept is None else (found[0], found[1].lse[:, :, :queries].mT)
     output = output[:, :, :queries].transpose(1, 2).to(call.query.dtype)
-    return with_extras(call._replace(sinks=None), output, lse)
+    return merge_sinks(call._replace(sinks=None), output, lse)
 
 
 attend = opaque_in_graphs("attend_flex", _attend)

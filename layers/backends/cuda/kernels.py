@@ -1,4 +1,4 @@
-"""What the launches of our Triton kernels share. Triton is imported on first use."""
+"""Our Triton launches share these helpers. Triton is imported on first use."""
 
 import functools
 import importlib
@@ -14,13 +14,13 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @functools.cache
 def source(name: str) -> Any:
-    """Gives the module of that name in this folder, which holds Triton source."""
+    """Import the module of that name in this folder, which holds Triton source."""
     return importlib.import_module(f"{__package__}.{name}")
 
 
 @functools.cache
 def _is_interpreted() -> bool | None:
-    """Says whether Triton runs its kernels on the CPU, or gives None if it is not installed."""
+    """Tell whether Triton runs its kernels on the CPU, or return None if it is not installed."""
     try:
         import triton
     except ImportError:
@@ -37,12 +37,12 @@ def _device_refusal(device: torch.device) -> str | None:
 
 
 def refusal(tensor: Tensor) -> str | None:
-    """Says why no Triton kernel of ours can take a tensor on this device and of this dtype."""
+    """Say why no Triton kernel of ours can take a tensor on this device and of this dtype."""
     if reason := _device_refusal(tensor.device) or raw_memory_refusal():
         return reason
     return None if tensor.dtype in _DTYPES else f"it takes float32, bfloat16 and float16, not {tensor.dtype}"
 
 
 def power_of_two(count: int) -> int:
-    """Rounds up to the size of a block. Zero stays zero."""
+    """Round up to the size of a block. Zero stays zero."""
     return 1 << (count - 1).bit_length() if count else 0

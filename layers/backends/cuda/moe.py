@@ -1,4 +1,4 @@
-"""Experts without a wait for the device. Their weights must lie in stacks, as `models.load` leaves them."""
+"""These experts need no device sync. Their weights must be stacked, as `models.load` leaves them."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ _MOST_GATHERED_BYTES = 2**28
 
 
 def _stack(matrices: list[Tensor], numbers: list[int]) -> Tensor | None:
-    """A view `[experts, out, in]` from the first of `numbers` to the last, if they lie like that."""
+    """View the experts from the first of `numbers` to the last as `[experts, out, in]`, if stacked so."""
     first, count = matrices[0], numbers[-1] - numbers[0] + 1
     start, size = first.data_ptr(), first.nbytes
     for number, matrix in zip(numbers, matrices, strict=True):
@@ -31,7 +31,7 @@ def _stack(matrices: list[Tensor], numbers: list[int]) -> Tensor | None:
 
 
 def _stacks(call: MoECall) -> list[Tensor] | None:
-    stacks = [_stack(call.matrices[kind::3], call.numbers) for kind in range(3)]
+    stacks = [_stack(call.matrices[projection::3], call.numbers) for projection in range(3)]
     found = [stack for stack in stacks if stack is not None]
     return found if len(found) == 3 else None
 
@@ -45,7 +45,7 @@ def _stack_refusal(call: MoECall) -> str | None:
 
 
 def _over_stacks(name: str, run: Callable[[MoECall, list[Tensor], Tensor, Tensor], Tensor]) -> Kernel:
-    """`run` gets the stacks, and for each choice its place in them and whether it has one."""
+    """Build a kernel from `run`, which gets the stacks, each choice's index, and whether it has one."""
 
     def kernel(call: MoECall) -> Tensor:
         stacks = _stacks(call)
@@ -59,10 +59,8 @@ def _over_stacks(name: str, run: Callable[[MoECall, list[Tensor], Tensor, Tensor
 
 
 def grouped_refusal(call: MoECall) -> str | None:
-    if (devices.capability(call.tokens.device) or (0, 0))[0] not in (
-        9,
-        10,
-    ) or call.tokens.dtype != torch.bfloat16:
+    major, _ = devices.capability(call.tokens.device) or (0, 0)
+    if major not in (9, 10) or call.tokens.dtype != torch.bfloat16:
         return "but for bfloat16 on compute capability 9 or 10, it reads its counts back for each product"
     if reason := _stack_refusal(call):
         return reason
@@ -72,14 +70,12 @@ def grouped_refusal(call: MoECall) -> str | None:
     return None
 
 
-def _in_groups(call: MoECall, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
-    def product(rows: Tensor, kind: int, ends: Tensor) -> Tensor:
-        return F.grouped_mm(rows, stacks[kind].mT, offs=ends.int())
+def _in_groups(call: MoECall, stacks: list[Tensor], indices: Tensor, held: Tensor) -> Tensor:
+    def product(rows: Tensor, projection: int, ends: Tensor) -> Tensor:
+        return F.grouped_mm(rows, stacks[projection].mT, offs=ends.int())
 
-    count = len(stacks[0])
-    return grouped_moe.run_experts(
-        call, places.where(held, count), count, product
-    )  # it skips rows past the end
+    count = len(stacks[0])  # `grouped_mm` skips the rows past the last group
+    return grouped_moe.run_experts(call, indices.where(held, count), count, product)
 
 
 def gathered_refusal(call: MoECall) -> str | None:
@@ -90,8 +86,8 @@ def gathered_refusal(call: MoECall) -> str | None:
     return None
 
 
-def _gathered(call: MoECall, stacks: list[Tensor], places: Tensor, held: Tensor) -> Tensor:
-    gate, up, down = (stack.index_select(0, places.where(held, 0)).mT for stack in stacks)
+def _gathered(call: MoECall, stacks: list[Tensor], indices: Tensor, held: Tensor) -> Tensor:
+    gate, up, down = (stack.index_select(0, indices.where(held, 0)).mT for stack in stacks)
     rows = call.tokens.repeat_interleave(call.chosen.shape[1], dim=0)[:, None]
     with without_autocast(rows):
         return ((F.silu(rows @ gate) * (rows @ up)) @ down)[:, 0]

@@ -1,4 +1,4 @@
-"""Launches the Triton attention for a few queries a row, which reads any pages where they lie."""
+"""The Triton attention takes a few queries per row, and reads any pages in place."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ from layers.backends.custom_ops.attention import opaque_in_graphs
 from layers.backends.ops import NOWHERE, AttentionCall, Places
 from layers.backends.vendor import packing
 from layers.backends.vendor.block_tables import once_per_step, paging_of
-from layers.backends.vendor.merge_sinks import has_extras, with_extras
+from layers.backends.vendor.merge_sinks import has_sinks, merge_sinks
 
-_MOST_QUERIES = 16  # of a row. Each reads the keys anew, which only a short run of draft tokens can afford
+_MOST_QUERIES = 16  # of a row. Each reads the keys anew, which only a few draft tokens can afford
 _LEAST_BLOCK = 16  # of either side of a product
-_TILE_BYTES = 40 * 1024  # of the keys and values of one block of tokens; two fit any card's shared memory
+_TILE_BYTES = 40 * 1024  # of the keys and values of one block of tokens; two fit any GPU's shared memory
 _LEAST_SPLIT, _MOST_SPLITS = 128, 64  # keys in a split, and splits of one query's keys
 _JOINED_CHANNELS = 128
 
@@ -26,7 +26,7 @@ def _block(size: int) -> int:
 
 
 def _channel_blocks(call: AttentionCall) -> tuple[int, int, int]:
-    """Gives the blocks for the leading channels of a key, for its other channels, and for a value."""
+    """Return the blocks for the leading channels of a key, for its other channels, and for a value."""
     size, value_size = packing.head_sizes(call)
     leading = max(_LEAST_BLOCK, 1 << (size.bit_length() - 1))
     return leading, _block(size - leading) if size > leading else 0, _block(value_size)
@@ -64,13 +64,13 @@ def refusal(call: AttentionCall) -> str | None:
 
 
 def _splits(call: AttentionCall, programs: int) -> int:
-    """Chooses into how many parts each query's keys are split, so that a small batch fills the card."""
+    """Choose into how many parts each query's keys are split, so that a small batch fills the device."""
     wanted = -(-2 * devices.multiprocessors(call.query.device) // programs)
     return power_of_two(min(wanted, -(-call.keys_in_reach() // _LEAST_SPLIT), _MOST_SPLITS))
 
 
 def _rows_and_lengths(call: AttentionCall) -> tuple[Tensor | None, Tensor, int]:
-    """Gives the kernel's `rows`, `lengths` and `queries`. Each packed token counts as a row of its own."""
+    """Return the kernel's `rows`, `lengths` and `queries`. Each packed token counts as a row of its own."""
     paging, tokens = paging_of(call), call.query.shape[1]
     if paging.cu_seqlens is None:
         return None, paging.lengths, tokens
@@ -79,7 +79,7 @@ def _rows_and_lengths(call: AttentionCall) -> tuple[Tensor | None, Tensor, int]:
 
 
 def launch_arguments(call: AttentionCall) -> tuple[tuple[int, int, int], list[Any]]:
-    """Gives the grid, and the arguments of the kernel in order, which hold its two new outputs."""
+    """Return the grid, and the arguments of the kernel in order, which hold its two new outputs."""
     query, (key, value, mask, _, _), paging = call.query.contiguous(), call.keys, paging_of(call)
     batch, tokens, heads, size = query.shape
     kv_heads, value_size = value.shape[2:]
@@ -88,12 +88,12 @@ def launch_arguments(call: AttentionCall) -> tuple[tuple[int, int, int], list[An
     splits = once_per_step(paging, ("splits", call.window, grid), lambda: _splits(call, grid[0] * grid[1]))
     rows, lengths, queries = once_per_step(paging, "token rows", lambda: _rows_and_lengths(call))
 
-    dtype = torch.float32 if splits > 1 or has_extras(call) else query.dtype
+    dtype = torch.float32 if splits > 1 or has_sinks(call) else query.dtype
     output = query.new_empty((batch, tokens, heads, splits * value_size), dtype=dtype)
-    log_sums = query.new_empty((batch, tokens, heads * splits), dtype=torch.float32)
+    lse = query.new_empty((batch, tokens, heads * splits), dtype=torch.float32)
     token_block = min(128, power_of_two(_TILE_BYTES // _token_bytes(call) + 1) // 2)
     return (*grid, splits), [
-        query, output, log_sums, key, *key.stride()[:3], value, *value.stride()[:3],
+        query, output, lse, key, *key.stride()[:3], value, *value.stride()[:3],
         None if mask is None else mask.contiguous(), paging.table.contiguous(), rows, lengths,
         key.shape[0], paging.table.shape[1], queries, call.window or NOWHERE, call.scale, call.softcap or 0.0,
         paging.page_size, heads, group, size, value_size, _LEAST_BLOCK, token_block, *_channel_blocks(call),
@@ -104,17 +104,17 @@ def launch_arguments(call: AttentionCall) -> tuple[tuple[int, int, int], list[An
 def _attend(call: AttentionCall) -> Tensor:
     query, source = call.query, kernels.source("paged_kernel")
     grid, arguments = launch_arguments(call)
-    output, log_sums = parts = arguments[1:3]
+    output, lse = parts = arguments[1:3]
     with torch.cuda.device(query.get_device()):  # Triton launches on the current one; -1 is a no-op
         source.attend[grid](*arguments, num_stages=2)
         if (splits := grid[2]) > 1:
-            size, dtype = call.keys.value.shape[3], torch.float32 if has_extras(call) else query.dtype
+            size, dtype = call.keys.value.shape[3], torch.float32 if has_sinks(call) else query.dtype
             output = query.new_empty((*query.shape[:3], size), dtype=dtype)
-            log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
-            source.join[log_sums.numel(), -(-size // _JOINED_CHANNELS)](
-                *parts, output, log_sums, splits, size, _JOINED_CHANNELS
+            lse = query.new_empty(query.shape[:3], dtype=torch.float32)
+            source.join[lse.numel(), -(-size // _JOINED_CHANNELS)](
+                *parts, output, lse, splits, size, _JOINED_CHANNELS
             )
-    return with_extras(call, output, log_sums).to(query.dtype)
+    return merge_sinks(call, output, lse).to(query.dtype)
 
 
 attend = opaque_in_graphs("attend_triton", _attend)

@@ -1,4 +1,4 @@
-"""The Triton source of attention over pages. Importing this module needs Triton."""
+"""This is the Triton source of paged attention. Importing it needs Triton."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ _WIDEN = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Multiplies in the dtype of `left` with float32 sums. Float32 inputs are not rounded to TF32."""
+    """Multiply in the dtype of `left` with float32 sums. Float32 inputs are not rounded to TF32."""
     right = right.to(left.dtype)
     if _WIDEN:
         left, right = left.to(tl.float32), right.to(tl.float32)
@@ -20,14 +20,14 @@ def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 def _load(
     rows: tl.tensor, present: tl.tensor, FIRST: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
-    """Loads `BLOCK` channels from `FIRST` on, with zeros past `SIZE` and for rows that are not present."""
+    """Load `BLOCK` channels from `FIRST` on, with zeros past `SIZE` and for rows that are not present."""
     channel = FIRST + tl.arange(0, BLOCK)[None, :]
     return tl.load(rows[:, None] + channel, mask=present[:, None] & (channel < SIZE), other=0.0)
 
 
 @triton.jit(do_not_specialize=["pages", "table_width", "queries", "window"])
 def attend(
-    query: tl.tensor, output: tl.tensor, log_sums: tl.tensor,
+    query: tl.tensor, output: tl.tensor, lse: tl.tensor,
     key: tl.tensor, key_page: int, key_slot: int, key_head: int,
     value: tl.tensor, value_page: int, value_slot: int, value_head: int,
     mask: tl.tensor, table: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
@@ -39,7 +39,7 @@ def attend(
 ) -> None:  # fmt: skip
     """One program attends a block of one token's heads, which share a KV head, to one split of its keys.
 
-    It writes the normalized `output`, `[T, N, splits, Dv]`, and its `log_sums`, `[T, N, splits]`.
+    It writes the normalized `output`, `[T, N, splits, Dv]`, and its `lse`, `[T, N, splits]`.
     """
     token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     blocks = (GROUP + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -60,7 +60,7 @@ def attend(
     leading = _load(query + head * KEY_SIZE, is_head, 0, KEY_BLOCK, KEY_SIZE)
     if REST_BLOCK > 0:
         rest = _load(query + head * KEY_SIZE, is_head, KEY_BLOCK, REST_BLOCK, KEY_SIZE)
-    peak = tl.full((HEAD_BLOCK,), -3.0e38, tl.float32)
+    row_max = tl.full((HEAD_BLOCK,), -3.0e38, tl.float32)
     total = tl.zeros((HEAD_BLOCK,), tl.float32)
     summed = tl.zeros((HEAD_BLOCK, VALUE_BLOCK), tl.float32)
     for step in range(tl.cdiv(end - begin, TOKEN_BLOCK).to(tl.int32)):
@@ -83,19 +83,19 @@ def attend(
             scores = softcap * _tanh(scores / softcap)
         scores = tl.where(seen[None, :], scores, tl.where(exists, -float("inf"), float("nan"))[None, :])
 
-        higher = tl.maximum(peak, tl.max(scores, axis=1))
-        fade, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1))
+        rescale, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
         values = value + page * value_page + slot * value_slot + kv_head * value_head
         weighted = _product(weights.to(leading.dtype), _load(values, seen, 0, VALUE_BLOCK, VALUE_SIZE))
-        peak, total, summed = (
-            higher,
-            total * fade + tl.sum(weights, axis=1),
-            summed * fade[:, None] + weighted,
+        row_max, total, summed = (
+            new_max,
+            total * rescale + tl.sum(weights, axis=1),
+            summed * rescale[:, None] + weighted,
         )
 
     place, channel = head * splits + split, tl.arange(0, VALUE_BLOCK)[None, :]
     divisor = tl.where(total == 0, 1.0, total)
-    tl.store(log_sums + place, tl.where(total == 0, -float("inf"), peak + tl.log(divisor)), mask=is_head)
+    tl.store(lse + place, tl.where(total == 0, -float("inf"), row_max + tl.log(divisor)), mask=is_head)
     target, present = (
         output + place[:, None] * VALUE_SIZE + channel,
         is_head[:, None] & (channel < VALUE_SIZE),
@@ -105,7 +105,7 @@ def attend(
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero it takes the series, where the difference of exponentials would lose its digits."""
+    """Compute tanh, by its series near zero, where the difference of exponentials would lose digits."""
     decay, square = tl.exp(-2 * tl.abs(x)), x * x
     far = (1 - decay) / (1 + decay)
     near = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
@@ -114,16 +114,16 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def join(
-    parts: tl.tensor, part_log_sums: tl.tensor, output: tl.tensor, log_sums: tl.tensor,
+    parts: tl.tensor, part_lse: tl.tensor, output: tl.tensor, lse: tl.tensor,
     SPLITS: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program joins one block of channels over the splits that `attend` wrote for one head."""
     head = tl.program_id(0).to(tl.int64)
     place = head * SPLITS + tl.arange(0, SPLITS)
     channel = tl.program_id(1) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
-    own = tl.load(part_log_sums + place)
-    peak = tl.maximum(tl.max(own, axis=0), -3.0e38)
-    weights = tl.exp(own - peak)
+    own = tl.load(part_lse + place)
+    row_max = tl.maximum(tl.max(own, axis=0), -3.0e38)
+    weights = tl.exp(own - row_max)
     total = tl.sum(weights, axis=0)
     divisor = tl.where(total == 0, 1.0, total)
     values = tl.load(
@@ -131,4 +131,4 @@ def join(
     )
     joined = tl.sum(values * weights[:, None], axis=0) / divisor
     tl.store(output + head * VALUE_SIZE + channel, joined, mask=channel < VALUE_SIZE)
-    tl.store(log_sums + head, tl.where(total == 0, -float("inf"), peak + tl.log(divisor)))
+    tl.store(lse + head, tl.where(total == 0, -float("inf"), row_max + tl.log(divisor)))

@@ -1,4 +1,4 @@
-"""Launches the Triton rotation, which gathers the table rows and turns query and key at once."""
+"""The Triton rotation gathers the table rows and rotates query and key in one launch."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def refusal(call: RotaryCall) -> str | None:
 
 
 def launch_arguments(call: RotaryCall) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
-    """The grid, the kernel's arguments in order, and the outputs among them."""
+    """Return the grid, the kernel's arguments in order, and the outputs among them."""
     arguments: list[Any] = []
     outputs, most_heads = [], 0
     for operand in call.operands():

@@ -1,4 +1,4 @@
-"""The Triton source of the rotation. Importing this module needs Triton."""
+"""This is the Triton source of the rotation. Importing it needs Triton."""
 
 import math
 
@@ -12,7 +12,7 @@ _TAU = tl.constexpr(math.tau)
 
 
 @triton.jit
-def _turn(
+def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,
     present: tl.tensor,
@@ -24,7 +24,7 @@ def _turn(
     TAIL_BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """`source` and `target` are `[heads, 1]` pointers to first channels, real where `present`."""
+    """Rotate the heads that are `present`. `source` and `target` point to them, as `[heads, 1]`."""
     pair = tl.arange(0, PAIR_BLOCK)[None, :]
     first = 2 * pair if INTERLEAVED else pair
     second = first + (1 if INTERLEAVED else PAIRS)
@@ -50,7 +50,7 @@ def rotate(
     HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAIR_BLOCK: tl.constexpr,
     TAIL_BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, LOOKUP: tl.constexpr, INPLACE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program turns one block of query heads, and the same block of key heads, of one token."""
+    """One program rotates one block of query heads, and the same block of key heads, of one token."""
     token = tl.program_id(0).to(tl.int64)
     b, t = token // tokens, token % tokens
     row = b * rows_per_batch + t
@@ -73,7 +73,11 @@ def rotate(
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]).to(tl.int64)
     source = query + b * query_batch + t * query_token + head * query_head
     target = source if INPLACE else query_out + (token * query_heads + head) * HEAD_SIZE
-    _turn(source, target, head < query_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED)
+    _rotate_heads(
+        source, target, head < query_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED
+    )
     source = key + b * key_batch + t * key_token + head * key_head
     target = source if INPLACE else key_out + (token * key_heads + head) * HEAD_SIZE
-    _turn(source, target, head < key_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED)
+    _rotate_heads(
+        source, target, head < key_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED
+    )

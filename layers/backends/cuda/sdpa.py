@@ -1,4 +1,4 @@
-"""A single query through `scaled_dot_product_attention`, over a copy of the keys in its reach."""
+"""A single query goes through `scaled_dot_product_attention`, over a copy of the keys in its reach."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layers.backends.ops import AttentionCall
 from layers.backends.vendor import packing
-from layers.backends.vendor.merge_sinks import kept_in_sight
+from layers.backends.vendor.merge_sinks import visible_kept
 
 # Not cuDNN, which Hopper tries first: it builds a plan for each key length, and each step has a new one.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -23,7 +23,7 @@ def attend(call: AttentionCall) -> Tensor:
     query, (key, value, mask) = call.query, packing.in_reach(call)[:3]
     batch, _, heads, size = query.shape
     if call.keys.kept is not None:
-        kept_key, kept_value, visible = kept_in_sight(call)
+        kept_key, kept_value, visible = visible_kept(call)
         if call.kept_query is not None:  # side by side, each of the two queries meets only its own keys
             query = torch.cat((query, call.kept_query), dim=-1)
             key, kept_key = F.pad(key, (0, size)), F.pad(kept_key, (size, 0))

@@ -1,4 +1,4 @@
-"""FlashAttention through `varlen_attn`: over a band of keys, or over pages where they lie."""
+"""`varlen_attn` runs FlashAttention over a band of keys, or over pages in place."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from layers.backends.common.page_format import CUDA_PAGE_SIZE
 from layers.backends.cuda import devices
 from layers.backends.ops import AttentionCall
 from layers.backends.vendor import block_tables, packing
-from layers.backends.vendor.merge_sinks import has_extras, with_extras
+from layers.backends.vendor.merge_sinks import has_sinks, merge_sinks
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def _shared_refusal(call: AttentionCall, *needed: str) -> str | None:
     if call.scale == 0:
         return "it takes a scale above 0"
     size, value_size = packing.head_sizes(call)
-    most = 192 if trains else 256  # its backward needs more shared memory than some cards have
+    most = 192 if trains else 256  # its backward needs more shared memory than some devices have
     if size != value_size or size % 8 or size > most:
         return f"it takes one head size, a multiple of 8 up to {most}, not {size} and {value_size}"
     return None
@@ -53,14 +53,14 @@ def _run(
     call: AttentionCall,
     key: Tensor,
     value: Tensor,
-    edges: tuple[Tensor, Tensor],
-    most: tuple[int, int],
+    cu_seqlens: tuple[Tensor, Tensor],
+    max_seqlens: tuple[int, int],
     **pages: Any,
 ) -> Tensor:
-    """`edges` are the running totals of the queries and of the keys, and `most` their greatest counts."""
+    """Launch the kernel. `cu_seqlens` and `max_seqlens` are those of the queries and of the keys."""
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-    behind = -1 if call.window is None else min(call.window - 1, most[1])  # -1 is no limit
+    behind = -1 if call.window is None else min(call.window - 1, max_seqlens[1])  # -1 is no limit
     options: dict[str, Any] = {
         "scale": call.scale,
         "window_size": (behind, 0 if call.causal else behind),
@@ -70,14 +70,16 @@ def _run(
         options["enable_gqa"] = True
     query, tokens = call.query.flatten(0, 1).contiguous(), call.query.shape[:2]
     # Told of at most one query a row, it takes it that every row has one, and lays its log-sum-exp out anew.
-    most = max(2, most[0]), most[1]
-    output, lse = varlen_attn(query, key, value, *edges, *most, return_aux=AuxRequest(lse=True), **options)
-    return with_extras(
-        call, output.unflatten(0, tokens), lse.t().unflatten(0, tokens) if has_extras(call) else None
+    max_seqlens = max(2, max_seqlens[0]), max_seqlens[1]
+    output, lse = varlen_attn(
+        query, key, value, *cu_seqlens, *max_seqlens, return_aux=AuxRequest(lse=True), **options
+    )
+    return merge_sinks(
+        call, output.unflatten(0, tokens), lse.t().unflatten(0, tokens) if has_sinks(call) else None
     )
 
 
-def _even_edges(call: AttentionCall, count: int) -> Tensor:
+def _even_cu_seqlens(call: AttentionCall, count: int) -> Tensor:
     end = (call.query.shape[0] + 1) * count
     return torch.arange(0, end, count, dtype=torch.int32, device=call.query.device)
 
@@ -90,10 +92,13 @@ def attend(call: AttentionCall) -> Tensor:
     _, key, value, query_ends, key_ends = packing.pack(call)
     queries, keys = packing.sequence_lengths(call)
     if call.cu_seqlens_k is None:
-        edges = _even_edges(call, queries[0]), _even_edges(call, keys[0])
+        cu_seqlens = _even_cu_seqlens(call, queries[0]), _even_cu_seqlens(call, keys[0])
     else:
-        edges = devices.uploaded((0, *query_ends), key.device), devices.uploaded((0, *key_ends), key.device)
-    return _run(call, key, value, edges, (max(queries), max(keys)))
+        cu_seqlens = (
+            devices.uploaded((0, *query_ends), key.device),
+            devices.uploaded((0, *key_ends), key.device),
+        )
+    return _run(call, key, value, cu_seqlens, (max(queries), max(keys)))
 
 
 def paged_refusal(call: AttentionCall) -> str | None:
@@ -127,18 +132,22 @@ def _paged_arguments(call: AttentionCall) -> tuple[tuple[Tensor, Tensor], tuple[
     table = block_tables.table_in_reach(call, width)
     lengths = table.lengths.int()
     if paging.cu_seqlens is None:
-        query_edges = _even_edges(call, queries)
+        cu_seqlens_q = _even_cu_seqlens(call, queries)
     else:
-        query_edges = paging.cu_seqlens.int()
+        cu_seqlens_q = paging.cu_seqlens.int()
         queries = max(paging.read(0)[1]) if paging.is_on_host() else queries
-    most_keys = max(block_tables.lengths_in_table(call)) if paging.is_on_host() else width * paging.page_size
-    edges = query_edges, F.pad(lengths.cumsum(dim=0, dtype=torch.int32), (1, 0))
+    max_keys = max(block_tables.lengths_in_table(call)) if paging.is_on_host() else width * paging.page_size
+    cu_seqlens = cu_seqlens_q, F.pad(lengths.cumsum(dim=0, dtype=torch.int32), (1, 0))
     # Where it splits the keys, it writes every row's output to row 0, and may write past the output.
-    return edges, (queries, most_keys), {"block_table": table.pages, "seqused_k": lengths, "num_splits": 1}
+    return (
+        cu_seqlens,
+        (queries, max_keys),
+        {"block_table": table.pages, "seqused_k": lengths, "num_splits": 1},
+    )
 
 
 def attend_pages(call: AttentionCall) -> Tensor:
-    edges, most, pages = block_tables.once_per_step(
+    cu_seqlens, max_seqlens, pages = block_tables.once_per_step(
         block_tables.paging_of(call), ("varlen", call.window), lambda: _paged_arguments(call)
     )
-    return _run(call, call.keys.key, call.keys.value, edges, most, **pages)
+    return _run(call, call.keys.key, call.keys.value, cu_seqlens, max_seqlens, **pages)

@@ -1,8 +1,8 @@
-"""Ascend NPU operators from `torch_npu`, which is imported on first use. Fastest first."""
+"""The Ascend operators are listed fastest first. `torch_npu` is imported on first use."""
 
-from layers.backends.npu import atb, attention, linear, paged, rotary, store
+from layers.backends.npu import atb, attention, moe, norm, paged, rotary, store
 from layers.backends.ops import AttentionCall, MoECall, NormCall, Operator, Operators, RotaryCall, StoreCall
-from layers.backends.vendor.split_batches import then_in_runs
+from layers.backends.vendor.split_batches import with_split_batches
 
 OPERATORS: Operators = {
     RotaryCall: (
@@ -11,7 +11,7 @@ OPERATORS: Operators = {
         Operator("npu_mrope", rotary.mrope_refusal, rotary.mrope),
         Operator("npu_rotary_mul", rotary.mul_refusal, rotary.mul),
     ),
-    AttentionCall: then_in_runs(
+    AttentionCall: with_split_batches(
         Operator("npu_fused_infer_attention_score with a block table", paged.refusal, paged.attend),
         Operator("npu_fused_infer_attention_score_v2", attention.sink_refusal, attention.infer_with_sinks),
         Operator("npu_fused_infer_attention_score", attention.infer_refusal, attention.infer),
@@ -21,6 +21,6 @@ OPERATORS: Operators = {
         Operator("npu_scatter_pa_kv_cache", store.pair_refusal, store.scatter_pair),
         Operator("npu_scatter_nd_update_", store.each_refusal, store.scatter_each),
     ),
-    NormCall: (Operator("npu_rms_norm", linear.norm_refusal, linear.normalize),),
-    MoECall: (Operator("npu_grouped_matmul", linear.mix_refusal, linear.mix),),
+    NormCall: (Operator("npu_rms_norm", norm.refusal, norm.normalize),),
+    MoECall: (Operator("npu_grouped_matmul", moe.refusal, moe.mix),),
 }

@@ -1,4 +1,4 @@
-"""ATB's private rotary operator, which keeps the first table that anything in the process gave it.
+"""ATB's private rotary operator keeps the first table that anything in the process gave it.
 
 It never looks at that argument again, so it is used only for a table that a probe shows it to hold.
 Even the probe would give our table to any library that comes later, or read past an earlier one's. So the
@@ -31,7 +31,7 @@ class _Finding(NamedTuple):
 
 
 class _Probe:
-    """What the operator has been seen to hold. Like its table, this lasts as long as the process."""
+    """This records what the operator holds. Like its table, it lasts as long as the process."""
 
     def __init__(self, operator: Callable[..., None]) -> None:
         self.operator = operator
@@ -58,7 +58,7 @@ class _Probe:
         return _Finding(table, rows)
 
     def _gives(self, table: Tensor, positions: Tensor) -> bool:
-        """Turning the pair (1, 0) reads out its cosine and sine exactly."""
+        """Tell whether the operator holds `table`. Rotating the pair (1, 0) reads out cos and sin exactly."""
         size, positions = table.shape[1], positions.to(table.device)
         query = table.new_zeros(len(positions), _PROBE_HEADS, size)
         query[..., : size // 2] = 1

@@ -1,4 +1,4 @@
-"""Ascend's attention operators over keys that lie in order, each used only inside its documented limits.
+"""Ascend's attention operators over ordered keys are each used only inside their documented limits.
 
 Their scale defaults to 1, so it is always passed.
 """
@@ -13,7 +13,7 @@ from layers.backends.npu import devices
 from layers.backends.npu.masks import Attended, attend_in_reach, band
 from layers.backends.ops import AttentionCall
 from layers.backends.vendor import packing
-from layers.backends.vendor.merge_sinks import has_extras, with_extras
+from layers.backends.vendor.merge_sinks import has_sinks, merge_sinks
 from layers.backends.vendor.packing import head_counts, head_sizes
 
 INFER = "npu_fused_infer_attention_score"
@@ -43,14 +43,14 @@ def batched_size_refusal(size: int) -> str | None:
 def run_infer(
     call: AttentionCall, layout: str, query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> Attended:
-    """`query` and the result are `[B, S, N, D]` whatever the layout. The log-sum-exp comes if needed."""
-    (batch, tokens, heads, _), extras = query.shape, has_extras(call)
+    """Attend `query`, `[B, S, N, D]` whatever the layout. Return the log-sum-exp too if sinks need it."""
+    (batch, tokens, heads, _), needs_lse = query.shape, has_sinks(call)
     output, lse = devices.library().npu_fused_infer_attention_score(
         in_layout(query, layout), key, value, input_layout=layout, num_heads=heads,
-        num_key_value_heads=head_counts(call)[1], scale=call.scale, softmax_lse_flag=extras, **options,
+        num_key_value_heads=head_counts(call)[1], scale=call.scale, softmax_lse_flag=needs_lse, **options,
     )  # fmt: skip
     output = output.transpose(1, 2) if layout == "BNSD" else output.view(batch, tokens, heads, -1)
-    if not extras:
+    if not needs_lse:
         return Attended(output, None)
     return Attended(
         output, lse.view(batch, tokens, heads) if layout == "TND" else lse[..., 0].transpose(1, 2)
@@ -75,7 +75,7 @@ def _packed_refusal(call: AttentionCall, sizes: tuple[tuple[int, int], ...]) -> 
 
 
 def _is_batched(call: AttentionCall) -> bool:
-    """Only the packed layout takes narrower values as they are. The batched one has to widen them."""
+    """Choose the batched layout, which pads narrower values, unless the packed one takes them as is."""
     size, value_size = head_sizes(call)
     return call.cu_seqlens_k is None and (
         size == value_size or _packed_refusal(call, PACKED_SIZES) is not None
@@ -100,7 +100,7 @@ def infer(call: AttentionCall) -> Tensor:
     if not _is_batched(call):
         _, key, value, query_ends, key_ends = packing.pack(call)
         lengths = {"actual_seq_lengths": query_ends, "actual_seq_lengths_kv": key_ends}
-        return with_extras(call, *run_infer(call, "TND", call.query, key, value, **lengths, **band(call)))
+        return merge_sinks(call, *run_infer(call, "TND", call.query, key, value, **lengths, **band(call)))
     size, value_size = head_sizes(call)
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: dict[str, Any]) -> Attended:
@@ -108,7 +108,7 @@ def infer(call: AttentionCall) -> Tensor:
         return run_infer(call, "BSND", query, key.contiguous(), value.contiguous(), **mask)
 
     output, lse = attend_in_reach(call, packing.in_reach(call), kernel)
-    return with_extras(call, output[..., :value_size], lse)
+    return merge_sinks(call, output[..., :value_size], lse)
 
 
 def sink_refusal(call: AttentionCall) -> str | None:

@@ -1,4 +1,4 @@
-"""Which Ascend chip this process runs on, and the conditions that all of its operators share."""
+"""This module identifies the Ascend SoC, and checks the conditions that all its operators share."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from layers._support.torch_state import constant_in_graphs
 
-# By SoC version, never by name: a plain "Ascend910B" is a first-generation chip.
+# By SoC version, never by name: a plain "Ascend910B" is a first-generation SoC.
 _FAMILIES = {
     "910": range(100, 105),
     "310P": range(200, 206),
@@ -32,7 +32,7 @@ def library() -> Any:
 def family() -> str:
     version = library().npu.get_soc_version()
     return next(
-        (name for name, versions in _FAMILIES.items() if version in versions), f"unknown chip {version}"
+        (name for name, versions in _FAMILIES.items() if version in versions), f"unknown SoC {version}"
     )
 
 
@@ -53,9 +53,9 @@ def refusal(
 ) -> str | None:
     if reason := _unavailable(operator):
         return reason
-    chip = family()
-    if chip not in families:
-        return f"it runs on {', '.join(families)}, not on {chip}"
-    if dtype not in dtypes or (dtype == torch.bfloat16 and chip in _WITHOUT_BFLOAT16):
-        return f"it does not take {dtype} on {chip}"
+    soc = family()
+    if soc not in families:
+        return f"it runs on {', '.join(families)}, not on {soc}"
+    if dtype not in dtypes or (dtype == torch.bfloat16 and soc in _WITHOUT_BFLOAT16):
+        return f"it does not take {dtype} on {soc}"
     return None

@@ -1,4 +1,4 @@
-"""What each query sees, as Ascend's attention operators take it. Their masks are true for a hidden key."""
+"""These are the masks of Ascend's attention operators, which are true for a hidden key."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Attended(NamedTuple):
 
 
 def _new_triangle(device: torch.device) -> Tensor:
-    """The banded modes take this one mask whatever the lengths, and without it attend to everything."""
+    """Build the one mask that the banded modes take at any length. Without it they see everything."""
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
@@ -48,14 +48,14 @@ def band(call: AttentionCall, spelling: str = "tokens") -> dict[str, Any]:
 
 
 class Dense(NamedTuple):
-    """A mask that hides no whole row, which the operators would get wrong. `finish` blanks such queries."""
+    """This mask hides no whole row, which the operators would get wrong. `finish` blanks such queries."""
 
     hidden: Tensor  # [B, 1, Sq, Skv]
     sees_any: Tensor  # [B, Sq, 1]
 
     @staticmethod
     def of(visible: Tensor) -> "Dense":
-        """From `[B, Sq, Skv]`."""
+        """Build the mask from `visible`, `[B, Sq, Skv]`."""
         sees_any = visible.any(dim=-1, keepdim=True)
         return Dense((~visible & sees_any)[:, None].contiguous(), sees_any)
 
@@ -68,7 +68,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], Attended]
 
 
 def attend_in_reach(call: AttentionCall, keys: Keys, kernel: Kernel, spelling: str = "tokens") -> Attended:
-    """`kernel(query, key, value, mask arguments)`. Under padding it runs for a block of queries at a time."""
+    """Call `kernel(query, key, value, mask arguments)`, for a block of queries at a time if padded."""
     queries, count = call.query.shape[1], keys.key.shape[1]
     if keys.mask is None:  # for one query the band is ignored, and all of these keys are in it
         return kernel(call.query, keys.key, keys.value, band(call, spelling) if queries > 1 else {})

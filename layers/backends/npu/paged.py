@@ -1,4 +1,4 @@
-"""Ascend's fused attention over pages where they lie, and over DeepSeek's latents.
+"""Ascend's fused attention reads pages in place, including DeepSeek's latents.
 
 It takes the lengths as integers on the host. A graph has none, so there every row counts as filling its
 pages, and a mask does the rest.
@@ -17,7 +17,7 @@ from layers.backends.npu.store import is_head_major
 from layers.backends.ops import AttentionCall
 from layers.backends.vendor import block_tables, packing
 from layers.backends.vendor.block_tables import OwnPaging, once_per_step, paging_of
-from layers.backends.vendor.merge_sinks import has_extras, with_extras
+from layers.backends.vendor.merge_sinks import has_sinks, merge_sinks
 from layers.backends.vendor.packing import head_counts, head_sizes
 
 _LATENT, _ROPE = 512, 64
@@ -57,8 +57,8 @@ def _extent(call: AttentionCall) -> _Extent:
 
 
 def _latent_refusal(call: AttentionCall) -> str | None:
-    if has_extras(call):
-        return "over latents it gives no log-sum-exp, which kept tokens and sinks need"
+    if has_sinks(call):
+        return "over latents it gives no log-sum-exp, which keep_first tokens and sinks need"
     if packing.is_packed(call) or call.query.shape[1] > _MOST_LATENT_QUERIES or call.query.shape[2] > 128:
         return f"over latents it takes a batch of up to {_MOST_LATENT_QUERIES} queries a row, in 128 heads"
     return None
@@ -115,7 +115,7 @@ def refusal(call: AttentionCall) -> str | None:
 
 
 def _decode_mask(call: AttentionCall, table: block_tables.Table) -> Dense | None:
-    """With one query the band is ignored, so this hides what lies behind the window."""
+    """Hide what lies behind the window, since the operator ignores the band for one query."""
     paging, mask = paging_of(call), call.keys.mask
     if paging.is_on_host() and mask is None and not block_tables.starts_inside_a_page(call):
         return None
@@ -164,4 +164,4 @@ def attend(call: AttentionCall) -> Tensor:
         layout = "TND" if paging.cu_seqlens is not None else "BNSD" if by_head else "BSND"
         found = attention.run_infer(call, layout, call.query, key, value, **options)
     # Only padding can hide all keys from a query.
-    return with_extras(call, *(found if dense is None or call.keys.mask is None else dense.finish(found)))
+    return merge_sinks(call, *(found if dense is None or call.keys.mask is None else dense.finish(found)))

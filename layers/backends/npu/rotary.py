@@ -1,4 +1,4 @@
-"""Ascend's documented rotary operators, each with its limits. They compute in the input's dtype."""
+"""Ascend's documented rotary operators each have limits, and compute in the input's dtype."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ _MOST_FUSED_HEADS = 255
 
 
 def pair_refusal(call: RotaryCall) -> str | None:
-    """The conditions of the operators that take query and key together."""
+    """Check the conditions of the operators that take query and key together."""
     if call.key is None:
         return "it needs a key"
     if needs_gradient(call.query, call.key):
@@ -27,7 +27,7 @@ def head_counts(call: RotaryCall) -> list[int]:
 
 
 def writable_parts(call: RotaryCall) -> list[Tensor]:
-    """The channels that turn, `[B, S, N, R]` and contiguous, for an operator to overwrite.
+    """Return the channels to rotate, `[B, S, N, R]` and contiguous, for an operator to overwrite.
 
     They are the operands' own memory only where the call is in place. It is not for a graph.
     """
@@ -39,7 +39,7 @@ def writable_parts(call: RotaryCall) -> list[Tensor]:
 
 
 def deliver_parts(call: RotaryCall, parts: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-    """Puts the channels that do not turn back behind those that did."""
+    """Put the unrotated channels back behind the rotated ones."""
     rotary_dim = call.cos.shape[-1]
     if call.inplace and not torch.compiler.is_compiling():
         for operand, part in zip(call.operands(), parts, strict=True):
@@ -57,13 +57,13 @@ def deliver_parts(call: RotaryCall, parts: list[Tensor]) -> tuple[Tensor, Tensor
 
 
 def _rows_per_token(call: RotaryCall, dtype: torch.dtype) -> list[Tensor]:
-    """cos and sin, `[B, S, 1, R]`: most chips do not broadcast them over the batch."""
+    """Return cos and sin as `[B, S, 1, R]`, since most devices do not broadcast them over the batch."""
     batch = call.by_head(call.query).shape[0]
     return [rows.to(dtype).expand(batch, -1, -1, -1).contiguous() for rows in call.rows()]
 
 
 def unified_buffer_need(heads: int, size: int, dtype: torch.dtype) -> int:
-    """Bytes that the fused operator holds on chip for one token's query and key heads.
+    """Count the bytes of on-chip memory that the fused operator needs for one token's heads.
 
     A short call needs less, but a model that passed in decode would then fail in prefill.
     """
@@ -85,11 +85,11 @@ def fused_refusal(call: RotaryCall) -> str | None:
             "it overwrites its inputs without declaring so, and a compiler may drop a copy that shields them"
         )
     if call.interleaved:
-        return "it ignores the interleaved mode on most chips"
-    chip, heads = devices.family(), sum(head_counts(call))
-    if size > 1024 if chip == "950" else size not in (64, 128):
-        return f"it turns {'at most 1024' if chip == '950' else '64 or 128'} channels, not {size}"
-    need, room = unified_buffer_need(heads, size, dtype), UNIFIED_BUFFER_BYTES[chip]
+        return "it ignores the interleaved mode on most devices"
+    soc, heads = devices.family(), sum(head_counts(call))
+    if size > 1024 if soc == "950" else size not in (64, 128):
+        return f"it rotates {'at most 1024' if soc == '950' else '64 or 128'} channels, not {size}"
+    need, room = unified_buffer_need(heads, size, dtype), UNIFIED_BUFFER_BYTES[soc]
     if need > room:
         name = str(dtype).removeprefix("torch.")
         return f"{heads} heads in {name} need {need:,} bytes of {room:,} in the Unified Buffer"
@@ -99,10 +99,10 @@ def fused_refusal(call: RotaryCall) -> str | None:
 
 
 def fused(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
-    turned = devices.library().npu_apply_rotary_pos_emb(
+    rotated = devices.library().npu_apply_rotary_pos_emb(
         *writable_parts(call), *_rows_per_token(call, call.query.dtype)
     )
-    return deliver_parts(call, list(turned))
+    return deliver_parts(call, list(rotated))
 
 
 def mrope_refusal(call: RotaryCall) -> str | None:
@@ -135,7 +135,7 @@ def mul_refusal(call: RotaryCall) -> str | None:
     if reason := reason or operand_refusal(call):
         return reason
     if devices.family() in ("910", "310P") and (size != 128 or call.interleaved):
-        return f"on {devices.family()} it turns 128 channels in NeoX style only"
+        return f"on {devices.family()} it rotates 128 channels in NeoX style only"
     if size >= 896 or max(head_counts(call)) >= 1000:
         return f"it takes under 896 channels and 1,000 heads, not {size} and {max(head_counts(call))}"
     if call.interleaved and torch.compiler.is_compiling():

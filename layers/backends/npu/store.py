@@ -1,4 +1,4 @@
-"""Writes tokens into pages in place. Indexed assignment would copy strided pages, and has no converter."""
+"""These operators write pages in place. Indexed assignment copies strided pages, and has no converter."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from layers.backends.vendor.refusals import unknown_field_refusal
 
 
 def is_head_major(pages: Tensor) -> bool | None:
-    """Whether the memory is `[pages, Nkv, page_size, D]` or `[pages, page_size, Nkv, D]`; None if neither."""
+    """Return True for memory `[pages, Nkv, page_size, D]`, False if contiguous, and otherwise None."""
     return False if pages.is_contiguous() else (pages.transpose(1, 2).is_contiguous() or None)
 
 

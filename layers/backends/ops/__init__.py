@@ -1,4 +1,4 @@
-"""What a module asks of a backend: one checked, self-contained record per operation.
+"""A module asks a backend for each operation with one checked, self-contained record.
 
 The first field of each call is a tensor on the device that the work runs on.
 """
@@ -7,15 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from layers.backends.ops.attention import NOWHERE, AttentionCall, Kept, Keys, Paging, StoreCall
-from layers.backends.ops.linear import (
-    HeadMatrices,
-    HeadProductCall,
-    LinearCall,
-    MoECall,
-    NormCall,
-    RoutingCall,
-    SinkhornCall,
-)
+from layers.backends.ops.linear import HeadMatrices, HeadProductCall, LinearCall, NormCall, SinkhornCall
+from layers.backends.ops.moe import MoECall, RoutingCall
 from layers.backends.ops.recurrence import ConvolutionCall, DeltaRuleCall
 from layers.backends.ops.rotary import FAR_POSITION, RotaryCall
 from layers.backends.ops.sparse_attention import Distant, IndexerCall, SparseAttentionCall
@@ -51,7 +44,7 @@ __all__ = [
 
 
 class Operator(NamedTuple):
-    """One way to run a call. `refusal` gives the reason why it cannot, or None if it can."""
+    """An operator is one way to run a call. `refusal` says why it cannot, or returns None if it can."""
 
     name: str
     refusal: Callable[[Any], str | None]

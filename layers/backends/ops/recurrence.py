@@ -1,4 +1,4 @@
-"""The calls of the layers that carry something from token to token without attending."""
+"""Layers that carry a state from token to token make these calls."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ from layers.backends.ops.token_history import History
 
 
 class ConvolutionCall(NamedTuple):
-    """SiLU of a causal convolution of each channel by its own row of `weight`, `[C, 1, taps]`.
+    """Convolve each channel causally with its own row of `weight`, `[C, 1, taps]`, and apply SiLU.
 
-    The first three are a `History`.
+    The first three fields are a `History`.
     """
 
     input: Tensor
@@ -22,7 +22,7 @@ class ConvolutionCall(NamedTuple):
 
 
 class DeltaRuleCall(NamedTuple):
-    """The gated delta rule; gives `[B, S, N, Dv]`. Each value head has a state M, `[Dk, Dv]`, and per token
+    """Apply the gated delta rule and return `[B, S, N, Dv]`. Each value head's state M, `[Dk, Dv]`, follows
 
         M = exp(g) * M;  M += k^T * strength * (v - k @ M);  output = q @ M / sqrt(Dk)
 
@@ -37,7 +37,7 @@ class DeltaRuleCall(NamedTuple):
     gates: Tensor  # [B, S, 2 * N], float32 or wider: all strengths, then each g
     key_heads: int
     key_size: int
-    rings: tuple[Tensor, Tensor] | None = None  # of the first two
+    rings: tuple[Tensor, Tensor] | None = None  # of `input` and of `gates`
     paging: Paging | None = None
     states: Tensor | None = None  # [slots, N, Dk, Dv], contiguous, in the dtype of the gates
     spans: Tensor | None = None  # int64 [passes, R, 4], on the host

@@ -1,4 +1,4 @@
-"""The call that turns queries and keys."""
+"""A rotary module makes this call."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -27,7 +27,7 @@ class RotaryTable(Protocol):
 
 
 class RotaryCall(NamedTuple):
-    """Turns `query` and `key`, each `[*tokens, N * D]` or `[*tokens, N, D]`; gives both back.
+    """Rotate `query` and `key`, each `[*tokens, N * D]` or `[*tokens, N, D]`, and return both.
 
     `cos` and `sin` are `[*tokens, R]`, laid out `[c, c]`. With `positions`, which is `[*tokens]`, they
     are instead the rows that `table` holds, and `covered` says that every position is known to be among
@@ -52,18 +52,18 @@ class RotaryCall(NamedTuple):
         return (self.query,) if self.key is None else (self.query, self.key)
 
     def heads(self, operand: Tensor) -> Tensor:
-        """The view `[*tokens, N, D]` of an operand."""
+        """View an operand as `[*tokens, N, D]`."""
         if operand.dim() == self.token_axes() + 1:
             return operand.unflatten(-1, (operand.shape[-1] // self.head_size, self.head_size))
         return operand
 
     def by_head(self, operand: Tensor) -> Tensor:
-        """The view `[B, S, N, D]` of an operand; flat tokens are one batch row."""
+        """View an operand as `[B, S, N, D]`. Flat tokens are one batch row."""
         heads = self.heads(operand)
         return heads if heads.dim() == 4 else heads[None]
 
     def rows(self) -> tuple[Tensor, Tensor]:
-        """cos and sin of each token, `[B or 1, S, 1, R]`, to match `by_head`."""
+        """Return cos and sin of each token, `[B or 1, S, 1, R]`, to match `by_head`."""
         cos, sin = self.cos, self.sin
         if self.table is not None and self.positions is not None:
             cos, sin = self.table.cos_sin(self.positions)
@@ -72,7 +72,7 @@ class RotaryCall(NamedTuple):
         return cos[:, :, None], sin[:, :, None]
 
     def deliver(self, results: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-        """The results in the operands' shapes, and in their memory if the call is in place."""
+        """Return the results in the operands' shapes, and in their memory if the call is in place."""
         outputs = []
         for operand, result in zip(self.operands(), results, strict=True):
             result = result.reshape(operand.shape)

@@ -1,4 +1,4 @@
-"""A step's tokens by row and position, and with them the earlier ones that a ring still holds."""
+"""These records find a step's tokens by row and position, and the earlier ones in a ring buffer."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from layers.backends.ops.attention import Paging, packed_positions
 
 
 class Places(NamedTuple):
-    """The row and the position of each token of a call, both `[B, S]`."""
+    """This holds the row and the position of each token of a call, both `[B, S]`."""
 
     rows: Tensor
     positions: Tensor
@@ -20,14 +20,14 @@ class Places(NamedTuple):
         if paging.cu_seqlens is not None:
             rows, positions = packed_positions(paging.lengths, paging.cu_seqlens, tokens)
             return Places(rows[None], positions[None])
-        return Places._level(paging.last_positions(tokens))
+        return Places._batched(paging.last_positions(tokens))
 
     @staticmethod
     def from_start(batch: int, tokens: int, device: torch.device) -> "Places":
-        return Places._level(torch.arange(tokens, device=device).expand(batch, -1))
+        return Places._batched(torch.arange(tokens, device=device).expand(batch, -1))
 
     @staticmethod
-    def _level(positions: Tensor) -> "Places":
+    def _batched(positions: Tensor) -> "Places":
         rows = torch.arange(positions.shape[0], device=positions.device)
         return Places(rows[:, None].expand_as(positions), positions)
 
@@ -40,7 +40,7 @@ class History(NamedTuple):
     paging: Paging | None = None
 
     def at(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """`[*positions.shape, C]`. Zeros lie before a row's start; its last token repeats past its end."""
+        """Gather `[*positions.shape, C]`. Zeros precede a row, and its last token repeats past its end."""
         recent, ring, paging = self
         tokens, begun = recent.shape[1], (positions >= 0)[..., None]
         if ring is None or paging is None:
@@ -55,7 +55,7 @@ class History(NamedTuple):
         return found.where(is_recent[..., None], earlier).where(begun, 0)
 
     def delayed(self, by: int) -> Tensor:
-        """For each recent token, the one `by` positions before it."""
+        """Return for each recent token the one `by` positions before it."""
         tokens = self.recent.shape[1]
         if self.paging is None or by == 0:
             return F.pad(self.recent, (0, 0, by, 0))[:, :tokens]

@@ -1,4 +1,4 @@
-"""Plain PyTorch for every operation: any device, dtype and option, with gradients."""
+"""The reference runs every operation in plain PyTorch: any device, dtype and option, with gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,5 +29,5 @@ def _accept(call: ops.Call) -> None:
 
 
 OPERATORS: ops.Operators = {
-    kind: (ops.Operator("reference", _accept, function),) for kind, function in _FUNCTIONS.items()
+    call_type: (ops.Operator("reference", _accept, function),) for call_type, function in _FUNCTIONS.items()
 }

@@ -1,4 +1,4 @@
-"""Window attention, a block of queries at a time, against only the keys in that block's reach."""
+"""Window attention takes a block of queries at a time, against only the keys that the block can see."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -67,7 +67,7 @@ def _blocks(call: AttentionCall) -> Iterator[_Block]:
 
 
 def _cut(call: AttentionCall, block: _Block) -> AttentionCall:
-    """Views of what a block reads. Paged queries are in one batch row, and their pages stay whole."""
+    """Return views of what a block reads. Paged queries are in one batch row, and their pages stay whole."""
     key, value, mask, paging, kept = call.keys
     if kept is not None and (paging is not None or call.cu_seqlens_k is not None):
         kept = Kept(*(tensor[block.sequence, None] for tensor in kept[:3]))
@@ -81,20 +81,20 @@ def _cut(call: AttentionCall, block: _Block) -> AttentionCall:
 
 def _attend_block(cut: AttentionCall, block: _Block, generator: Generator | None) -> Tensor:
     keys, device = cut.keys.cleaned(), cut.query.device
-    own = block.first_query + torch.arange(block.queries, device=device)[None]
+    query_positions = block.first_query + torch.arange(block.queries, device=device)[None]
     positions = block.first_key + torch.arange(block.keys, device=device)[None]
     if keys.paging is not None:
-        seen = _seen_in_pages(cut, keys.paging, own, positions, block.sequence)
+        seen = _seen_in_pages(cut, keys.paging, query_positions, positions, block.sequence)
     else:
         shown = positions if keys.mask is None else positions.where(keys.mask, -1)
-        seen = Seen(cut.query, [keys.key], [keys.value], in_window(cut, own, shown))
+        seen = Seen(cut.query, [keys.key], [keys.value], in_window(cut, query_positions, shown))
     return weigh_values(
-        cut, [seen] if keys.kept is None else [seen, seen_kept(cut, keys.kept, own)], generator
+        cut, [seen] if keys.kept is None else [seen, seen_kept(cut, keys.kept, query_positions)], generator
     )
 
 
 def _block_outputs(call: AttentionCall, generator: Generator | None) -> Iterator[Tensor]:
-    """In order along the tokens. Paged rows come as one batch row."""
+    """Yield each block's output in token order. Paged rows come as one batch row."""
     blocks = list(_blocks(call))
     call = call._replace(keys=call.keys._replace(kept=call.keys.kept and call.keys.kept.in_order()))
     if call.keys.paging is not None:
@@ -105,7 +105,7 @@ def _block_outputs(call: AttentionCall, generator: Generator | None) -> Iterator
 
 
 def attend_blocks(call: AttentionCall, generator: Generator | None = None) -> Tensor:
-    """In PyTorch's own operators, which anything can trace or differentiate."""
+    """Attend with PyTorch's query_positions operators, which anything can trace or differentiate."""
     return torch.cat(list(_block_outputs(call, generator)), dim=1).view(*call.query.shape[:3], -1)
 
 
@@ -121,10 +121,10 @@ def _backward(
     call: AttentionCall,
     generator: Generator | None,
     gradient: Tensor,
-    notes: list[Tensor],
+    saved: list[Tensor],
     sums: AttentionCall,
 ) -> None:
-    """Recomputes a block at a time. Autograd alone would keep every score, and pad each slice's gradient."""
+    """Recompute a block at a time. Autograd alone would keep every score, and pad each slice's gradient."""
     wide = sums.query.dtype
     for block in _blocks(call):
         cut = _cut(call, block)
@@ -132,10 +132,10 @@ def _backward(
             leaves = [x if x is None else x.detach().to(wide).requires_grad_() for x in cut.operands()]
             output = _attend_block(cut.with_operands(leaves), block, generator)
             given = [leaf for leaf in leaves if leaf is not None]
-            shares = iter(torch.autograd.grad(output, given, block.rows_of(gradient).to(wide)))
+            gradients = iter(torch.autograd.grad(output, given, block.rows_of(gradient).to(wide)))
         for total in _cut(sums, block).operands():
             if total is not None:
-                total.add_(next(shares))
+                total.add_(next(gradients))
 
 
 _infer = opaque_in_graphs("attend_reference", attend_blocks)
@@ -143,17 +143,21 @@ _train = with_autograd("train_attention_reference", Passes(_forward, _backward, 
 
 
 def _decode_unread(call: AttentionCall, paging: Paging) -> Tensor:
-    """One query a row, all rows at once, without a look at their lengths."""
-    own, kept = paging.last_positions(1), call.keys.kept
-    seen = _seen_in_pages(call, paging, own, paging.last_positions(call.keys_in_reach()), None)
-    return weigh_values(call, [seen] if kept is None else [seen, seen_kept(call, kept.in_order(), own)])
+    """Attend one query per row, for all rows at once, without reading their lengths."""
+    query_positions, kept = paging.last_positions(1), call.keys.kept
+    seen = _seen_in_pages(call, paging, query_positions, paging.last_positions(call.keys_in_reach()), None)
+    return weigh_values(
+        call, [seen] if kept is None else [seen, seen_kept(call, kept.in_order(), query_positions)]
+    )
 
 
 def _seen_in_pages(
-    call: AttentionCall, paging: Paging, own: Tensor, positions: Tensor, row: int | None
+    call: AttentionCall, paging: Paging, query_positions: Tensor, positions: Tensor, row: int | None
 ) -> Seen:
     key, value, mask = call.keys[:3]
     places, real = paging.locate(positions.clamp(min=0), row), positions >= 0
     wide = torch.promote_types(call.query.dtype, torch.float32)
-    visible = in_window(call, own, positions if mask is None else positions.where(mask[places], -1))
+    visible = in_window(
+        call, query_positions, positions if mask is None else positions.where(mask[places], -1)
+    )
     return Seen(call.query, pieces(key, *places, real, wide), pieces(value, *places, real, wide), visible)

@@ -1,4 +1,4 @@
-"""Window attention for an exported program: all blocks at once, since a loop would fix the length.
+"""An exported program attends to all blocks at once, since a loop would fix the length.
 
 Each block of queries gathers the keys in its reach, so with a window the memory is linear in the length.
 """
@@ -14,47 +14,47 @@ _BLOCK = 64  # queries
 
 
 def attend(call: AttentionCall) -> Tensor:
-    """Keys are not paged."""
+    """Attend over keys that are not paged."""
     call = call._replace(keys=call.keys.cleaned())
     (batch, queries), length, device = call.query.shape[:2], call.keys.key.shape[1], call.query.device
     if call.window is None or (call.keys.kept is None and never_exceeds(length, call.window)):
-        numbers = torch.arange(queries, device=device)[None]
+        query_ids = torch.arange(queries, device=device)[None]
         tokens = torch.arange(length, device=device)[None]
-        return _attend_rows(_ungrouped(call), numbers, tokens)
+        return _attend_rows(_ungrouped(call), query_ids, tokens)
     behind, ahead = call.reach()
     # In pairs, there is never just one block, which a tracer would treat as a case of its own.
     blocks = 2 * ((queries + 2 * _BLOCK - 1) // (2 * _BLOCK))
     starts = torch.arange(blocks, device=device)[:, None] * _BLOCK
-    numbers = (starts + torch.arange(_BLOCK, device=device)).clamp(max=queries - 1)
+    query_ids = (starts + torch.arange(_BLOCK, device=device)).clamp(max=queries - 1)
     span = capped(min(_BLOCK + behind + ahead, NOWHERE), length)
     tokens = (starts + (length - queries) - behind).clamp(min=0) + torch.arange(span, device=device)
-    output = _attend_rows(call, numbers, tokens)
+    output = _attend_rows(call, query_ids, tokens)
     output = output.reshape(batch, blocks * _BLOCK, *output.shape[2:])
     return output.index_select(1, torch.arange(queries, device=device))
 
 
 def _ungrouped(call: AttentionCall) -> AttentionCall:
-    """With a KV head for each query head. An export cannot fold heads into a dynamic number of rows."""
+    """Repeat the KV heads, since an export cannot fold heads into a dynamic number of rows."""
     keys, heads = call.keys, call.query.shape[2]
     shared = torch.arange(heads, device=keys.key.device) // (heads // keys.key.shape[2])
     return call._replace(keys=keys._replace(key=keys.key[:, :, shared], value=keys.value[:, :, shared]))
 
 
-def _attend_rows(call: AttentionCall, numbers: Tensor, tokens: Tensor) -> Tensor:
-    """Each row of `numbers` lists a block's queries, and that of `tokens` its keys, or some past the end."""
+def _attend_rows(call: AttentionCall, query_ids: Tensor, tokens: Tensor) -> Tensor:
+    """Attend blocks whose queries are the rows of `query_ids`. Their keys, `tokens`, may pass the end."""
     key, value, mask, _, kept = call.keys
-    (batch, queries), length, blocks = call.query.shape[:2], key.shape[1], numbers.shape[0]
-    own, inside = numbers + (length - queries), tokens.clamp(max=length - 1)
+    (batch, queries), length, blocks = call.query.shape[:2], key.shape[1], query_ids.shape[0]
+    own, inside = query_ids + (length - queries), tokens.clamp(max=length - 1)
 
     def gather(tensor: Tensor, indices: Tensor) -> Tensor:
-        """`[B, S, ...]` to `[B * blocks, indices of a block, ...]`."""
+        """Gather `[B, S, ...]` into `[B * blocks, indices of a block, ...]`."""
         return tensor[:, indices].flatten(0, 1)
 
-    kept_query = None if call.kept_query is None else gather(call.kept_query, numbers)
-    call = call._replace(query=gather(call.query, numbers), kept_query=kept_query)
+    kept_query = None if call.kept_query is None else gather(call.kept_query, query_ids)
+    call = call._replace(query=gather(call.query, query_ids), kept_query=kept_query)
     visible = in_window(call, own, tokens) & (tokens < length)[:, None]
     if call.cu_seqlens_k is not None:
-        sequences = _sequence_numbers(call.cu_seqlens_k.to(key.device), length)
+        sequences = _sequence_ids(call.cu_seqlens_k.to(key.device), length)
         visible = visible & (sequences[own][:, :, None] == sequences[inside][:, None])
     visible = visible.repeat(batch, 1, 1)
     if mask is not None:
@@ -65,7 +65,7 @@ def _attend_rows(call: AttentionCall, numbers: Tensor, tokens: Tensor) -> Tensor
         rows = torch.arange(batch, device=key.device)[:, None].expand(batch, blocks).flatten()
         parts.append(seen_kept(call, Kept(*(x[rows] for x in kept.in_order()[:3])), own.repeat(batch, 1)))
     elif kept is not None:
-        # The queries of a block may be of many sequences, so each brings its own kept tokens.
+        # The queries of a block may be of many sequences, so each brings its own keep_first tokens.
         seen = seen_kept(call, Kept(*(x[sequences[own]].flatten(1, 2) for x in kept[:3])), own)
         places = torch.arange(_BLOCK, device=key.device)[:, None]
         owners = places.expand(_BLOCK, kept.key.shape[1]).flatten()
@@ -73,8 +73,8 @@ def _attend_rows(call: AttentionCall, numbers: Tensor, tokens: Tensor) -> Tensor
     return weigh_values(call, parts)
 
 
-def _sequence_numbers(cu_seqlens_k: Tensor, length: int) -> Tensor:
-    """Of each token, and then one more. ONNX has no `searchsorted`."""
+def _sequence_ids(cu_seqlens_k: Tensor, length: int) -> Tensor:
+    """Return each token's sequence index, plus one more entry. ONNX has no `searchsorted`."""
     return (
         cu_seqlens_k.new_zeros(length + 1)
         .scatter_add(0, cu_seqlens_k, torch.ones_like(cu_seqlens_k))

@@ -1,4 +1,4 @@
-"""Linear layers and the RMS norm, over weights that may be quantized, or of another dtype than the input."""
+"""These linear layers and norms take weights that are quantized, or in another dtype than the input."""
 
 import torch
 import torch.nn.functional as F

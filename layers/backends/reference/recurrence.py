@@ -1,4 +1,4 @@
-"""The causal convolution, and the gated delta rule a chunk of tokens at a time."""
+"""This module holds the causal convolution, and the gated delta rule in its chunked form."""
 
 from collections import defaultdict
 from itertools import accumulate
@@ -54,7 +54,7 @@ recur = opaque_in_graphs("recur_reference", _recur)
 
 
 def _advance(call: DeltaRuleCall, inputs: Tensor, gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs of these tokens, and the state after them."""
+    """Return the outputs of these tokens, and the state after them."""
     heads, keys = state.shape[1], call.key_heads * call.key_size
     query, key, value = inputs.to(state.dtype).tensor_split([keys, 2 * keys], dim=-1)
 
@@ -80,15 +80,15 @@ def _advance(call: DeltaRuleCall, inputs: Tensor, gates: Tensor, state: Tensor) 
 def _advance_chunk(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, strength: Tensor, log_decay: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """All are `[B, N, tokens, ...]`. What a token writes is linear in what those before it wrote."""
+    """Advance over inputs `[B, N, tokens, ...]`. A token's write is linear in the earlier writes."""
     tokens, total = query.shape[2], log_decay.cumsum(dim=2)
     causal = torch.ones(tokens, tokens, dtype=torch.bool, device=query.device).tril()
-    fade = (total - total.mT).where(causal, -torch.inf).exp()  # of token j's write, by the time of token i
+    decay = (total - total.mT).where(causal, -torch.inf).exp()  # of token j's write, by the time of token i
     left = total.exp()  # of the state that the chunk began with
 
     written = strength * (value - left * (key @ state))
     if tokens > 1:
-        overlap = strength * fade * (key @ key.mT)
+        overlap = strength * decay * (key @ key.mT)
         written = torch.linalg.solve_triangular(overlap, written, upper=False, unitriangular=True)
-    output = left * (query @ state) + (fade * (query @ key.mT)) @ written
-    return output, left[:, :, -1:] * state + (key.mT * fade[:, :, -1:]) @ written
+    output = left * (query @ state) + (decay * (query @ key.mT)) @ written
+    return output, left[:, :, -1:] * state + (key.mT * decay[:, :, -1:]) @ written

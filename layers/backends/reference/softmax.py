@@ -1,4 +1,4 @@
-"""The arithmetic of attention for one block of queries, in float32 or wider."""
+"""One block of queries attends here, in float32 or wider."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from layers.backends.ops import AttentionCall, Kept
 
 
 class Seen(NamedTuple):
-    """Keys and values in pieces `[B, tokens, Nkv, D]`, and the queries `[B, Sq, N, D]` that score them."""
+    """This holds keys and values in pieces `[B, tokens, Nkv, D]`, and their queries, `[B, Sq, N, D]`."""
 
     query: Tensor
     keys: Iterable[Tensor]
@@ -21,14 +21,14 @@ class Seen(NamedTuple):
 
 
 def in_window(call: AttentionCall, queries: Tensor, keys: Tensor) -> Tensor:
-    """`Seen.visible`, from positions `[B or 1, count]`. A key at a negative one is hidden."""
+    """Build `Seen.visible` from positions `[B or 1, count]`. A key at a negative position is hidden."""
     behind, ahead = call.reach()
     distance = queries[:, :, None] - keys[:, None]
     return (distance <= behind) & (distance >= -ahead) & (keys[:, None] >= 0)
 
 
 def seen_kept(call: AttentionCall, kept: Kept, positions: Tensor) -> Seen:
-    """The kept tokens outside the windows of the call's queries, which are at `positions`."""
+    """Return the keep_first tokens outside the windows of the queries, which are at `positions`."""
     visible = call.sees_kept(positions, kept.positions)
     value = kept.value.where(visible.any(dim=1)[:, :, None, None], 0)
     return Seen(call.query if call.kept_query is None else call.kept_query, [kept.key], [value], visible)
@@ -37,7 +37,7 @@ def seen_kept(call: AttentionCall, kept: Kept, positions: Tensor) -> Seen:
 def weigh_values(
     call: AttentionCall, parts: Sequence[Seen], generator: torch.Generator | None = None
 ) -> Tensor:
-    """One softmax over all the parts and the sinks."""
+    """Attend to all the parts and the sinks in one softmax."""
     batch, queries, heads, _ = call.query.shape
     kv_heads = call.keys.key.shape[2]
     # No size is left as -1, since an export cannot always prove that it divides.

@@ -1,4 +1,4 @@
-"""Choosing keys and attending to them, a block of queries at a time."""
+"""Sparse attention chooses keys and attends to them, a block of queries at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -25,27 +25,27 @@ def select(call: IndexerCall) -> Tensor:
     weights = torch.ones_like(query[..., 0]) if call.weights is None else call.weights
     paging = distant.keys.paging
     if paging is None or paging.table.shape[0] == query.shape[0]:
-        return _select_level(query, weights, distant, call.budget)
+        return _select_batched(query, weights, distant, call.budget)
     sizes = distant.rows[0].unique_consecutive(return_counts=True)[1].tolist()
     packed = zip(*(x.split(sizes, dim=1) for x in (query, weights, *distant[1:])), strict=True)
     return torch.cat(
-        [_select_level(q, w, Distant(distant.keys, *own), call.budget) for q, w, *own in packed], 1
+        [_select_batched(q, w, Distant(distant.keys, *own), call.budget) for q, w, *own in packed], 1
     )
 
 
-def _select_level(query: Tensor, weights: Tensor, distant: Distant, budget: int) -> Tensor:
-    """Each batch row is one sequence."""
+def _select_batched(query: Tensor, weights: Tensor, distant: Distant, budget: int) -> Tensor:
+    """Choose keys for a batch in which each row is one sequence."""
     batch, _, heads, _ = query.shape
     most, wide = distant.most(), torch.promote_types(query.dtype, torch.float32)
-    numbers = torch.arange(most, device=query.device)
-    keys = distant.keys.key[:, :, 0][_places(distant.keys, distant.rows[:, :1], numbers[None])].to(wide)
+    indices = torch.arange(most, device=query.device)
+    keys = distant.keys.key[:, :, 0][_places(distant.keys, distant.rows[:, :1], indices[None])].to(wide)
     size, chosen = _block_size(batch * heads * most), []
     with without_autocast(query):
         parts = (x.split(size, dim=1) for x in (query, weights, distant.counts[..., None]))
         for queries, head_weights, counts in zip(*parts, strict=True):
             scores = (queries.to(wide).flatten(1, 2) @ keys.mT).relu().unflatten(1, (-1, heads))
             scores = (head_weights.to(wide)[:, :, None] @ scores)[:, :, 0]
-            best = scores.where(numbers < counts, -torch.inf).topk(min(budget, most)).indices
+            best = scores.where(indices < counts, -torch.inf).topk(min(budget, most)).indices
             chosen.append(best.where(best < counts, -1).int())
     return F.pad(torch.cat(chosen, dim=1), (0, budget - min(budget, most)), value=-1)
 
@@ -82,7 +82,7 @@ def attend(call: SparseAttentionCall) -> Tensor:
 
 
 def _gather(keys: Keys, rows: Tensor, positions: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each query's keys and values, `[B, S, K, Nkv, D]`, which are zeros where it does not see them."""
+    """Gather each query's keys and values, `[B, S, K, Nkv, D]`, with zeros where it does not see them."""
     places = _places(keys, rows[..., None], positions.where(seen, 0))
     seen = seen if keys.mask is None else seen & keys.mask[places]
     return (
@@ -96,8 +96,8 @@ def _attend_block(
     call: SparseAttentionCall, query: Tensor, own: Tensor, rows: Tensor, counts: Tensor, chosen: Tensor
 ) -> Tensor:
     device, wide = query.device, torch.promote_types(query.dtype, torch.float32)
-    numbers = (chosen.long()[..., None] * call.run + torch.arange(call.run, device=device)).flatten(2)
-    parts = [_gather(call.distant.keys, rows, numbers, (numbers >= 0) & (numbers < counts[..., None]))]
+    indices = (chosen.long()[..., None] * call.run + torch.arange(call.run, device=device)).flatten(2)
+    parts = [_gather(call.distant.keys, rows, indices, (indices >= 0) & (indices < counts[..., None]))]
     if call.window:
         positions = own[..., None] - torch.arange(call.window, device=device)
         parts.append(_gather(call.near, rows, positions, positions >= 0))

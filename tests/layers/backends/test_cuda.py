@@ -56,7 +56,7 @@ def test_triton_kernels_compile_for_sm_90():
     )
     assert result.returncode == 0, result.stderr
     shared_bytes = list(map(int, result.stdout.split()))
-    assert len(shared_bytes) == 6 and max(shared_bytes) <= 99 * 1024  # what the smallest cards have
+    assert len(shared_bytes) == 6 and max(shared_bytes) <= 99 * 1024  # what the smallest GPUs have
 
 
 def paged_operator(scene, packed):
@@ -95,15 +95,15 @@ def test_triton_does_not_read_a_page_that_is_not_there(install_cuda):
     assert output[1].isnan().all()
 
 
-def flex_case(length, queries, window=40, masked=False, bounds=None, **options):
+def flex_case(length, queries, window=40, masked=False, offsets=None, **options):
     layer = SlidingWindowAttention(4, 16, window, num_kv_heads=2, backend="cuda", **options).requires_grad_(
         False
     )
     if layer.sinks is not None:
         layer.sinks.normal_()
     call = {"key_mask": (torch.rand(1, length) < 0.8) & (torch.arange(length) > 5)} if masked else {}
-    if bounds:
-        call["cu_seqlens"] = torch.tensor(bounds)
+    if offsets:
+        call["cu_seqlens"] = torch.tensor(offsets)
     case = Case(layer, [heads(1, queries, 4, 16), *qkv(length)[1:]], call)
     tensors, call = case.arguments()
     assert layer.explain(*tensors, **call).startswith("uses flex_attention")
@@ -123,7 +123,7 @@ def test_flex_attention_reuses_its_kernel_for_new_lengths_and_masks(flex_compile
     with torch.compiler.set_stance("fail_on_recompile"):
         flex_case(257, 257, None, masked=True).check()
         flex_case(512, 400, 200, causal=False).check()
-        flex_case(411, 390, bounds=[0, 10, 10, 140, 411], masked=True).check()
+        flex_case(411, 390, offsets=[0, 10, 10, 140, 411], masked=True).check()
 
 
 @pytest.mark.parametrize("length", [128, 255])
@@ -207,7 +207,7 @@ def test_what_a_version_of_torch_lacks_is_a_refusal(install_cuda, version, kv_he
 
 
 def test_decode_builds_no_cudnn_plan_for_each_length(install_cuda):
-    if (card := install_cuda(version="2.11")) is None:
+    if (gpu := install_cuda(version="2.11")) is None:
         pytest.skip("needs the stand-in")
     layer = SlidingWindowAttention(4, 16, 6, num_kv_heads=2, keep_first=1, backend="cuda")
     tensors = qkv(9, dtype=torch.float16)
@@ -215,21 +215,21 @@ def test_decode_builds_no_cudnn_plan_for_each_length(install_cuda):
         [layer(tensors[0][:, n, None], *(x[:, : n + 1] for x in tensors[1:])) for n in range(9)], 1
     )
     assert_matches(output, expected(layer, *tensors), slack=operator_slack("cuda", tensors[2]))
-    assert (card.used, card.plans) == ({"scaled_dot_product_attention"}, set())
+    assert (gpu.used, gpu.plans) == ({"scaled_dot_product_attention"}, set())
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("window", [None, 1, 6])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(
-    ("queries", "cu_seqlens_k"), [(30, None), (4, None), (30, [0, 0, 9, 30]), (12, [0, 3, 20, 30])]
+    ("queries", "offsets"), [(30, None), (4, None), (30, [0, 0, 9, 30]), (12, [0, 3, 20, 30])]
 )
-def test_varlen_attention(install_cuda, window, causal, queries, bounds):
+def test_varlen_attention(install_cuda, window, causal, queries, offsets):
     install_cuda()
     layer = SlidingWindowAttention(4, 64, window, num_kv_heads=2, causal=causal, backend="cuda")
-    query, key, value = qkv(30, 64, torch.bfloat16, batch=1 if bounds else 2)
+    query, key, value = qkv(30, 64, torch.bfloat16, batch=1 if offsets else 2)
     case = Case(
-        layer, [query[:, -queries:], key, value], {"cu_seqlens": torch.tensor(bounds)} if bounds else {}
+        layer, [query[:, -queries:], key, value], {"cu_seqlens": torch.tensor(offsets)} if offsets else {}
     )
     tensors, call = case.arguments()
     assert layer.explain(*tensors, **call).startswith("uses varlen_attn")

@@ -22,17 +22,17 @@ def operator_used(
     kv_count=2,
     queries=9,
     dtype=torch.bfloat16,
-    bounds=None,
+    offsets=None,
     masked=False,
     **options,
 ):
     layer = SlidingWindowAttention(count, size, 4, num_kv_heads=kv_count, backend="npu", **options).to(dtype)
-    length = 9 if bounds is None else bounds[-1]
+    length = 9 if offsets is None else offsets[-1]
     tensors = [
         heads(1, queries, count, size, dtype),
         *(heads(1, length, kv_count, n, dtype) for n in (size, value_size or size)),
     ]
-    call = {} if bounds is None else {"cu_seqlens": torch.tensor(bounds)}
+    call = {} if offsets is None else {"cu_seqlens": torch.tensor(offsets)}
     if masked:
         call["key_mask"] = torch.arange(length)[None] % 2 == 0
     npu.last_call = "reference"
@@ -72,17 +72,17 @@ def operator_used(
         ("A3", {"causal": False}, INFER),
         ("A3", {"masked": True}, INFER),
         ("A2", {"masked": True, "dtype": torch.float32}, FUSION),
-        ("A2", {"masked": True, "cu_seqlens_k": [0, 7, 9]}, "reference"),
+        ("A2", {"masked": True, "offsets": [0, 7, 9]}, "reference"),
         ("A2", {"softcap": 1.0}, "reference"),
         ("A3", {"keep_first": 1}, INFER),
         ("A3", {"keep_first": 2, "queries": 1, "masked": True}, INFER),
-        ("A3", {"keep_first": 1, "cu_seqlens_k": [0, 7, 9]}, "reference"),
-        ("A3", {"cu_seqlens_k": [0, 0, 7, 9]}, INFER),
-        ("A3", {"cu_seqlens_k": [0, 8, 9], "queries": 2}, INFER),
-        ("A3", {"cu_seqlens_k": [0, 7, 9], "size": 256}, "reference"),
-        ("A2", {"cu_seqlens_k": [0, 7, 9], "size": 256}, FUSION),
-        ("A2", {"cu_seqlens_k": list(range(1001)), "queries": 1000, "size": 8}, FUSION),
-        ("A2", {"cu_seqlens_k": list(range(1002)), "queries": 1001, "size": 8}, "reference"),
+        ("A3", {"keep_first": 1, "offsets": [0, 7, 9]}, "reference"),
+        ("A3", {"offsets": [0, 0, 7, 9]}, INFER),
+        ("A3", {"offsets": [0, 8, 9], "queries": 2}, INFER),
+        ("A3", {"offsets": [0, 7, 9], "size": 256}, "reference"),
+        ("A2", {"offsets": [0, 7, 9], "size": 256}, FUSION),
+        ("A2", {"offsets": list(range(1001)), "queries": 1000, "size": 8}, FUSION),
+        ("A2", {"offsets": list(range(1002)), "queries": 1001, "size": 8}, "reference"),
         ("A3", {"learned_sinks": True}, SINKS),
         ("A3", {"learned_sinks": True, "queries": 1}, SINKS),
         ("A3", {"learned_sinks": True, "size": 64, "kv_count": 4}, SINKS),

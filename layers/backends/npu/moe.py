@@ -1,45 +1,26 @@
-"""Ascend's RMS norm, and the experts as grouped products."""
+"""Ascend runs the experts as grouped matrix products."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from layers._support.torch_state import PLAIN_TYPES
 from layers.backends.npu import devices
-from layers.backends.ops import MoECall, NormCall
+from layers.backends.ops import MoECall
 from layers.backends.vendor import grouped_moe
-from layers.backends.vendor.refusals import unknown_field_refusal
 
 _MOST_EXPERTS = 128  # in one list of weights
 
 
-def norm_refusal(call: NormCall) -> str | None:
-    reason = devices.refusal(
-        "npu_rms_norm", ("910", "310P", "A2", "A3"), devices.ALL_DTYPES, call.input.dtype
-    )
-    if reason := reason or unknown_field_refusal(call, "input", "weight", "epsilon"):
-        return reason
-    if type(call.input) not in PLAIN_TYPES or type(call.weight) not in PLAIN_TYPES:
-        return "it takes plain tensors only"
-    if not 2 <= call.input.dim() <= 8 or call.input.numel() == 0:
-        return "it takes from 2 to 8 axes, none of them empty"
-    return None
-
-
-def normalize(call: NormCall) -> Tensor:
-    return devices.library().npu_rms_norm(call.input, call.weight.to(call.input.dtype), call.epsilon)[0]
-
-
-def mix_refusal(call: MoECall) -> str | None:
+def refusal(call: MoECall) -> str | None:
     reason = devices.refusal("npu_grouped_matmul", ("A2", "A3"), devices.HALF_DTYPES, call.tokens.dtype)
     if reason := reason or grouped_moe.refusal(call):
         return reason
     return "its matrices have sides under 65,536" if max(call.matrices[0].shape) >= 65_536 else None
 
 
-def _product(matrices: list[Tensor], rows: Tensor, kind: int, ends: Tensor) -> Tensor:
-    weights = [matrix.t() for matrix in matrices[kind::3]]
+def _product(matrices: list[Tensor], rows: Tensor, projection: int, ends: Tensor) -> Tensor:
+    weights = [matrix.t() for matrix in matrices[projection::3]]
     weights = weights if len(weights) > 1 else [weights[0][None]]  # a lone weight is read as a stack
     return devices.library().npu_grouped_matmul(
         [rows], weights, group_list=ends, split_item=2, group_type=0, group_list_type=0
