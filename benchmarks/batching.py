@@ -1,5 +1,6 @@
 """Rows of unequal length, callers' pages, and the Python that a layer adds to a decode step."""
 
+import contextlib
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -64,16 +65,16 @@ def _paged(work: str, rows: list[tuple[int, int]], page_size: int) -> Row:
         )
 
     def in_our_cache(cache: KVCache, tensors: list[Tensor], counts: tuple[int, ...], commit: bool) -> Tensor:
-        share = ActiveRows(*zip(*((row, n) for row, n in enumerate(counts) if n), strict=True))
+        active = [row for row, count in enumerate(counts) if count]
         tensors = [x.unflatten(0, (len(counts) if len(set(counts)) == 1 else 1, -1)) for x in tensors]
-        cache.manager.expected = list(map(sum, rows))
-        step = cache.manager.plan(tensors[0], rows=len(rows), share=share)
-        output = layer(*tensors, cache=step.layer(0))
-        if commit:
-            cache.manager.commit(step)
+        step = cache.step_rows(tensors[0], ActiveRows(active, [counts[row] for row in active], len(rows)))
+        with step if commit else contextlib.nullcontext():
+            output = layer(*tensors, cache=step)
         return output.flatten(0, 1)
 
     history, step, cache = packed(cached), packed(new), layer.new_cache()
+    for row, counts in enumerate(rows):
+        cache.manager.expect(row, sum(counts))
     in_pages(pools[0], history, torch.tensor(cached), torch.tensor([0, *accumulate(cached)]))
     lengths, cu_seqlens = torch.tensor(cached) + torch.tensor(new), torch.tensor([0, *accumulate(new)])
     pools[1:] = pools[0]

@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, Dynam
 import models
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race, seconds_of
 from layers import AscendRotaryEmbedding
-from layers.cache.manager import CacheManager
+from layers.cache.protocol import open_step
 from layers.rotary.angles import Angles
 from models.decoder import CausalLM, Options
 from models.families.deepseek_v32 import SparseLatentAttention
@@ -85,11 +85,10 @@ def v32() -> Iterator[Row]:
         torch.randn(1, 1, 7168),
     )
 
-    manager = CacheManager([layer.needs(None)], 0, None)
-    step = manager.plan(latents)
-    step.layer(0)[0].append(latents, latents[..., :512])
-    step.layer(0)[1].append(keys, keys)
-    manager.commit(step)
+    own = layer.new_cache()
+    with open_step(own, latents) as step:
+        step["kv"].append(latents, latents[..., :512])
+        step["indexer"].append(keys, keys)
     cache: Any = DynamicCache(config=config)
     counts = create_compression_mask(config, keys[:, :, 0], None, cache)
     # transformers keeps the first channels of all rotary pairs before the second ones.
@@ -98,11 +97,7 @@ def v32() -> Iterator[Row]:
     cache.update_compressed_states(keys[:, :, 0], 0, counts, length)
 
     def ours() -> Tensor:
-        step = manager.plan(token, positions=True)
-        assert step.positions is not None
-        output = layer(token, Angles.gather(rotary, step.positions, None, 0), step.layer(0))
-        manager.commit(step)
-        return output
+        return layer(token, Angles.gather(rotary, torch.tensor([[own.length]])), own)
 
     def theirs() -> Tensor:
         angles = peer_rotary(token, torch.tensor([[cache.get_seq_length()]]))

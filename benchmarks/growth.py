@@ -16,9 +16,9 @@ from models.cli.arguments import DEFAULT_MODEL, parse_arguments
 from models.cli.chat import Conversation
 from models.cli.engine import Engine
 from models.decoder import CausalLM
+from models.generation.model_runner import ModelRunner
 from models.generation.sampler import Sampler
 from models.generation.scheduler import Request, Scheduler
-from models.generation.streaming import runner_for
 
 _TOY = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -66,7 +66,7 @@ def _rows_that_end_one_by_one() -> Row:
     model, count = _toy(num_hidden_layers=30), 128
 
     def run() -> None:
-        runner = runner_for(model, model.new_cache(), count, compile=False)
+        runner = ModelRunner(model, model.new_cache(), count, compile=False)
         scheduler = Scheduler(runner, Sampler(), (), batch_size=count, recycled=True, drafter=None)
         # Each number of rows lasts for three steps, which is just long enough to be recorded.
         for _ in scheduler.steps(Request([3, 4], 3 * row + 4) for row in range(count)):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers.backends.ops import ConvolutionCall
-from layers.cache.step_metadata import LayerCache, history_of
-from layers.cache.storage import Storage, ring_of
+from layers.cache.protocol import OpenStep
+from layers.cache.spec import RingSpec
 from layers.operation import Operation
 from layers.settings import Configured
 
@@ -26,15 +26,14 @@ class CausalConvolution(Configured):
         self.dilation = dilation
         self.operation = Operation(f"convolution (taps={taps}, dilation={dilation})", backend)
 
-    def ring(self) -> Storage:
-        """What it needs of a cache."""
-        return ring_of((self.weight.shape[2] - 1) * self.dilation + 1, self.operation.backend)
+    def ring_spec(self) -> RingSpec:
+        return RingSpec(self.operation.backend, (self.weight.shape[2] - 1) * self.dilation + 1)
 
-    def forward(self, x: Tensor, cache: LayerCache | None = None) -> Tensor:
-        """`[B, S, channels]`."""
+    def forward(self, x: Tensor, ring: OpenStep) -> Tensor:
+        """Map `[B, S, channels]` to the same shape."""
         weight = self.weight
         if x.dim() != 3 or weight.shape[:-1] != (x.shape[2], 1):
             raise ValueError(
                 f"a weight of {list(weight.shape)} does not fit an input of shape {list(x.shape)}"
             )
-        return self.operation(ConvolutionCall(*history_of(x, cache), weight, self.dilation))
+        return self.operation(ConvolutionCall(*ring.remember(x), weight, self.dilation))

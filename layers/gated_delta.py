@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers.backends.ops import DeltaRuleCall
-from layers.cache.recurrent_state import StateStorage
-from layers.cache.step_metadata import LayerCache, StepMetadata, history_of
-from layers.cache.storage import Needs
+from layers.cache.protocol import Cache, open_step
+from layers.cache.spec import CacheSpec, recurrence_spec
+from layers.cached_layer import CachedLayer
 from layers.causal_conv import CausalConvolution
 from layers.linear import Linear, project
 from layers.norm import RMSNorm
 from layers.operation import Operation
-from layers.settings import Check, Configured
+from layers.settings import Check
 
 
 def _gate_name(name: str, value: str) -> str:
@@ -26,14 +26,15 @@ def _gate_name(name: str, value: str) -> str:
 
 
 @replay_safe
-class GatedDeltaNet(Configured):
+class GatedDeltaNet(CachedLayer):
     """Each token fades the memory, then corrects what the memory recalls for its key towards its value.
 
     Args:
-        fused: Two input projections that are ordered by key head, as Qwen3-Next has, instead of four.
+        fused: Has two input projections that are ordered by key head, as Qwen3-Next has, instead of four.
         output_gate: "silu" or "sigmoid".
     """
 
+    _takes_masks = False
     _fixed = ("key_size", "value_size", "fused")
     _checks: ClassVar[Mapping[str, Check]] = {
         "key_heads": checks.integer,
@@ -78,26 +79,27 @@ class GatedDeltaNet(Configured):
         self.recurrence = Operation(f"delta rule (key_size={key_size}, value_size={value_size})", backend)
         self.norm = RMSNorm(value_size, eps, backend)
         self.out_proj = Linear(values, hidden_size, False, backend)
-        self._ring = self.conv1d.ring()
+        self._ring = self.conv1d.ring_spec()
 
-    def needs(self, dtype: torch.dtype | None) -> Needs:
-        """Rings for the inputs of the convolution and of the rule, and states. None is ever rounded."""
-        ring = self._ring
-        return ring, ring, ring, StateStorage(ring.kind, backend=ring.backend)
+    def cache_spec(self) -> CacheSpec:
+        return {"conv1d": self._ring, "rule": recurrence_spec(*self._ring)}
 
-    def forward(self, hidden: Tensor, cache: tuple[LayerCache, ...] | None = None) -> Tensor:
-        """`hidden` is `[B, S, hidden_size]`."""
-        mixed, gate, strength, step = self._project_fused(hidden) if self.fused else self._project(hidden)
-        mixed = self.conv1d(mixed, cache and cache[0])
-        wide = torch.promote_types(mixed.dtype, torch.float32)
-        log_decay = -self.A_log.to(wide).exp() * F.softplus(step.to(wide) + self.dt_bias.to(wide))
-        gates = torch.cat((strength.to(wide).sigmoid(), log_decay), dim=-1)
+    def forward(self, hidden: Tensor, cache: Cache | None = None) -> Tensor:
+        """Map `[B, S, hidden_size]` to the same shape."""
+        with open_step(cache, hidden) as step:
+            mixed, gate, strength, dt = self._project_fused(hidden) if self.fused else self._project(hidden)
+            mixed = self.conv1d(mixed, step["conv1d"])
+            wide = torch.promote_types(mixed.dtype, torch.float32)
+            log_decay = -self.A_log.to(wide).exp() * F.softplus(dt.to(wide) + self.dt_bias.to(wide))
+            gates = torch.cat((strength.to(wide).sigmoid(), log_decay), dim=-1)
 
-        output = self.norm(self.recurrence(self._recurrence_of(mixed, gates, cache))).flatten(2)
-        return self.out_proj(output * (gate.sigmoid() if self.output_gate == "sigmoid" else F.silu(gate)))
+            output = self.norm(step["rule"].recur(self._checked_call(mixed, gates), self.recurrence)).flatten(
+                2
+            )
+            return self.out_proj(output * (gate.sigmoid() if self.output_gate == "sigmoid" else F.silu(gate)))
 
     def _project(self, hidden: Tensor) -> list[Tensor]:
-        """Queries, keys and values side by side; the output gate; the strength of a write; the time step."""
+        """Return queries, keys and values side by side, the output gate, beta and the time step."""
         return project(hidden, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
 
     def _project_fused(self, hidden: Tensor) -> list[Tensor]:
@@ -109,10 +111,8 @@ class GatedDeltaNet(Configured):
         query, key, value, *others = (x.flatten(2) for x in parts)
         return [torch.cat((query, key, value), dim=-1), *others]
 
-    def _recurrence_of(
-        self, mixed: Tensor, gates: Tensor, cache: tuple[LayerCache, ...] | None
-    ) -> DeltaRuleCall:
-        heads, call = self.value_heads, DeltaRuleCall(mixed, gates, self.key_heads, self.key_size)
+    def _checked_call(self, mixed: Tensor, gates: Tensor) -> DeltaRuleCall:
+        heads = self.value_heads
         channels = 2 * self.key_heads * self.key_size + heads * self.value_size
         fits = mixed.shape[2:] == (channels,) and gates.shape == (*mixed.shape[:2], 2 * heads)
         if not fits or heads % self.key_heads:
@@ -120,15 +120,4 @@ class GatedDeltaNet(Configured):
                 f"the rule takes {channels} channels and {2 * heads} gates a token, "
                 f"got {list(mixed.shape)} and {list(gates.shape)}"
             )
-        if cache is None:
-            return call
-        (_, ring, paging), (_, gate_ring, _) = history_of(mixed, cache[1]), history_of(gates, cache[2])
-        states, spans = cache[3].states(gates, (heads, self.key_size, self.value_size))
-        assert ring is not None and gate_ring is not None
-        call = call._replace(rings=(ring, gate_ring), paging=paging, states=states, spans=spans)
-
-        def advance(batch: StepMetadata, mixed: Tensor, gates: Tensor) -> None:
-            self.recurrence(call._replace(input=mixed, gates=gates, paging=batch.paging, spans=batch.spans))
-
-        cache[3].batch.note(advance, mixed, gates)  # a state that has taken in a wrong guess is of no use
-        return call
+        return DeltaRuleCall(mixed, gates, self.key_heads, self.key_size)

@@ -12,7 +12,7 @@ from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers._support.torch_state import needs_gradient
 from layers.backends.cpu.replay.recording import run_and_record
-from layers.cache.step_metadata import LayerCache, history_of
+from layers.cache.protocol import OpenStep
 from layers.indices import IndexHolder, check_range
 from layers.settings import Configured
 
@@ -131,10 +131,10 @@ class NGramEmbedding(IndexHolder):
         check_range(f"{prefix}ngram_heads_offsets", offsets, 0, rows - 1)
         check_range(f"{prefix}ngram_heads_offsets + ngram_heads_vocab_sizes", offsets + sizes, 1, rows)
 
-    def forward(self, token_ids: Tensor, dtype: torch.dtype, cache: LayerCache | None = None) -> Tensor:
-        """`[B, S]` to `[B, S, size]`. `cache` is a ring of `longest` tokens."""
+    def forward(self, token_ids: Tensor, dtype: torch.dtype, ring: OpenStep) -> Tensor:
+        """Embed `[B, S]` as `[B, S, size]`. `ring` holds `longest` tokens."""
         # Float32 holds every id exactly. Counted from the end token, the zeros before a row's start are one.
-        history = history_of((token_ids - self.end_token).float()[..., None], cache)
+        history = ring.remember((token_ids - self.end_token).float()[..., None])
         first, *others = self.layer_multipliers
         hashes, ended = [token_ids[..., None] * first], torch.zeros_like(history.recent, dtype=torch.bool)
         for behind, multiplier in enumerate(others, 1):

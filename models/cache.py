@@ -1,21 +1,30 @@
 """The cache of all layers of a decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
-from layers.cache.kv_cache import Cache
-from layers.cache.manager import CacheManager
-from layers.cache.storage import Needs
+import torch
+from torch import Tensor
+
+from layers.cache.kv_cache import KVCache
+from layers.cache.spec import CacheSpec
 from models.replay.replayer import Replayer
 
 
-class DecoderCache(Cache):
-    """The members of `KVCache`, over all layers. Made by a model's `new_cache`."""
+class DecoderCache(KVCache):
+    """Holds each layer's storage under the layer's number, and the recordings of steps over them."""
 
-    def __init__(self, needs: Sequence[Needs], rollback: int, max_length: int | None) -> None:
-        """`needs` are each layer's."""
-        super().__init__(CacheManager(needs, rollback, max_length))
+    def __init__(
+        self, spec: CacheSpec, rollback: int, max_length: int | None, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__(spec, rollback, max_length, dtype)
         self.replayer = Replayer()
-        self.in_stream = False  # while the model runs a step of `stream`
+        self.in_stream = False
 
-    def __repr__(self) -> str:
-        return f"DecoderCache(length={self.length}, layers={len(self.manager.forms)}, nbytes={self.nbytes})"
+    def run_for_stream(self, forward: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Call `forward`, and meanwhile let the model know that a sampler will read its logits."""
+        try:
+            self.in_stream = True
+            return forward(*arguments)
+        finally:
+            self.in_stream = False

@@ -5,7 +5,7 @@ shards of n-gram tables whole. Indexers are not split, so all ranks choose the s
 gives a partial sum, which one all-reduce completes. Shards are no DTensors, so every backend works.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,13 +22,9 @@ from layers.moe import MixtureOfExperts
 from layers.ngram_embedding import ShardedEmbedding
 from layers.quantization.quantize import selected
 from models.decoder import CausalLM
-from models.families.deepseek_v4 import CompressedAttention
-from models.families.deepseek_v32 import SparseLatentAttention
-from models.families.qwen import QwenAttention
-from models.families.qwen3_next import GatedAttention
-from models.families.qwen4 import IndexedAttention
 
 Cut = Callable[[Tensor], Tensor]  # from a checkpoint's tensor to this rank's part of it
+Splitter = Callable[["ShardPlan", Any], None]  # shrinks one block, whose output is then summed over the ranks
 
 
 def device_of(mesh: DeviceMesh | None, device: str | torch.device | None) -> str | torch.device | None:
@@ -39,11 +35,11 @@ def device_of(mesh: DeviceMesh | None, device: str | torch.device | None) -> str
     return mesh.device_type if device is None else device
 
 
-def shard(model: CausalLM, mesh: DeviceMesh) -> dict[str, Cut]:
-    """Shrinks a model on `meta` to this rank's part, and says how to cut each tensor that changed."""
+def shard(model: CausalLM, mesh: DeviceMesh, own: Mapping[type, Splitter]) -> dict[str, Cut]:
+    """Shrink a model on `meta` to this rank's part, and say how to cut each tensor that changed."""
     if mesh.size() == 1:
         return {}
-    plan, group = _Plan(mesh.get_local_rank(), mesh.size()), mesh.get_group()
+    plan, group = ShardPlan(mesh.get_local_rank(), mesh.size()), mesh.get_group()
 
     @replayable
     def add_up(block: nn.Module, inputs: Any, output: Tensor) -> Tensor:
@@ -52,16 +48,17 @@ def shard(model: CausalLM, mesh: DeviceMesh) -> dict[str, Cut]:
         run_and_record(lambda: dist.all_reduce(output, group=group))
         return output
 
-    for block in list(_blocks(model.model.layers)):
-        _SPLITTERS[type(block)](plan, block)
+    splitters = {**_SPLITTERS, **own}
+    for block in list(_blocks(model.model.layers, splitters)):
+        splitters[type(block)](plan, block)
         block.register_forward_hook(add_up)
     model.process_group = group
     return {name: plan.cuts[tensor] for name, tensor in model.named_parameters() if tensor in plan.cuts}
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def _blocks(module: nn.Module, classes: Collection[type]) -> Iterator[nn.Module]:
     for child in module.children():
-        yield from [child] if type(child) in _SPLITTERS else _blocks(child)
+        yield from [child] if type(child) in classes else _blocks(child, classes)
 
 
 def agree_on(tokens: Tensor, model: CausalLM) -> Tensor:
@@ -76,7 +73,7 @@ def _indices(count: int) -> Tensor:
     return torch.arange(count, device="cpu")
 
 
-class _Plan:
+class ShardPlan:
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
         self.cuts: dict[Tensor, Cut] = {}
@@ -122,34 +119,21 @@ class _Plan:
         return parts
 
 
-def _split_attention(plan: _Plan, block: QwenAttention | GatedAttention) -> None:
+def split_attention(plan: ShardPlan, block: Any) -> None:
+    """Split a block with `q_proj`, `k_proj`, `v_proj` and `o_proj` around its `attention`."""
     plan.split_outputs(block.k_proj, block.v_proj, parts=plan.split_heads(block.attention))
     plan.split_outputs(block.q_proj)
     plan.split_inputs(block.o_proj)
 
 
-def _split_latent_attention(plan: _Plan, block: LatentAttention) -> None:
+def split_latent_attention(plan: ShardPlan, block: LatentAttention) -> None:
     plan.split_heads(block.attention)
     plan.split_heads(block.absorbed)
     plan.split_outputs(block.q_b_proj if block.compresses_queries else block.q_proj, block.kv_b_proj)
     plan.split_inputs(block.o_proj)
 
 
-def _split_sparse_latent_attention(plan: _Plan, block: SparseLatentAttention) -> None:
-    _split_latent_attention(plan, block)
-    plan.split_heads(block.selected)
-
-
-def _split_compressed_attention(plan: _Plan, block: CompressedAttention) -> None:
-    plan.split_heads(block.attention)
-    block.groups = plan.share("output groups", block.groups)
-    plan.split_outputs(block.q_b_proj)
-    plan.split_rows(block, "sinks")
-    plan.split_rows(block.o_a_proj, "weight")
-    plan.split_inputs(block.o_b_proj)
-
-
-def _split_delta_rule(plan: _Plan, block: GatedDeltaNet) -> None:
+def _split_delta_rule(plan: ShardPlan, block: GatedDeltaNet) -> None:
     sections = [block.key_heads * block.key_size] * 2 + [block.value_heads * block.value_size]
     block.key_heads = plan.share("delta-rule key heads", block.key_heads)
     block.value_heads //= plan.ranks
@@ -164,19 +148,19 @@ def _split_delta_rule(plan: _Plan, block: GatedDeltaNet) -> None:
     plan.split_inputs(block.out_proj)
 
 
-def _split_table(plan: _Plan, block: ShardedEmbedding) -> None:
+def _split_table(plan: ShardPlan, block: ShardedEmbedding) -> None:
     for number, (name, _) in enumerate(list(block.named_children())):
         if number % plan.ranks != plan.rank:
             delattr(block, name)
 
 
-def _split_mlp(plan: _Plan, block: GatedMLP) -> None:
+def _split_mlp(plan: ShardPlan, block: GatedMLP) -> None:
     plan.share("MLP channels", block.down_proj.in_features)
     plan.split_outputs(block.gate_proj, block.up_proj)
     plan.split_inputs(block.down_proj)
 
 
-def _split_experts(plan: _Plan, block: MixtureOfExperts) -> None:
+def _split_experts(plan: ShardPlan, block: MixtureOfExperts) -> None:
     own = plan.share("experts", len(block.experts))
     for name in list(block.experts):
         if int(name) // own != plan.rank:
@@ -186,13 +170,8 @@ def _split_experts(plan: _Plan, block: MixtureOfExperts) -> None:
             _split_mlp(plan, shared)
 
 
-_SPLITTERS: dict[type, Callable[[_Plan, Any], None]] = {
-    QwenAttention: _split_attention,
-    GatedAttention: _split_attention,
-    IndexedAttention: _split_attention,
-    LatentAttention: _split_latent_attention,
-    SparseLatentAttention: _split_sparse_latent_attention,
-    CompressedAttention: _split_compressed_attention,
+_SPLITTERS: dict[type, Splitter] = {
+    LatentAttention: split_latent_attention,
     GatedDeltaNet: _split_delta_rule,
     ShardedEmbedding: _split_table,
     GatedMLP: _split_mlp,

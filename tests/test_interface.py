@@ -94,13 +94,9 @@ def test_nothing_else_is_exported():
     assert set(layers.hf.__all__) == {"RotaryEmbedding", "patch", "unpatch"}
     assert set(models.__all__) == {"load", "stream", "generate", "Step"}
     for cache in (layers.KVCache, DecoderCache):
-        assert {name for name in dir(cache) if name[0] != "_"} == {
-            "length",
-            "nbytes",
-            "rewind",
-            "select",
-            "clone",
-        }
+        protocol = {"step", "step_rows", "scratch", "run_for_stream"}  # for layers and generation, not users
+        members = {name for name in dir(cache) if name[0] != "_"} - protocol
+        assert members == {"length", "nbytes", "rewind", "select", "clone"}
 
 
 def test_flags():

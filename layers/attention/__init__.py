@@ -1,1 +1,1 @@
-"""Window attention, its cache, and latent attention on top of both."""
+"""Attention over a window, over latents, and over keys that an indexer chooses."""

@@ -10,7 +10,7 @@ _WIDEST_CAP = 2.0**100
 
 
 def of_one_dtype(query: Tensor, **others: Tensor | None) -> list[Tensor]:
-    """The query and the others that are given. Only autocast may mix dtypes, and then its own is used."""
+    """Return the query and the others. Only autocast may mix dtypes, and then its own is used."""
     checks.float_tensor("query", query)
     dtype, device, mixed = query.dtype, query.device, False
     for name, other in others.items():
@@ -45,20 +45,19 @@ def check_query(query: Tensor, kept_query: Tensor | None, heads: int, size: int,
         )
 
 
-def check_keys(query: Tensor, key: Tensor, value: Tensor, kv_heads: int, cached: bool) -> None:
+def check_keys(query: Tensor, key: Tensor, value: Tensor, kv_heads: int) -> None:
     q, k, v = query.shape, key.shape, value.shape
     if len(k) != len(q) or k[-2] != kv_heads or k[-1] != q[-1] or (len(q) == 4 and k[0] != q[0]):
         wanted = ", ".join(map(str, [*q[:-3], "S", kv_heads, q[-1]]))
         raise ValueError(f"key must have shape [{wanted}], got {list(k)}")
     if v != k and (v[:-1] != k[:-1] or v[-1] == 0):
         raise ValueError(f"value must have the key's shape {list(k)} but for the head size, got {list(v)}")
-    if k[-3] < q[-3] or (cached and k[-3] != q[-3]):
-        wanted = "with a cache there must be one key per query" if cached else "each query needs its key"
-        raise ValueError(f"{wanted}, got {q[-3]} queries and {k[-3]} keys")
+    if k[-3] < q[-3]:
+        raise ValueError(f"each query needs its key, got {q[-3]} queries and {k[-3]} keys")
 
 
 def score_settings(scale: float, softcap: float | None, dtype: torch.dtype) -> tuple[float, float | None]:
-    """The scale and the cap, as numbers that the arithmetic for inputs of `dtype` can hold."""
+    """Return the scale and the cap as numbers that the arithmetic for inputs of `dtype` can hold."""
     if dtype != torch.float64 and scale > _LARGEST_FLOAT32:
         raise ValueError(f"scale must be at most {_LARGEST_FLOAT32:.3g} with {dtype} inputs, got {scale}")
     if dtype == torch.float64 or softcap is None:

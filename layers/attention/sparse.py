@@ -15,32 +15,23 @@ from layers._support.fast_path import replay_safe
 from layers.attention.arguments import check_groups, of_one_dtype
 from layers.backends import ops
 from layers.backends.ops import Distant, History, Keys, Places
-from layers.cache.step_metadata import LayerCache
+from layers.cache.protocol import OpenStep
 from layers.operation import Operation
 from layers.settings import Check, not_negative, probability
 
 
-def places_of(hidden: Tensor, cache: LayerCache | None) -> Places:
-    """Of the tokens `[B, S, ...]` of a step. `cache` is any that holds single tokens."""
-    batch, tokens = hidden.shape[:2]
-    return Places.from_start(batch, tokens, hidden.device) if cache is None else cache.batch.places()
-
-
-def held(key: Tensor, value: Tensor, cache: LayerCache | None) -> Keys:
-    """These keys and values, `[B, S, Nkv, D]`, after any earlier ones."""
+def stored_keys(key: Tensor, value: Tensor, step: OpenStep) -> Keys:
+    """Check these keys and values, `[B, S, Nkv, D]`, and return them after any earlier ones."""
     key, value = of_one_dtype(key, value=value)
     if key.dim() != 4 or value.shape[:3] != key.shape[:3]:
         raise ValueError(
             f"keys and values must be [B, S, Nkv, D], got {list(key.shape)} and {list(value.shape)}"
         )
-    if cache is None:
-        return Keys(key, value)
-    checks.no_gradient(key, value)
-    return cache.append(key, value)
+    return step.append(key, value)
 
 
 class Groups(NamedTuple):
-    """The runs of `rate` tokens that a step touches, as `[B, G]` or packed.
+    """Lists the groups of `rate` tokens that a step touches, as `[B, G]` or packed.
 
     A row's last one may be unfinished. No query sees its entry, and the next step makes it again.
     """
@@ -48,21 +39,11 @@ class Groups(NamedTuple):
     rate: int
     places: Places  # whose positions count groups
 
-    @staticmethod
-    def of(hidden: Tensor, rate: int, cache: LayerCache | None) -> "Groups":
-        """`cache` is that of the entries."""
-        batch, tokens = hidden.shape[:2]
-        if cache is None:
-            return Groups(rate, Places.from_start(batch, -(-tokens // rate), hidden.device))
-        return Groups(rate, cache.batch.places())
-
-    def first_positions(self) -> Tensor:
-        return self.places.positions * self.rate
-
     def members(self, history: History, back: int = 0) -> Tensor:
-        """`[B, G, rate, C]`: the tokens of each group, or of the one so many groups `back`."""
+        """Return the tokens of each group, or of the one so many groups `back`, as `[B, G, rate, C]`."""
         offsets = torch.arange(-back * self.rate, (1 - back) * self.rate, device=history.recent.device)
-        return history.at(self.places.rows[..., None], self.first_positions()[..., None] + offsets)
+        rows, numbers = self.places
+        return history.at(rows[..., None], numbers[..., None] * self.rate + offsets)
 
 
 def distant(keys: Keys, queries: Places, rate: int = 1) -> Distant:
@@ -85,14 +66,14 @@ def _check_queries(query: Tensor, keys: Keys, counts: Tensor) -> None:
 
 
 def _check_reach(keys: Keys, rows: int, count: int) -> None:
-    """That keys without pages are enough for queries that count from a row's start."""
+    """Check that keys without pages are enough for queries that count from a row's start."""
     if keys.paging is None and (keys.key.shape[0] != rows or keys.key.shape[1] < count):
         raise ValueError(f"the queries need {rows} rows of {count} keys, got {list(keys.key.shape)}")
 
 
 @replay_safe
 class Selector(Operation):
-    """Chooses each query's best `budget` keys; see `calls.IndexerCall`. The choice has no gradient."""
+    """Chooses each query's best `budget` keys; see `IndexerCall`. The choice has no gradient."""
 
     _fixed = ("title", "budget")
 
@@ -114,30 +95,30 @@ class Selector(Operation):
 
 @replay_safe
 class SparseAttention(Operation):
-    """One softmax over the last `window` tokens, chosen distant keys, and sinks.
+    """Takes one softmax over the last `window` tokens, chosen distant keys, and sinks.
 
     Args:
-        rate: Tokens that a distant key stands for.
-        run: Distant keys that one choice stands for.
+        rate: The tokens that a distant key stands for.
+        block: The distant keys that one choice stands for.
     """
 
-    _fixed = ("title", "window", "rate", "run")
+    _fixed = ("title", "window", "rate", "block")
     _checks: ClassVar[Mapping[str, Check]] = {"scale": not_negative, "dropout": probability}
 
     def __init__(
         self, num_heads: int, num_kv_heads: int, scale: float, *, window: int = 0, rate: int = 1,
-        run: int = 1, dropout: float = 0.0, backend: str | None = None,
+        block: int = 1, dropout: float = 0.0, backend: str | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(f"selected attention (window={window}, rate={rate}, run={run})", backend)
+        super().__init__(f"selected attention (window={window}, rate={rate}, block={block})", backend)
         check_groups(num_heads, num_kv_heads)
         self.num_heads, self.num_kv_heads, self.scale = num_heads, num_kv_heads, scale
-        self.window, self.rate, self.run, self.dropout = window, rate, run, dropout
+        self.window, self.rate, self.block, self.dropout = window, rate, block, dropout
 
     def attend(
         self, query: Tensor, keys: Keys, places: Places, chosen: Tensor | None, near: Keys | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        """`query` is `[B, S, N, D]`. A `chosen` of None takes all `keys`; `near` holds the window."""
+        """Attend `query`, `[B, S, N, D]`. A `chosen` of None takes all `keys`; `near` holds the window."""
         seen, near = distant(keys, places, self.rate), near or keys
         batch, tokens, heads, _ = query.shape
         _check_queries(query, keys, seen.counts)
@@ -160,6 +141,6 @@ class SparseAttention(Operation):
         dropout = self.dropout if self.training else 0.0
         return self(
             ops.SparseAttentionCall(
-                query, near, self.window, seen, chosen, self.run, self.scale, dropout, sinks
+                query, near, self.window, seen, chosen, self.block, self.scale, dropout, sinks
             )
         )

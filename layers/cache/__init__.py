@@ -1,1 +1,1 @@
-"""Caches: `Storage` store, `RowLengths` count, a `StepMetadata` places one step, and a `CacheManager` commits it."""
+"""Caches. Start with `protocol.py`, which is all that a layer needs to know of them."""

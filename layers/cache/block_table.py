@@ -1,4 +1,4 @@
-"""Which pages each row of a cache owns. Layers with the same window share one table."""
+"""Which pages each row of a cache owns. Storages with the same retention share one table."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -7,14 +7,19 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
+from layers.backends.ops import NOWHERE
+
 _FIRST_SLOTS = 256  # without a window
 _FIRST_WINDOW_SLOTS = 8192  # a larger window is grown into, since it may never fill
 _MOST_FIXED_SLOTS = 2**26  # of all rows; more would fit in no memory, and merely listing them takes long
 
 
-@dataclass(frozen=True)
+@dataclass
 class BlockTable:
-    """A row gets its pages in few, long runs. With a window it stops at a ring, and goes round that."""
+    """Gives a row its pages in few, long runs. With a window it stops at a ring, and goes round that.
+
+    It is replaced, never changed.
+    """
 
     window: int | None
     rollback: int
@@ -25,6 +30,16 @@ class BlockTable:
     rows: tuple[tuple[int, ...], ...]
     free: tuple[int, ...] = ()
     pages: int = 0  # that each layer's storage must have
+
+    def __post_init__(self) -> None:
+        """Work out the limits that every step looks at."""
+        size, window = self.page_size, self.window
+        slots = self.max_length if window is None else window + self.rollback + self.spare
+        self.most_pages = most = None if slots is None else -(-slots // size)  # of one row
+        # Every row has room for this many tokens.
+        self.room = min([NOWHERE if len(own) == most else len(own) * size for own in self.rows])
+        # A longer chunk may take slots of a ring that a query or a rewind still needs.
+        self.longest_in_place = NOWHERE if window is None else (most or 0) * size - window - self.rollback + 1
 
     @staticmethod
     def empty(
@@ -48,25 +63,16 @@ class BlockTable:
             )
         return table.levelled(slots)
 
-    @property
-    def most_pages(self) -> int | None:
-        """Of one row."""
-        slots = self.max_length if self.window is None else self.window + self.rollback + self.spare
-        return None if slots is None else -(-slots // self.page_size)
-
-    def overwrites(self, length: int | None, count: int) -> bool:
-        """Whether `count` more tokens would take slots that a query or a rewind may still need."""
-        if self.window is None or self.most_pages is None:
-            return False
-        ring = self.most_pages * self.page_size
-        return count > ring - self.window - self.rollback + 1 and (length is None or length + count > ring)
+    def overwrites(self, length: int, count: int) -> bool:
+        """Say whether the last `count` tokens of a row of `length` would take slots that are still needed."""
+        return count > self.longest_in_place and length > (self.most_pages or 0) * self.page_size
 
     def has_room(self, row: int, length: int) -> bool:
         count = len(self.rows[row])
         return length <= count * self.page_size or count == self.most_pages
 
     def with_room(self, lengths: Sequence[int], expected: Sequence[int]) -> "BlockTable":
-        """For rows of these `lengths`. One that must grow does so by half, or to the length `expected`.
+        """Make room for rows of these `lengths`. A row grows by half, or to its `expected` length.
 
         Rows that are still to begin get their pages too, so that they do not each rebuild the table.
         """
@@ -82,7 +88,7 @@ class BlockTable:
         return self._grown(counts)
 
     def levelled(self, slots: int) -> "BlockTable":
-        """With room for this many tokens in every row."""
+        """Make room for this many tokens in every row."""
         return self._grown([max(len(own), self._pages_for(slots)) for own in self.rows])
 
     def released(self, rows: Collection[int]) -> "BlockTable":
@@ -91,14 +97,14 @@ class BlockTable:
         return replace(self, rows=left, free=tuple(free))
 
     def selected(self, rows: Sequence[int]) -> "BlockTable":
-        """The table of these rows, over new storage without free pages."""
+        """Build the table of these rows, over new storage without free pages."""
         counts = [len(self.rows[row]) for row in rows]
         ends = accumulate(counts)
         renumbered = [tuple(range(end - count, end)) for end, count in zip(ends, counts, strict=True)]
         return self._with(renumbered, (), sum(counts))
 
     def in_use(self, rows: Sequence[int], lengths: Sequence[int]) -> list[int]:
-        """The pages that hold the tokens of these rows, which have these lengths."""
+        """List the pages that hold the tokens of these rows, which have these lengths."""
         counts = zip(rows, lengths, strict=True)
         return [page for row, length in counts for page in self.rows[row][: self._pages_for(length)]]
 

@@ -9,7 +9,7 @@ from layers.backends.ops import NOWHERE, Kept, Keys
 
 
 def find_kept(keys: Keys, count: int, cu_seqlens_k: Tensor | None) -> Kept:
-    """Among keys that are not paged."""
+    """Copy the first `count` real tokens of each sequence out of keys that are not paged."""
     key, value, mask = keys[:3]
     batch, length = key.shape[:2]
     longest = (
@@ -33,7 +33,7 @@ def find_kept(keys: Keys, count: int, cu_seqlens_k: Tensor | None) -> Kept:
 
 
 def _real_tokens(mask: Tensor, rows: Tensor, begins: Tensor, ranks: Tensor) -> Tensor:
-    """Where the real tokens of these ranks lie, counted from `begins`. ONNX has no `searchsorted`."""
+    """Find where the real tokens of these ranks lie, counted from `begins`. ONNX has no `searchsorted`."""
     length = mask.shape[1]
     counts = mask.long().cumsum(dim=1)
     earlier = F.pad(counts, (1, 0))

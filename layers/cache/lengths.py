@@ -8,10 +8,11 @@ from torch import Tensor
 
 
 class ActiveRows(NamedTuple):
-    """The part of a step that only some rows of a cache take, with `counts` tokens each."""
+    """Names the `rows` that take part in a step, with `counts` tokens each, of a cache with `total` rows."""
 
     rows: Sequence[int]
     counts: Sequence[int]
+    total: int
 
 
 class RowLengths(NamedTuple):
@@ -32,11 +33,11 @@ class RowLengths(NamedTuple):
         return tuple(self.lengths.tolist()) if self.known is None else self.known
 
     def next_positions(self) -> Tensor:
-        """`[B]`: masked tokens take no position."""
+        """Return each row's next position, `[B]`. Masked tokens take none."""
         return self.lengths if self.real is None else self.real
 
     def with_room_to_keep(self, count: int, most: int) -> "RowLengths":
-        """With a place in `kept` for each row's next `count` tokens, but for `most` tokens at most."""
+        """Make a place in `kept` for each row's next `count` tokens, up to `most` places."""
         width = held = self.kept.shape[1]
         while width < most and width < max(self.read()) + count:
             width = min(2 * width, most)
@@ -47,14 +48,14 @@ class RowLengths(NamedTuple):
         return self._replace(kept=torch.cat((self.kept, more), dim=1))
 
     def advanced(self, counts: int | ActiveRows, mask: Tensor | None, on_host: bool) -> "RowLengths":
-        """With `counts` more tokens in every row, or in some. A `mask` is `[B, counts]`."""
+        """Add `counts` tokens to every row, or to some. A `mask` is `[B, counts]`."""
         added: Tensor | int
         if isinstance(counts, int):
             added, known = counts, tuple([length + counts for length in self.read()]) if on_host else None
         else:
             # Only the step's own rows take any Python, since there may be thousands of others.
             lengths, added = list(self.read()), torch.zeros_like(self.lengths)
-            for row, count in zip(*counts, strict=True):
+            for row, count in zip(counts.rows, counts.counts, strict=True):
                 lengths[row] += count
             known, added[added.new_tensor(counts.rows)] = tuple(lengths), added.new_tensor(counts.counts)
         if mask is None:

@@ -20,7 +20,7 @@ class PaddedLength:
         return column + max(map(sub, lengths, marked))
 
     def marked(self, lengths: Lengths) -> "PaddedLength":
-        """So that all that comes next stands to the right of all that is here."""
+        """Add a mark, so that all that comes next stands to the right of all that is here."""
         (column, marked), end = self.marks[-1], self.length(lengths)
         if end == column:
             return self
@@ -29,7 +29,7 @@ class PaddedLength:
         return replace(self, marks=(*(self.marks[:-1] if level else self.marks), (end, lengths)))
 
     def padded(self, lengths: Lengths, mask: Sequence[Sequence[bool]]) -> "PaddedLength":
-        """After a step that stores only the real tokens of each row, which stand where `mask` says."""
+        """Count a step that stores only the real tokens of each row, which stand where `mask` says."""
         start, marks = self.length(lengths), list(self.marked(lengths).marks)
         columns = list(zip(*mask, strict=True))
         for number, (real, following) in enumerate(

@@ -1,25 +1,30 @@
 """A cache whose pages belong to the caller, and the checks that make them safe to hand to a kernel."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from layers import backends
 from layers._support import checks
 from layers._support.cu_seqlens import read_lengths
 from layers._support.torch_state import is_exporting, readable
-from layers.backends.ops import Keys, Paging
+from layers.backends.ops import Keys, Paging, StoreCall
+from layers.cache.protocol import Cache, OpenStep
+from layers.cache.spec import Retention
 
 
 @dataclass(frozen=True, eq=False)
-class PagedKV:
-    """The caller's own pages, as a `cache` for `SlidingWindowAttention`. It holds no state.
+class PagedKV(Cache):
+    """Wraps the caller's own pages as a `cache` for `SlidingWindowAttention`. It holds no state.
 
     Table entries and slots out of a row's reach are never read, and may hold anything.
 
     Args:
         key_pages: `[pages, page_size, Nkv, D]`, of any strides with adjacent channels.
-        value_pages: Likewise, with any head size.
+        value_pages: The same as `key_pages`, but with any head size.
         block_table: `[B, most pages]`. Token j of row b is in page `block_table[b, j // page_size]`.
         lengths: `[B]`, counting the tokens of the call.
     """
@@ -29,9 +34,68 @@ class PagedKV:
     block_table: Tensor
     lengths: Tensor
 
+    def step(self, tokens: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, unpad: bool) -> OpenStep:
+        if mask is not None:
+            raise ValueError("a PagedKV takes no key_mask: its rows have their own lengths")
+        find = partial(checked_keys, self, tokens, cu_seqlens)
+        return ExternalStep(self, tokens.shape[:2], find, not isinstance(self, _ReadOnlyPages))
 
-def checked_keys(cache: PagedKV, query: Tensor, cu_seqlens: Tensor | None, window: int | None) -> Keys:
-    """For a `query` of `[B, S, N, D]`, or of `[1, T, N, D]` with the running `cu_seqlens` of its rows."""
+    def scratch(self) -> "PagedKV":
+        return _ReadOnlyPages(self.key_pages, self.value_pages, self.block_table, self.lengths)
+
+
+class _ReadOnlyPages(PagedKV):
+    """A call on these stores nothing."""
+
+
+class ExternalStep(OpenStep):
+    """A step of `shape` `[B, S]` over keys that its `owner` manages, so there is nothing to commit.
+
+    `find` gives the checked keys for a retention. The step's own keys are stored in them if it `writes`.
+    """
+
+    def __init__(
+        self, owner: Cache, shape: Sequence[int], find: Callable[[Retention], Keys], writes: bool
+    ) -> None:
+        self.owner, self._shape, self._find, self._writes, self._commit = owner, shape, find, writes, None
+
+    def step(self, tokens: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, unpad: bool) -> OpenStep:
+        if mask is not None or cu_seqlens is not None or tokens.shape[:2] != self._shape:
+            raise ValueError(
+                f"the step was planned for {list(self._shape)} tokens, and takes no key_mask or cu_seqlens; "
+                f"got {list(tokens.shape)}"
+            )
+        return self
+
+    def find(self, retention: Retention) -> Keys:
+        return self._find(retention)
+
+    def append(
+        self, key: Tensor, value: Tensor, retention: Retention | None = None, backend: str | None = None
+    ) -> Keys:
+        checks.no_gradient(key, value)
+        keys = self.find(retention or Retention())
+        held_keys, held_values = keys.key.shape, keys.value.shape
+        if held_keys[2:] != key.shape[2:] or held_values[3] != value.shape[3]:
+            raise ValueError(
+                "the pages must hold {} KV heads of {} with values of {}, ".format(
+                    *key.shape[2:], value.shape[3]
+                )
+                + f"got {list(held_keys)} and {list(held_values)}"
+            )
+        if self._writes and key.numel():
+            backends.run(StoreCall(key, value, keys), backend)
+            if readable(key):
+                torch.autograd.graph.increment_version(keys[:2])
+        return keys
+
+
+def checked_keys(cache: PagedKV, query: Tensor, cu_seqlens: Tensor | None, retention: Retention) -> Keys:
+    """Check the pages for a `query` of `[B, S, N, D]`, or of `[1, T, N, D]` with `cu_seqlens`."""
+    if retention.keep_first:
+        raise ValueError(
+            f"a PagedKV cannot keep tokens outside the window, got keep_first={retention.keep_first}"
+        )
     key, value, table, lengths = cache.key_pages, cache.value_pages, cache.block_table, cache.lengths
     for name, pages in (("key_pages", key), ("value_pages", value)):
         checks.float_tensor(name, pages)
@@ -46,13 +110,14 @@ def checked_keys(cache: PagedKV, query: Tensor, cu_seqlens: Tensor | None, windo
             f"value_pages must be like key_pages, {checks.describe(key)}, but for the head size; "
             f"got {checks.describe(value)}"
         )
+    checks.no_gradient(key, value)
     if cu_seqlens is not None:
         _check_indices("cu_seqlens", cu_seqlens, 1, None)
     rows = query.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     _check_indices("block_table", table, 2, rows)
     _check_indices("lengths", lengths, 1, rows)
 
-    sizes = query.shape[1], key.shape[0], key.shape[1], window
+    sizes = query.shape[1], key.shape[0], key.shape[1], retention.window
     if torch.compiler.is_compiling():
         if key.is_cpu and not is_exporting():
             table = _checked_table(table, lengths, cu_seqlens, *sizes)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from layers._support import checks
 from layers._support.torch_state import abandon_recording, outside_inference_mode
+from layers.cache.block_table import BlockTable
 from layers.cache.storage import Storage
 
 
@@ -21,7 +22,7 @@ def copies_for(rollback: int) -> int:
 
 
 class Progress(NamedTuple):
-    """How many tokens each of one row's states has taken in, alike in every recurrent layer."""
+    """Counts the tokens that each of one row's states has taken in, alike in every recurrent layer."""
 
     newest: int = 0
     trailing: int = 0
@@ -31,7 +32,7 @@ class Progress(NamedTuple):
 def advanced(
     progress: tuple[Progress, ...], steps: Iterable[tuple[int, int, int]], rollback: int
 ) -> tuple[tuple[Progress, ...], Tensor]:
-    """From a row, its length before and its length after, for each in a step: the spans of a `DeltaRuleCall`."""
+    """Work out the spans of a `DeltaRuleCall` from each row's number, and its length before and after."""
     after, spans = list(progress), []
     for row, begin, end in steps:
         newest, trailing, side = progress[row]
@@ -44,14 +45,14 @@ def advanced(
 
 
 class StateStorage(Storage):
-    """One layer's states, `[B, copies, ...]`, in `kept`. Its kind is that of the layer's rings."""
+    """Holds one layer's states, `[B, copies, ...]`, in `kept`. It has the retention of the layer's rings."""
 
-    def hold(self, like: Tensor, shape: tuple[int, ...], rows: int, rollback: int) -> Tensor:
-        """All copies of all rows, `[slots, *shape]`."""
+    def hold(self, like: Tensor, shape: tuple[int, ...], table: BlockTable) -> Tensor:
+        """Return all copies of all rows, `[slots, *shape]`."""
         if not self.kept:
             abandon_recording()
             with outside_inference_mode():
-                self.kept = (like.new_zeros(rows, copies_for(rollback), *shape),)
+                self.kept = (like.new_zeros(len(table.rows), copies_for(table.rollback), *shape),)
         (held,) = self.kept
         if (held.shape[2:], held.dtype, held.device) != (shape, like.dtype, like.device):
             raise ValueError(

@@ -1,27 +1,23 @@
-"""One step, as the layers of one kind see it: tensors that say where its tokens go and what they can see."""
+"""One step, as the storages of one retention see it: where its tokens go, and what they can see."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from operator import sub
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from layers import backends
-from layers._support import checks
 from layers._support.torch_state import abandon_recording
 from layers.backends.ops import History, Kept, Keys, Paging, Places, StoreCall
 from layers.backends.ops.attention import span_of
 from layers.backends.vendor.block_tables import OwnPaging
 from layers.cache.block_table import BlockTable
-from layers.cache.recurrent_state import StateStorage
-from layers.cache.storage import Kind, Storage
+from layers.cache.storage import Storage
 
-# What a trial could not store in its place: a function of a later batch and of tensors `[B, S, ...]`.
-Note = tuple[Callable[..., object], tuple[Tensor, ...]]
+# A write that waits until a draft token is accepted: a function of that later step, and its tensors.
+Deferred = tuple[Callable[..., object], tuple[Tensor, ...]]
 
 
 class _RecordedPaging(OwnPaging):
@@ -41,27 +37,27 @@ class StepMetadata:
     table: BlockTable
     all_lengths: Sequence[int] | None  # of every row of the cache after the step, if the host knows them
     paging: Paging  # of the R rows in the step, as they are after it
-    tokens: int  # along the second axis. For a `Grouped` kind these and the paging count entries
-    staged: bool
+    tokens: int  # along the second axis. For groups, this and the paging count entries
     rows: Tensor | None  # [R], if these are not all rows in order
-    kept_positions: Tensor | None  # [R, K]
-    adds_kept: bool
-    fits: Tensor | None  # in a graph, where the writes may run before the check of max_length
+    fits: Tensor | None = None  # in a graph, where the writes may run before the check of max_length
+    staged: bool = False
+    kept_positions: Tensor | None = None  # [R, K]
+    adds_kept: bool = False
     stored_mask: Tensor | None = None  # [pages, page_size]
-    mask: Tensor | None = None  # of the keys that `extend` gives: the same, unless the step is staged
-    spans: Tensor | None = None  # of a `DeltaRuleCall`, for a kind that has states
-    at_commit: list[Callable[[], object]] = field(default_factory=list)
-    notes: list[Note] | None = None  # of a trial, in the order of the layers
+    mask: Tensor | None = None  # of the keys that `append` gives: the same, unless the step is staged
+    spans: Tensor | None = None  # of a `DeltaRuleCall`, if there are recurrent states
+    at_commit: tuple[Callable[[], object], ...] = ()
+    deferred: list[Deferred] | None = None  # of a step that verifies, in the order of the layers
     _places: Places | None = None
 
     def tensors(self) -> list[Tensor]:
-        """All that differs between two steps of one shape."""
+        """List all that differs between two steps of one shape."""
         paging = self.paging
         own = paging.table, paging.lengths, paging.cu_seqlens, self.rows, self.kept_positions, self.spans
         return [x for x in own if x is not None]
 
     def own_tensors(self) -> None:
-        """Copies `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
+        """Copy `tensors()`, which it shares with the cache, so that a replay may overwrite them."""
         paging = self.paging
         cu_seqlens, self.rows, self.kept_positions, self.spans = (
             x if x is None else x.clone()
@@ -73,13 +69,13 @@ class StepMetadata:
         self._places = None
 
     def places(self) -> Places:
-        """All layers of a step share the answer."""
+        """Return each token's row and position. All layers of a step share the answer."""
         if self._places is None:
             self._places = Places.of(self.paging, self.tokens)
         return self._places
 
     def store_mask(self, bits: Storage, real: Tensor) -> None:
-        """Keeps which of the step's tokens are `real`. Those before the first mask all were."""
+        """Store which of the step's tokens are `real`. Those before the first mask all were."""
         new, fresh = real[:, :, None, None], len(bits.stored) == 0
         bits.admit(new, new, self.table, self.all_lengths)
         if fresh:
@@ -89,38 +85,38 @@ class StepMetadata:
         ]
         self.stored_mask = bits.stored[0][..., 0, 0]
 
-    def extend(self, pages: Storage, key: Tensor, value: Tensor, backend: str | None) -> Keys:
-        """Stores the step's keys and values, and gives all that its queries can see."""
+    def append(self, storage: Storage, key: Tensor, value: Tensor, backend: str | None) -> Keys:
+        """Store the step's keys and values, and return all that its queries can see."""
         self._check_planned(key)
-        pages.admit(key, value, self.table, self.all_lengths)
+        storage.admit(key, value, self.table, self.all_lengths)
         if self.staged:
-            self.note(lambda batch, *own: batch.extend(pages, *own, backend), key, value)
+            self.defer(lambda later, *own: later.append(storage, *own, backend), key, value)
         kept = None
         if self.kept_positions is not None:
-            held = pages.kept_for(self.kept_positions.shape[1])
+            held = storage.kept_for(self.kept_positions.shape[1])
             if self.adds_kept:
                 self._keep(held, (key, value), self.kept_positions)
-            kept = Kept(*pages.pair(held), self.kept_positions, self.rows)
-        keys = Keys(*pages.pair(pages.stored), self.stored_mask, self.paging, kept)
-        return self._write(keys, key, None if pages.values_in_keys else value, backend)
+            kept = Kept(*storage.pair(held), self.kept_positions, self.rows)
+        keys = Keys(*storage.pair(storage.stored), self.stored_mask, self.paging, kept)
+        return self._write(keys, key, None if storage.values_in_keys else value, backend)
 
-    def remember(self, pages: Storage, recent: Tensor) -> History:
-        """Stores `[B, S, C]` in a ring, and gives it beside the earlier tokens that the ring holds."""
+    def remember(self, storage: Storage, recent: Tensor) -> History:
+        """Store `[B, S, C]` in a ring, and return it beside the earlier tokens that the ring holds."""
         self._check_planned(recent)
         new = recent[:, :, None]
-        pages.admit(new, new, self.table, self.all_lengths)
-        keys = Keys(*pages.pair(pages.stored), None, self.paging)
+        storage.admit(new, new, self.table, self.all_lengths)
+        keys = Keys(*storage.pair(storage.stored), None, self.paging)
         if self.staged:
-            self.note(lambda batch, own: batch.remember(pages, own), recent)
-            self.at_commit.append(partial(backends.run, self._tail(keys, new, None), pages.backend))
+            self.defer(lambda later, own: later.remember(storage, own), recent)
+            self.at_commit += (partial(backends.run, self._tail(keys, new, None), storage.backend),)
         else:
-            backends.run(StoreCall(new, None, keys, self.fits), pages.backend)
+            backends.run(StoreCall(new, None, keys, self.fits), storage.backend)
         return History(recent, keys.key, self.paging)
 
-    def note(self, store: Callable[..., object], *tensors: Tensor) -> None:
-        """In a trial: each token that is accepted needs `store(its batch, *its part of the tensors)`."""
-        if self.notes is not None:
-            self.notes.append((store, tuple([x.clone() for x in tensors])))
+    def defer(self, store: Callable[..., object], *tensors: Tensor) -> None:
+        """In a step that verifies, have each accepted token run `store(its step, *its part of tensors)`."""
+        if self.deferred is not None:
+            self.deferred.append((store, tuple([x.clone() for x in tensors])))
 
     def _check_planned(self, x: Tensor) -> None:
         """A hook may have changed the tokens, and the kernels trust the paging to describe them."""
@@ -130,7 +126,7 @@ class StepMetadata:
 
     def _write(self, keys: Keys, key: Tensor, value: Tensor | None, backend: str | None) -> Keys:
         if self.staged:
-            self.at_commit.append(partial(backends.run, self._tail(keys, key, value), backend))
+            self.at_commit += (partial(backends.run, self._tail(keys, key, value), backend),)
             window, tokens = self.table.window or 1, key.shape[1]
             keys = keys.last(span_of(self.paging, tokens, window, tokens + window - 1))
             mask = keys.mask if self.mask is None else self.mask
@@ -141,7 +137,7 @@ class StepMetadata:
         return keys
 
     def _tail(self, keys: Keys, key: Tensor, value: Tensor | None) -> StoreCall:
-        """Copies as many of each row's last tokens as its ring holds."""
+        """Copy as many of each row's last tokens as its ring holds."""
         paging, ring = self.paging, self.paging.slots
         if paging.cu_seqlens is None:
             tail = [x if x is None else x[:, -ring:].clone() for x in (key, value)]
@@ -155,7 +151,7 @@ class StepMetadata:
         return StoreCall(tail[0], tail[1], Keys(*keys[:3], paging), self.fits)  # type: ignore[arg-type]
 
     def _keep(self, kept: tuple[Tensor, ...], new: tuple[Tensor, Tensor], positions: Tensor) -> None:
-        """Copies the step's tokens that are at `positions` into `kept`."""
+        """Copy the step's tokens that are at `positions` into `kept`."""
         cu_seqlens, tokens = self.paging.cu_seqlens, new[0].shape[1]
         behind_end = self.paging.lengths[:, None] - positions
         if cu_seqlens is None:
@@ -171,42 +167,3 @@ class StepMetadata:
                 held.copy_(picked.where(found, held))
             else:
                 held[self.rows] = picked.where(found, held[self.rows])
-
-
-class LayerCache(NamedTuple):
-    """What a layer is given as its `cache` during a step, for each of its needs."""
-
-    pages: Storage
-    batch: StepMetadata
-
-    @property
-    def length(self) -> int:
-        """Of the longest of the step's rows, before the step."""
-        return max(map(sub, *self.batch.paging.read(self.batch.tokens)))
-
-    def extend(self, kind: Kind, key: Tensor, value: Tensor, backend: str | None) -> Keys:
-        if kind != (held := self.pages.kind):
-            raise ValueError(
-                f"the cache was made for window={held.window} and keep_first={held.keep_first}, "
-                + "but this layer has window={} and keep_first={}".format(*kind)
-            )
-        return self.batch.extend(self.pages, key, value, backend)
-
-    def append(self, key: Tensor, value: Tensor) -> Keys:
-        """`extend`, for a layer whose needs are all that says where its keys go."""
-        checks.no_gradient(key)
-        return self.batch.extend(self.pages, key, value, self.pages.backend)
-
-    def remember(self, recent: Tensor) -> History:
-        checks.no_gradient(recent)
-        return self.batch.remember(self.pages, recent)
-
-    def states(self, like: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
-        """The `states` and the `spans` of a `DeltaRuleCall`."""
-        assert isinstance(self.pages, StateStorage)
-        table = self.batch.table
-        return self.pages.hold(like, shape, len(table.rows), table.rollback), self.batch.spans
-
-
-def history_of(recent: Tensor, cache: LayerCache | None) -> History:
-    return History(recent) if cache is None else cache.remember(recent)

@@ -1,8 +1,8 @@
-"""The storage of one attention layer. It knows nothing of rows' lengths, so a failed step cannot spoil it."""
+"""One storage of one layer. It knows nothing of rows' lengths, so a failed step cannot spoil it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,30 +12,11 @@ from layers._support import checks
 from layers._support.torch_state import abandon_recording, outside_inference_mode
 from layers.backends.common.page_format import page_format
 from layers.cache.block_table import BlockTable
-
-
-class Kind(NamedTuple):
-    """Layers of one kind put a token in the same place."""
-
-    window: int | None
-    keep_first: int
-
-
-@dataclass(frozen=True)
-class Grouped:
-    """The kind of pages that hold one entry for every `rate` tokens, and for an unfinished group."""
-
-    rate: int
-    window: ClassVar[None] = None
-    keep_first: ClassVar[int] = 0
-
-
-def entries_for(kind: Kind | Grouped, tokens: int) -> int:
-    return -(-tokens // kind.rate) if isinstance(kind, Grouped) else tokens
+from layers.cache.spec import Retention
 
 
 class Moves(NamedTuple):
-    """Which pages go where in new storage. The others hold no token, and are neither read nor written."""
+    """Says which pages go where in new storage. The others hold no token, and are never touched."""
 
     sources: Tensor
     targets: Tensor
@@ -44,9 +25,9 @@ class Moves(NamedTuple):
 
 @dataclass(eq=False)
 class Storage:
-    """Keys and values `[pages, page_size, Nkv, D]`, and each row's kept ones, `[B, K, Nkv, D]`."""
+    """Holds keys and values `[pages, page_size, Nkv, D]`, and each row's kept ones, `[B, K, Nkv, D]`."""
 
-    kind: Kind | Grouped
+    retention: Retention
     dtype: torch.dtype | None = None  # None takes that of the first keys
     values_in_keys: bool = False  # the values are the leading channels of the keys, and are not stored again
     backend: str | None = None
@@ -58,20 +39,20 @@ class Storage:
         return self.stored + self.kept
 
     def nbytes_for(self, tokens: int, table: BlockTable) -> int:
-        """Of one row."""
+        """Estimate the bytes of one row of `tokens` tokens."""
         slots = tokens if table.window is None else (table.most_pages or 0) * table.page_size
-        count = min(entries_for(self.kind, tokens), slots + self.kind.keep_first)
+        count = min(self.retention.entries_for(tokens), slots + self.retention.keep_first)
         return count * sum(x[0, 0].nbytes for x in self.stored)
 
     def blank(self) -> "Storage":
-        return type(self)(self.kind, self.dtype, self.values_in_keys, self.backend)
+        return type(self)(self.retention, self.dtype, self.values_in_keys, self.backend)
 
     def pair(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """The keys and the values, of `stored` or of `kept`."""
+        """Return the keys and the values of `stored` or of `kept`."""
         return tensors[0], tensors[0][..., : self.value_size] if self.values_in_keys else tensors[1]
 
     def admit(self, key: Tensor, value: Tensor, table: BlockTable, lengths: Sequence[int] | None) -> None:
-        """Checks that these tokens are like the earlier ones, and makes room for all of `table`.
+        """Check that these tokens are like the earlier ones, and make room for all of `table`.
 
         `lengths` are those of all its rows. Only a table of fixed size may go without them.
         """
@@ -88,7 +69,7 @@ class Storage:
             )
         if pages < table.pages:
             assert lengths is not None
-            used = table.in_use(range(len(lengths)), [entries_for(self.kind, n) for n in lengths])
+            used = table.in_use(range(len(lengths)), [self.retention.entries_for(n) for n in lengths])
             index = held.new_tensor([page for page in used if page < pages], dtype=torch.long)
             self.stored = self._moved(Moves(index, index, table.pages))
         elif not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()) and held.is_inference():
@@ -97,7 +78,7 @@ class Storage:
             self.stored = tuple(map(_alias, self.stored))
 
     def kept_for(self, count: int) -> tuple[Tensor, ...]:
-        """The first `count` places of `kept`, which grows to have them."""
+        """Return the first `count` places of `kept`, which grows to have them."""
         lacking = count - self.kept[0].shape[1]
         if lacking > 0:
             abandon_recording()
@@ -107,7 +88,7 @@ class Storage:
         return self.kept if lacking >= 0 else tuple([x[:, :count] for x in self.kept])
 
     def selected(self, moves: Moves, rows: Tensor) -> "Storage":
-        """A copy of the pages that `moves` names, and of the kept tokens of `rows`."""
+        """Copy the pages that `moves` names, and the kept tokens of `rows`."""
         with outside_inference_mode():
             return replace(self, stored=self._moved(moves), kept=tuple(x[rows] for x in self.kept))
 
@@ -120,7 +101,7 @@ class Storage:
     def _allocate(self, key: Tensor, value: Tensor, table: BlockTable) -> None:
         likes, dtype = (key,) if self.values_in_keys else (key, value), self.dtype or key.dtype
         self.value_size = value.shape[3]
-        if self.kind.keep_first:
+        if self.retention.keep_first:
             rows = table.tensor.shape[0]
             self.kept = tuple([x.new_zeros((rows, 0, *x.shape[2:]), dtype=dtype) for x in likes])
         self.stored = tuple([self._new_pages(x, table.pages, table.page_size, dtype) for x in likes])
@@ -138,12 +119,3 @@ class Storage:
 
 def _alias(x: Tensor) -> Tensor:
     return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
-
-
-# What a layer stores: blank pages, or several in a tuple that may nest. Its `cache` then has that form.
-Needs = Storage | tuple["Needs", ...]
-
-
-def ring_of(tokens: int, backend: str | None) -> Storage:
-    """For the inputs of the last `tokens` tokens, the newest included, exactly as they came."""
-    return Storage(Kind(tokens, 0), values_in_keys=True, backend=backend)

@@ -1,6 +1,7 @@
 """An attention backend for vLLM: one `SlidingWindowAttention` call on its pages for each layer and step."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,21 +16,22 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from layers import SlidingWindowAttention, backends
-from layers.attention.arguments import check_keys, check_query, of_one_dtype
-from layers.attention.sliding_window import Found
+from layers import SlidingWindowAttention
 from layers.backends.common.page_format import CUDA_PAGE_SIZE
-from layers.backends.ops import Keys, Paging, StoreCall
-from layers.cache.paged_kv import PagedKV, checked_keys
+from layers.backends.ops import Keys, Paging
+from layers.cache.paged_kv import ExternalStep, PagedKV, checked_keys
+from layers.cache.protocol import Cache
+from layers.cache.spec import Retention
 from layers.vllm.default_backend import NAME, refusal
 
 # A drafting model's rows hold tokens that must not be stored, and we store the last tokens of every row.
 DRAFTERS_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
+_VLLM = Cache()  # stands for the owner of the pages
 
 
 @dataclass
 class AttentionMetadata:
-    """What the layers of one cache group share. Tokens past the first `tokens` are padding."""
+    """Holds what the layers of one cache group share. Tokens past the first `tokens` are padding."""
 
     tokens: int
     cu_seqlens_q: Tensor
@@ -38,15 +40,15 @@ class AttentionMetadata:
     longest: int  # at least the greatest of the lengths
     checked: dict[object, Paging | None] = field(default_factory=dict)
 
-    def keys(self, pages: tuple[Tensor, ...], query: Tensor, window: int | None) -> Keys:
-        """A layer's pages. Like layers share one check, which costs more than a short row's attention."""
+    def keys(self, pages: tuple[Tensor, ...], query: Tensor, retention: Retention) -> Keys:
+        """Check a layer's pages. Like layers share one check, which costs more than a short attention."""
         key_pages, value_pages = pages
-        kind = window, key_pages.shape, key_pages.dtype, query.shape
-        if kind not in self.checked:
+        layout = retention, key_pages.shape, key_pages.dtype, query.shape
+        if (paging := self.checked.get(layout)) is None:
             table = self.block_table[:, : -(-self.longest // key_pages.shape[1])]
             cache = PagedKV(key_pages, value_pages, table, self.lengths)
-            self.checked[kind] = checked_keys(cache, query, self.cu_seqlens_q, window).paging
-        return Keys(key_pages, value_pages, paging=self.checked[kind])
+            paging = self.checked[layout] = checked_keys(cache, query, self.cu_seqlens_q, retention).paging
+        return Keys(key_pages, value_pages, None, paging)
 
 
 class Builder(AttentionMetadataBuilder):
@@ -104,6 +106,8 @@ class Impl(AttentionImpl):
         self.attention.sinks = sinks  # type: ignore[assignment]  # the model's own, loaded later
         self.owns_pages = kv_sharing_target_layer_name is None
         self.num_heads, self.num_kv_heads = num_heads, self.attention.num_kv_heads
+        self._kv_cache: Tensor | None = None
+        self._pages: tuple[Tensor, ...] = ()
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
 
     def forward(
@@ -118,26 +122,26 @@ class Impl(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        """`query` and `output` are `[T, N, D]`. `kv_cache` is `[pages, Nkv, page_size, 2 * D]`."""
+        """Attend `query` into `output`, both `[T, N, D]`. `kv_cache` is `[pages, Nkv, page_size, 2 * D]`."""
         if output_scale is not None or output_block_scale is not None:
             raise refusal(["quantised outputs not supported"])
         step, attention = attn_metadata, self.attention
         if step is None:  # vLLM is measuring memory, and has no pages yet
             return output.zero_()
+        if kv_cache is not self._kv_cache:  # the views take longer to make than a short row's attention
+            self._kv_cache, self._pages = kv_cache, self.pages(kv_cache)
         real = None, slice(step.tokens)  # as a batch of one row
         query = query[real]
-        keys = step.keys(self.pages(kv_cache), query, attention.window)
         if self.owns_pages and key is not None and value is not None:
-            query, key, value = of_one_dtype(query, key=key[real], value=value[real])
-            check_query(query, None, self.num_heads, self.head_size, 0)  # the store comes before the layer's
-            for new in (key, value):  # each as a key, since our values have the keys' head size
-                check_keys(query, new, new, self.num_kv_heads, cached=True)
-            backends.run(StoreCall(key, value, keys), attention.backend)
-        output[real] = attention(query, None, None, cache=Found(keys, query.shape))
+            key, value = key[real], value[real]
+        else:
+            key = value = None
+        cache = ExternalStep(_VLLM, query.shape[:2], partial(step.keys, self._pages, query), writes=True)
+        output[real] = attention(query, key, value, cache=cache)
         return output
 
     def pages(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
-        """The views `[pages, page_size, Nkv, D]` of the keys and of the values."""
+        """Return the views `[pages, page_size, Nkv, D]` of the keys and of the values."""
         count, _, page_size, _ = kv_cache.shape
         if kv_cache.is_cpu:
             # A head's keys and then its values, as in vLLM's CPU backend. Reading them in turns, token by

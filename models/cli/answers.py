@@ -12,10 +12,10 @@ from models.cache import DecoderCache
 from models.cli.detokenize import TextStream
 from models.cli.engine import Engine
 from models.cli.output import progress
-from models.generation.model_runner import PREFILL_CHUNK
+from models.generation.model_runner import PREFILL_CHUNK, ModelRunner, new_cache
 from models.generation.scheduler import Request, Scheduler, Step, arrived, expected_length
-from models.generation.speculative.drafter import Drafter
-from models.generation.streaming import drafter_for, new_cache, runner_for
+from models.generation.speculative.drafter import MOST_GUESSES, Drafter
+from models.generation.streaming import drafter_for
 
 _MOST_ROWS_AHEAD = 256  # of the cache, for prompts that have not arrived yet and may never
 
@@ -98,9 +98,9 @@ class Answering:
                 longest = max(longest, *map(len, first))
                 length = expected_length(longest, engine.budget(longest)) if compile else None
                 drafter = drafter_for(model, engine.draft, engine.sampler, rows, length)
-                cache = new_cache(model, length, drafter is not None)
+                cache = new_cache(model, length, MOST_GUESSES if drafter else 0)
             scheduler = Scheduler(
-                runner_for(model, cache, rows, compile), engine.sampler, engine.stop_tokens,
+                ModelRunner(model, cache, rows, compile), engine.sampler, engine.stop_tokens,
                 batch_size=rows, recycled=recycled, drafter=drafter,
             )  # fmt: skip
             requests = self._requests(first, waiting, cached)

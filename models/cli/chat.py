@@ -15,10 +15,11 @@ from models.cli.output import Stdout, report
 from models.cli.prompts import Prompt, is_blank, limit_for
 from models.cli.terminal import turns
 from models.cli.tokenization import PromptTooLong
+from models.generation.model_runner import new_cache
 from models.generation.scheduler import expected_length
-from models.generation.speculative.drafter import Drafter
+from models.generation.speculative.drafter import MOST_GUESSES, Drafter
 from models.generation.speculative.proposers import shared_length
-from models.generation.streaming import drafter_for, new_cache
+from models.generation.streaming import drafter_for
 
 _ROLLBACK = 512  # under a window; a template that rewrites more than this costs a new prefill
 
@@ -44,7 +45,7 @@ class Conversation:
         needed = expected_length(len(tokens), engine.budget(len(tokens)))
         length = 2 * needed if engine.arguments.compile else None
         self._drafter = drafter_for(engine.model, engine.draft, engine.sampler, 1, length)
-        return new_cache(engine.model, length, self._drafter is not None, _ROLLBACK)
+        return new_cache(engine.model, length, MOST_GUESSES if self._drafter else 0, _ROLLBACK)
 
     def reply(
         self, text: str, show: Callable[[str], None], interrupted: Callable[[], bool]

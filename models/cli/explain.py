@@ -11,7 +11,6 @@ from layers import SlidingWindowAttention, backends
 from layers.attention.latent import LatentAttention
 from layers.linear import checked_projection
 from layers.operation import Operation
-from models.context import Context
 from models.decoder import CausalLM
 
 _SAMPLE_TOKENS = 32
@@ -26,7 +25,7 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
         found[operation.title] = operation.explain(*args)
 
     def on_block(block: Any, args: Any) -> None:
-        hidden, angles = args[0], args[1].angles if isinstance(args[1], Context) else args[1]
+        hidden, angles = args[:2]
         rotary, attention = angles.rotary, block.attention
         key_heads = 1 if isinstance(block, LatentAttention) else attention.num_kv_heads
         query, key = (

@@ -10,6 +10,7 @@ from layers.linear import GatedMLP
 from layers.moe import MixtureOfExperts, Router
 from layers.rotary.scaling import yarn_magnitude
 from models.decoder import CausalLM, Decoder, DecoderLayer, Options
+from models.families.family import Family
 
 
 def softmax_scale(config: Any) -> float:
@@ -22,7 +23,7 @@ def softmax_scale(config: Any) -> float:
 
 
 def attention_settings(config: Any, options: Options) -> dict[str, Any]:
-    """The arguments of a `LatentAttention`."""
+    """Collect the arguments of a `LatentAttention`."""
     sizes = "hidden_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
     return {
         **{name: getattr(config, name) for name in sizes},
@@ -82,3 +83,11 @@ def build(config: Any, options: Options) -> CausalLM:
         for index in range(config.num_hidden_layers)
     ]
     return CausalLM(config, options, Decoder(config, options, layers, options.norm(config)))
+
+
+FAMILY = Family(
+    ("deepseek_v2", "deepseek_v3"),
+    build,
+    sizes=("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    prediction_layers=("deepseek_v3",),
+)

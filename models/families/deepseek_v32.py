@@ -13,15 +13,17 @@ from torch import Tensor, nn
 from layers import backends
 from layers._support.fast_path import replay_safe
 from layers.attention.latent import LatentAttention, Projected
-from layers.attention.sparse import Selector, SparseAttention, distant, held, places_of
+from layers.attention.sparse import Selector, SparseAttention, distant, stored_keys
 from layers.backends.ops import HeadProductCall, Keys
-from layers.cache.step_metadata import LayerCache
-from layers.cache.storage import Kind, Needs, Storage
+from layers.cache.protocol import Cache, OpenStep, open_step
+from layers.cache.spec import CacheSpec, KVSpec
 from layers.linear import Linear, project
 from layers.norm import LayerNorm
 from layers.rotary.angles import Angles
 from models.decoder import CausalLM, Decoder, DecoderLayer, Options
 from models.families import deepseek_v3
+from models.families.family import Family
+from models.parallel import ShardPlan, split_latent_attention
 
 
 @replay_safe
@@ -35,21 +37,21 @@ class TokenIndexer(nn.Module):
         self.weights_proj = Linear(config.hidden_size, heads, False, backend)
         self.selector = Selector(config.index_topk, backend)
 
-    def forward(
-        self, hidden: Tensor, low_rank: Tensor, angles: Angles, cache: LayerCache | None
-    ) -> Tensor | None:
-        """The positions that each token attends to, `[B, S, K]`. None for a prefill that takes them all."""
+    def forward(self, hidden: Tensor, low_rank: Tensor, angles: Angles, step: OpenStep) -> Tensor | None:
+        """Return the positions that each token attends to, `[B, S, K]`, or None if a prefill takes all."""
         key, weights = project(hidden, self.wk, self.weights_proj)
-        key = angles.turn(self.k_norm(key)[:, :, None], neox=True)  # unlike the latents' rotary channels
-        keys, places = held(key, key, cache), places_of(hidden, cache)
+        key = angles.rotate(self.k_norm(key)[:, :, None], neox=True)  # unlike the latents' rotary channels
+        keys, places = stored_keys(key, key, step), step.places(hidden)
         if hidden.shape[1] > 1 and distant(keys, places).most() <= self.selector.budget:
             return None
-        query = angles.turn(self.wq_b(low_rank).unflatten(-1, (-1, self.head_size)), neox=True)
+        query = angles.rotate(self.wq_b(low_rank).unflatten(-1, (-1, self.head_size)), neox=True)
         return self.selector.choose(query, weights, keys, places)
 
 
 @replay_safe
 class SparseLatentAttention(LatentAttention):
+    _takes_masks = False
+
     def __init__(self, config: Any, options: Options) -> None:
         settings = deepseek_v3.attention_settings(config, options)
         super().__init__(**settings)
@@ -58,32 +60,28 @@ class SparseLatentAttention(LatentAttention):
             settings["num_heads"], 1, settings["scale"], dropout=settings["dropout"], backend=options.backend
         )
 
-    def needs(self, dtype: torch.dtype | None) -> Needs:
-        """The latents, and the indexer's keys."""
-        return (Storage(Kind(None, 0), dtype, True, self.selected.backend),) * 2
+    def cache_spec(self) -> CacheSpec:
+        keys = KVSpec(self.selected.backend, values_in_keys=True)
+        return {"kv": keys, "indexer": keys}
 
-    def forward(
-        self, hidden: Tensor, angles: Angles, cache: Any = None, key_mask: Tensor | None = None
-    ) -> Tensor:
-        """`hidden` is `[B, S, hidden_size]`."""
-        if key_mask is not None or not (cache is None or isinstance(cache, tuple)):
-            raise ValueError("sparse attention takes its cache from a decoder, and no key_mask")
-        latents, index = cache or (None, None)
-        projected = self.project(hidden, angles)
-        chosen = self.indexer(hidden, projected.low_rank, angles, index)
-        if chosen is None:
-            return self.attend_to_all(projected, latents, None)
-        return self.o_proj(self._attend_to(chosen, projected, latents).flatten(2))
+    def forward(self, hidden: Tensor, angles: Angles, cache: Cache | None = None) -> Tensor:  # type: ignore[override]
+        """Map `[B, S, hidden_size]` to the same shape."""
+        with open_step(cache, hidden) as step:
+            projected = self.project(hidden, angles)
+            chosen = self.indexer(hidden, projected.low_rank, angles, step["indexer"])
+            if chosen is None:
+                return self.attend_to_all(projected, step)
+            return self.o_proj(self._attend_to(chosen, projected, step).flatten(2))
 
-    def _attend_to(self, chosen: Tensor, projected: Projected, cache: LayerCache | None) -> Tensor:
+    def _attend_to(self, chosen: Tensor, projected: Projected, step: OpenStep) -> Tensor:
         """Each query has keys of its own, so none is worth expanding, unless `kv_b_proj` must be called."""
-        plain, turned, _, latent, _ = projected
-        keys, places = held(latent, latent[..., : self.rank], cache), places_of(latent, cache)
+        nope, rotated, _, latent, _ = projected
+        keys, places = stored_keys(latent, latent[..., : self.rank], step["kv"]), step.places(latent)
         if not self.can_absorb():
-            keys = Keys(*self.expand(keys.key.to(plain.dtype)), None, keys.paging)
-            return self.selected.attend(torch.cat((plain, turned), dim=-1), keys, places, chosen)
-        (to_keys, to_values), backend = self.expansions(plain.shape[2]), self.selected.backend
-        query = torch.cat((backends.run(HeadProductCall(plain, to_keys), backend), turned), dim=-1)
+            keys = Keys(*self.expand(keys.key.to(nope.dtype)), None, keys.paging)
+            return self.selected.attend(torch.cat((nope, rotated), dim=-1), keys, places, chosen)
+        (to_keys, to_values), backend = self.expansions(nope.shape[2]), self.selected.backend
+        query = torch.cat((backends.run(HeadProductCall(nope, to_keys), backend), rotated), dim=-1)
         return backends.run(
             HeadProductCall(self.selected.attend(query, keys, places, chosen), to_values), backend
         )
@@ -96,10 +94,24 @@ def build(config: Any, options: Options) -> CausalLM:
             config,
             options,
             SparseLatentAttention(config, options),
-            deepseek_v3.mlp(config, options, kind == "sparse"),
+            deepseek_v3.mlp(config, options, mlp_type == "sparse"),
         )
-        for kind in config.mlp_layer_types
+        for mlp_type in config.mlp_layer_types
     ]
-    return CausalLM(
-        config, options, Decoder(config, options, layers, options.norm(config), takes_masks=False)
-    )
+    return CausalLM(config, options, Decoder(config, options, layers, options.norm(config)))
+
+
+def _split(plan: ShardPlan, block: SparseLatentAttention) -> None:
+    split_latent_attention(plan, block)
+    plan.split_heads(block.selected)
+
+
+FAMILY = Family(
+    ("deepseek_v32",),
+    build,
+    min_transformers="5.27",
+    sizes=(*deepseek_v3.FAMILY.sizes, "index_n_heads", "index_head_dim", "index_topk"),
+    prediction_layers=("deepseek_v32",),
+    never_quantize=(".weights_proj",),
+    splitters={SparseLatentAttention: _split},
+)

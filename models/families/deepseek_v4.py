@@ -18,17 +18,20 @@ from torch import Tensor, nn
 from layers import backends
 from layers._support import checks
 from layers._support.fast_path import replay_safe
-from layers.attention.sparse import Groups, Selector, SparseAttention, held, places_of
+from layers.attention.sparse import Groups, Selector, SparseAttention, stored_keys
 from layers.backends.ops import Keys, SinkhornCall
-from layers.cache.manager import Step
-from layers.cache.step_metadata import history_of
-from layers.cache.storage import Grouped, Kind, Needs, Storage, ring_of
+from layers.cache.protocol import Cache, OpenStep, open_step
+from layers.cache.spec import CacheSpec, KVSpec, Retention, RingSpec
+from layers.cached_layer import CachedLayer, cache_spec_of
 from layers.indices import IndexHolder, check_range
 from layers.linear import GatedMLP, GroupedLinear, Linear, project, project_in_float32
 from layers.moe import MixtureOfExperts
 from layers.norm import RMSNorm, unit_rms
-from models.context import Context
+from layers.rotary.angles import Angles
+from layers.rotary.base import RotaryBase
 from models.decoder import CausalLM, Decoder, Options
+from models.families.family import Family, Rescale
+from models.parallel import ShardPlan
 
 _SPARSE = "compressed_sparse_attention"
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -38,15 +41,17 @@ _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _rate(config: Any, index: int) -> int | None:
-    """Tokens in a group. None for a layer that has only its window."""
-    kind = config.layer_types[index]
-    if kind == "sliding_attention":
+    """Return the tokens in a group, or None for a layer that has only its window."""
+    layer_type = config.layer_types[index]
+    if layer_type == "sliding_attention":
         return None
-    return checks.integer(f"the compress rate of {kind}", config.compress_rates.get(kind), most=2**16)
+    return checks.integer(
+        f"the compress rate of {layer_type}", config.compress_rates.get(layer_type), most=2**16
+    )
 
 
 @replay_safe
-class Pooling(nn.Module):
+class Pooling(CachedLayer):
     """Makes one key of each group. With `overlap`, a token gives one half to the next group, too."""
 
     def __init__(self, config: Any, options: Options, size: int, rate: int, overlap: bool) -> None:
@@ -58,14 +63,15 @@ class Pooling(nn.Module):
         self.position_bias = nn.Parameter(torch.zeros(rate, width))
         self.kv_norm = RMSNorm(size, config.rms_norm_eps, options.backend)
 
-    def pooling_needs(self, dtype: torch.dtype | None) -> Needs:
-        ring = ring_of(2 * self.rate if self.overlap else self.rate, self.backend)
-        return ring, ring, Storage(Grouped(self.rate), dtype, True, self.backend)
+    def cache_spec(self) -> CacheSpec:
+        ring = RingSpec(self.backend, 2 * self.rate if self.overlap else self.rate)
+        keys = KVSpec(self.backend, Retention(rate=self.rate), values_in_keys=True)
+        return {"values": ring, "logits": ring, "keys": keys}
 
-    def pool(self, hidden: Tensor, context: Context, cache: Any) -> Keys:
-        *rings, entries = cache or (None, None, None)
-        groups = Groups.of(hidden, self.rate, entries)
-        histories = list(map(history_of, project(hidden, self.kv_proj, self.gate_proj), rings))
+    def pool(self, hidden: Tensor, angles: Angles, step: OpenStep) -> Keys:
+        groups = Groups(self.rate, step.places(hidden, self.rate))
+        values, logits = project(hidden, self.kv_proj, self.gate_proj)
+        histories = step["values"].remember(values), step["logits"].remember(logits)
         values, logits = (groups.members(history) for history in histories)
         logits = logits.float() + self.position_bias
         if self.overlap:
@@ -76,8 +82,8 @@ class Pooling(nn.Module):
             values = torch.cat((earlier[..., :half], values[..., half:]), dim=2)
             logits = torch.cat((earlier_logits[..., :half], logits[..., half:]), dim=2)
         pooled = (values * logits.softmax(dim=2)).sum(dim=2, keepdim=True).to(values.dtype)
-        key = context.turn_groups(self.kv_norm(pooled))
-        return held(key, key, entries)
+        key = angles.rotate(self.kv_norm(pooled), groups=True)
+        return stored_keys(key, key, step["keys"])
 
 
 @replay_safe
@@ -91,9 +97,9 @@ class GroupIndexer(Pooling):
         self.scorer = nn.ModuleDict({"weights_proj": Linear(config.hidden_size, heads, False, backend)})
         self.selector = Selector(config.index_topk, backend)
 
-    def forward(self, hidden: Tensor, low_rank: Tensor, context: Context, cache: Any) -> Tensor:
-        query = context.angles.turn(self.q_b_proj(low_rank).unflatten(-1, (-1, self.head_size)))
-        keys, places = self.pool(hidden, context, cache), places_of(hidden, cache and cache[0])
+    def forward(self, hidden: Tensor, low_rank: Tensor, angles: Angles, step: OpenStep) -> Tensor:
+        query = angles.rotate(self.q_b_proj(low_rank).unflatten(-1, (-1, self.head_size)))
+        keys, places = self.pool(hidden, angles, step), step.places(hidden)
         return self.selector.choose(query, self.scorer["weights_proj"](hidden), keys, places, self.rate)
 
 
@@ -105,16 +111,21 @@ class Compressor(Pooling):
         super().__init__(config, options, config.head_dim, rate, overlap=sparse)
         self.indexer = GroupIndexer(config, options, rate) if sparse else None
 
+    def cache_spec(self) -> CacheSpec:
+        own = super().cache_spec()
+        return own if self.indexer is None else {**own, "indexer": cache_spec_of(self.indexer)}
+
     def forward(
-        self, hidden: Tensor, low_rank: Tensor, context: Context, cache: Any
+        self, hidden: Tensor, low_rank: Tensor, angles: Angles, step: OpenStep
     ) -> tuple[Keys, Tensor | None]:
-        own, index = cache or (None, None)
-        chosen = None if self.indexer is None else self.indexer(hidden, low_rank, context, index)
-        return self.pool(hidden, context, own), chosen
+        chosen = None if self.indexer is None else self.indexer(hidden, low_rank, angles, step["indexer"])
+        return self.pool(hidden, angles, step), chosen
 
 
 @replay_safe
-class CompressedAttention(nn.Module):
+class CompressedAttention(CachedLayer):
+    _takes_masks = False
+
     def __init__(self, config: Any, options: Options, index: int) -> None:
         super().__init__()
         heads, size, groups = config.num_attention_heads, config.head_dim, config.o_groups
@@ -142,31 +153,27 @@ class CompressedAttention(nn.Module):
             backend=backend,
         )
 
-    def needs(self, dtype: torch.dtype | None) -> Needs:
-        window = Storage(Kind(self.attention.window, 0), dtype, True, self.attention.backend)
-        compressor = self.compressor
-        if compressor is None:
-            return window, ()
-        index = () if compressor.indexer is None else compressor.indexer.pooling_needs(dtype)
-        return window, (compressor.pooling_needs(dtype), index)
+    def cache_spec(self) -> CacheSpec:
+        spec = {"kv": KVSpec(self.attention.backend, Retention(self.attention.window), values_in_keys=True)}
+        return spec if self.compressor is None else {**spec, "compressor": cache_spec_of(self.compressor)}
 
-    def forward(self, hidden: Tensor, context: Context, cache: Any = None) -> Tensor:
-        """`hidden` is `[B, S, hidden_size]`."""
-        window, compressed = cache or (None, None)
-        low_rank, key = project(hidden, self.q_a_proj, self.kv_proj)
-        low_rank = self.q_a_norm(low_rank)
-        query = self.q_b_proj(low_rank).unflatten(-1, (-1, self.head_size))
-        query = unit_rms(query, self.eps, self.attention.backend)
-        query, key, _ = context.angles.apply(query, self.kv_norm(key)[:, :, None])
+    def forward(self, hidden: Tensor, angles: Angles, cache: Cache | None = None) -> Tensor:
+        """Map `[B, S, hidden_size]` to the same shape."""
+        with open_step(cache, hidden) as step:
+            low_rank, key = project(hidden, self.q_a_proj, self.kv_proj)
+            low_rank = self.q_a_norm(low_rank)
+            query = self.q_b_proj(low_rank).unflatten(-1, (-1, self.head_size))
+            query = unit_rms(query, self.eps, self.attention.backend)
+            query, key, _ = angles.apply(query, self.kv_norm(key)[:, :, None])
 
-        near = held(key, key, window)
-        if self.compressor is None:
-            keys, chosen = near, hidden.new_full((*hidden.shape[:2], 1), -1, dtype=torch.int32)
-        else:
-            keys, chosen = self.compressor(hidden, low_rank, context, compressed)
-        output = self.attention.attend(query, keys, places_of(hidden, window), chosen, near, self.sinks)
-        output = context.angles.turn(output, back=True).reshape(*hidden.shape[:2], self.groups, -1)
-        return self.o_b_proj(self.o_a_proj(output).flatten(2))
+            near = stored_keys(key, key, step["kv"])
+            if self.compressor is None:
+                keys, chosen = near, hidden.new_full((*hidden.shape[:2], 1), -1, dtype=torch.int32)
+            else:
+                keys, chosen = self.compressor(hidden, low_rank, angles, step["compressor"])
+            output = self.attention.attend(query, keys, step.places(hidden), chosen, near, self.sinks)
+            output = angles.rotate(output, back=True).reshape(*hidden.shape[:2], self.groups, -1)
+            return self.o_b_proj(self.o_a_proj(output).flatten(2))
 
 
 def _weighted_sum(weights: Tensor, streams: Tensor) -> Tensor:
@@ -175,8 +182,10 @@ def _weighted_sum(weights: Tensor, streams: Tensor) -> Tensor:
 
 @replay_safe
 class HyperConnection(nn.Module):
-    """From the streams `[B, S, N, hidden_size]`: a block's input, each stream's share of its output, and
-    the matrix `[B, S, N, N]` that mixes the streams meanwhile."""
+    """Reads a block's input from the streams `[B, S, N, hidden_size]`.
+
+    It also gives each stream's share of the block's output, and the matrix `[B, S, N, N]` that mixes them.
+    """
 
     def __init__(self, config: Any, options: Options) -> None:
         super().__init__()
@@ -260,35 +269,31 @@ class V4Layer(nn.Module):
         gate = V4Router(config, options, hashed=config.mlp_layer_types[index] == "hash_moe")
         shared = GatedMLP(config.hidden_size, inner_size, config.mlp_bias, options.backend, limit)
         self.mlp = MixtureOfExperts(gate, inner_size, shared, limit=limit)
-        self.window = config.sliding_window
+        self.window, self.rate = config.sliding_window, _rate(config, index)
 
-    def forward(self, streams: Tensor, context: Context, cache: Any, mask: None) -> Tensor:
+    def forward(self, streams: Tensor, angles: Angles, cache: Cache, token_ids: Tensor) -> Tensor:
         x, shares, mix = self.attn_hc(streams)
-        x = self.self_attn(self.input_layernorm(x), context, cache)
+        x = self.self_attn(self.input_layernorm(x), angles, cache)
         streams = torch.addcmul(mix @ streams, shares, x[:, :, None])
         x, shares, mix = self.ffn_hc(streams)
-        x = self.mlp(self.post_attention_layernorm(x), context.token_ids)
+        x = self.mlp(self.post_attention_layernorm(x), token_ids)
         return torch.addcmul(mix @ streams, shares, x[:, :, None])
 
 
 class V4Decoder(Decoder):
-    """Layers that compress turn by `rotary_emb`, which has the long-context rule, and the others do not."""
+    """Layers that compress rotate by `rotary_emb`, which has the long-context rule, and the others do not."""
 
     def __init__(self, config: Any, options: Options) -> None:
         layers = [V4Layer(config, options, index) for index in range(config.num_hidden_layers)]
-        super().__init__(
-            config, options, layers, options.norm(config), takes_masks=False, rotary_block="compress"
-        )
+        super().__init__(config, options, layers, options.norm(config), rotary_block="compress")
         self.window_rotary_emb = options.rotary.from_config(
             config, layer_type="main", backend=options.backend
         )
         self.hc_head, self.streams = HyperHead(config, options), config.hc_mult
-        self.kinds = [_rate(config, index) for index in range(len(layers))]
         self.check_steady()
 
-    def context(self, kind: int | None, token_ids: Tensor, positions: Tensor, step: Step | None) -> Context:
-        rotary = self.window_rotary_emb if kind is None else self.rotary_emb
-        return Context.gather(rotary, token_ids, positions, kind, step)
+    def rotary_for(self, rate: int | None) -> RotaryBase:
+        return self.window_rotary_emb if rate is None else self.rotary_emb
 
     def finish(self, hidden: Tensor) -> Tensor:
         return super().finish(self.hc_head(hidden))
@@ -297,3 +302,64 @@ class V4Decoder(Decoder):
 def build(config: Any, options: Options) -> CausalLM:
     options.refuse_window("DeepSeek-V4 has a window of its own, and sees what lies beyond it compressed")
     return CausalLM(config, options, V4Decoder(config, options))
+
+
+def _rescale_rotary(config: Any, rescale: Rescale) -> None:
+    """Stretch the layers that compress, since a window needs no stretching."""
+    rule = rescale(config.rope_parameters["compress"])
+    # As in the published config, YaRN leaves the amplitude alone.
+    config.rope_parameters["compress"] = (
+        {"attention_factor": 1.0, **rule} if rule["rope_type"] == "yarn" else rule
+    )
+
+
+def _split(plan: ShardPlan, block: CompressedAttention) -> None:
+    plan.split_heads(block.attention)
+    block.groups = plan.share("output groups", block.groups)
+    plan.split_outputs(block.q_b_proj)
+    plan.split_rows(block, "sinks")
+    plan.split_rows(block.o_a_proj, "weight")
+    plan.split_inputs(block.o_b_proj)
+
+
+# From DeepSeek's own names, in order. Each leaves a name that is already transformers' as it is.
+_RENAMES = (
+    (r"^(model\.)?embed\.", "embed_tokens."),
+    (r"^head\.", "lm_head."),
+    (r"\bhc_head_(fn|base|scale)$", r"hc_head.hc_\1"),
+    (r"\.hc_(attn|ffn)_(fn|base|scale)$", r".\1_hc.\2"),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.ffn\.", ".mlp."),
+    (r"\.self_attn\.indexer\.(compressor\.)?", ".self_attn.compressor.indexer."),
+    (r"\.indexer\.weights_proj\.", ".indexer.scorer.weights_proj."),
+    (r"(\.self_attn\.(.+\.)?)norm\.", r"\1kv_norm."),
+    (r"\.q_norm\.", ".q_a_norm."),
+    (r"\.w(q_a|q_b|kv|gate|o_a|o_b)\.", r".\1_proj."),
+    (r"\.ape$", ".position_bias"),
+    (r"\.attn_sink$", ".sinks"),
+    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"(_proj)\.scale$", r"\1.weight_scale_inv"),
+)
+
+FAMILY = Family(
+    ("deepseek_v4",),
+    build,
+    min_transformers="5.27",
+    sizes=(
+        "q_lora_rank", "qk_rope_head_dim", "index_n_heads", "index_head_dim", "index_topk", "hc_mult",
+        "o_groups", "o_lora_rank",
+    ),
+    partial_rotary=True,
+    rescale_rotary=_rescale_rotary,
+    renames=_RENAMES,
+    keep_dtype=(
+        ".sinks", ".position_bias", "_hc.fn", "_hc.base", "_hc.scale", ".hc_fn", ".hc_base", ".hc_scale",
+    ),
+    never_quantize=(".weights_proj",),
+    splitters={CompressedAttention: _split},
+)  # fmt: skip

@@ -16,24 +16,24 @@ from torch import Tensor, nn
 
 from layers._support import checks
 from layers._support.fast_path import replay_safe
-from layers.attention.sparse import Groups, Selector, SparseAttention, held, places_of
-from layers.cache.manager import Step
-from layers.cache.step_metadata import history_of
-from layers.cache.storage import Grouped, Kind, Needs, Storage, ring_of
+from layers.attention.sparse import Groups, Selector, SparseAttention, stored_keys
+from layers.cache.protocol import Cache, OpenStep, open_step
+from layers.cache.spec import CacheSpec, KVSpec, Retention, RingSpec
+from layers.cached_layer import CachedLayer, cache_spec_of
 from layers.causal_conv import CausalConvolution
 from layers.linear import GatedMLP, Linear, project
 from layers.ngram_embedding import NGramEmbedding
 from layers.norm import plus_one, unit_rms
-from models.context import Context
-from models.decoder import CausalLM, Decoder, Options, needs_of
-from models.families import qwen
+from layers.rotary.angles import Angles
+from models.decoder import CausalLM, Decoder, Options
+from models.families import qwen, qwen3_next
+from models.families.family import Family
 from models.families.qwen3_next import GatedAttention, centered_norm, delta_rule
-
-MODEL_TYPES = ("qwen4_text", "qwen4_moe_text")
+from models.parallel import split_attention
 
 
 @replay_safe
-class BlockIndexer(nn.Module):
+class BlockIndexer(CachedLayer):
     def __init__(self, config: Any, options: Options) -> None:
         super().__init__()
         self.rate, self.head_size = config.indexer_compress_ratio, config.indexer_head_dim
@@ -44,51 +44,56 @@ class BlockIndexer(nn.Module):
         self.k_layernorm = centered_norm(self.head_size, config, options)
         self.selector = Selector(config.indexer_budget // self.rate, options.backend)
 
-    def needs(self, dtype: torch.dtype | None) -> Needs:
-        return ring_of(self.rate, self.backend), Storage(Grouped(self.rate), dtype, True, self.backend)
+    def cache_spec(self) -> CacheSpec:
+        keys = KVSpec(self.backend, Retention(rate=self.rate), values_in_keys=True)
+        return {"inputs": RingSpec(self.backend, self.rate), "keys": keys}
 
-    def forward(self, hidden: Tensor, context: Context, cache: Any) -> Tensor:
-        """The numbers of the blocks that each token attends to, `[B, S, K]`."""
-        ring, entries = cache or (None, None)
+    def forward(self, hidden: Tensor, angles: Angles, step: OpenStep) -> Tensor:
+        """Return the numbers of the blocks that each token attends to, `[B, S, K]`."""
         heads = self.index_qk_proj(hidden).unflatten(-1, (-1, self.head_size))
-        query = context.angles.turn(self.q_layernorm(heads[:, :, :-1]))
-        members = Groups.of(hidden, self.rate, entries).members(history_of(heads[:, :, -1], ring))
-        key = context.turn_groups(self.k_layernorm(members.mean(dim=2, keepdim=True)))
-        places = places_of(hidden, ring)
-        best = self.selector.choose(query, None, held(key, key, entries), places, self.rate)
+        query = angles.rotate(self.q_layernorm(heads[:, :, :-1]))
+        groups = Groups(self.rate, step.places(hidden, self.rate))
+        members = groups.members(step["inputs"].remember(heads[:, :, -1]))
+        key = angles.rotate(self.k_layernorm(members.mean(dim=2, keepdim=True)), groups=True)
+        places = step.places(hidden)
+        best = self.selector.choose(query, None, stored_keys(key, key, step["keys"]), places, self.rate)
         unfinished = (places.positions[..., None] + 1) // self.rate
         return torch.cat((best, unfinished.int()), dim=-1)
 
 
 @replay_safe
-class IndexedAttention(GatedAttention):
+class IndexedAttention(GatedAttention, CachedLayer):
+    _takes_masks = False
+
     def __init__(self, config: Any, options: Options) -> None:
         attention = SparseAttention(
             config.num_attention_heads,
             config.num_key_value_heads,
             config.head_dim**-0.5,
-            run=config.indexer_compress_ratio,
+            block=config.indexer_compress_ratio,
             dropout=config.attention_dropout or 0.0,
             backend=options.backend,
         )
         super().__init__(config, options, attention)
         self.indexer = BlockIndexer(config, options)
 
-    def needs(self, dtype: torch.dtype | None) -> Needs:
-        return Storage(Kind(None, 0), dtype, False, self.attention.backend), needs_of(self.indexer, dtype)
+    def cache_spec(self) -> CacheSpec:
+        return {"kv": KVSpec(self.attention.backend), "indexer": cache_spec_of(self.indexer)}
 
     def attend(
-        self, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, context: Any, cache: Any
+        self, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, angles: Angles, cache: Cache | None
     ) -> Tensor:
-        pages, index = cache or (None, None)
-        query, key, _ = context.angles.apply(query, key)
-        chosen = self.indexer(hidden, context, index)
-        return self.attention.attend(query, held(key, value, pages), places_of(hidden, pages), chosen)
+        with open_step(cache, hidden) as step:
+            query, key, _ = angles.apply(query, key)
+            chosen = self.indexer(hidden, angles, step["indexer"])
+            return self.attention.attend(
+                query, stored_keys(key, value, step["kv"]), step.places(hidden), chosen
+            )
 
 
 @replay_safe
 class StreamNorm(nn.Module):
-    """A centered RMS norm of each stream of `[B, S, streams, hidden_size]`, with weights of its own."""
+    """Applies a centered RMS norm to each stream of `[B, S, streams, hidden_size]`, with its own weights."""
 
     def __init__(self, config: Any, options: Options) -> None:
         super().__init__()
@@ -122,7 +127,7 @@ class GatedResidual(nn.Module):
 
 
 @replay_safe
-class PerLayerEmbedding(nn.Module):
+class PerLayerEmbedding(CachedLayer):
     """The n-grams that end at a token give one value, and a key for each stream to weigh it by."""
 
     def __init__(self, config: Any, options: Options, number: int) -> None:
@@ -145,25 +150,23 @@ class PerLayerEmbedding(nn.Module):
         # A cache holds `taps * ngram_size` inputs for each row.
         taps = checks.integer("ple_conv_kernel_size", config.ple_conv_kernel_size, most=256)
         self.conv1d = CausalConvolution(width, taps, config.ngram_size, backend)
-        self._rings = ring_of(config.ngram_size, backend), self.conv1d.ring()
+        self._spec = {"tokens": RingSpec(backend, config.ngram_size), "conv1d": self.conv1d.ring_spec()}
 
-    def needs(self, dtype: torch.dtype | None) -> Needs:
-        return self._rings
+    def cache_spec(self) -> CacheSpec:
+        return self._spec
 
-    def forward(self, streams: Tensor, token_ids: Tensor, cache: Any) -> Tensor:
-        tokens, inputs = cache or (None, None)
-        key, value = project(
-            self.ple_embedding(token_ids, streams.dtype, tokens), self.key_proj, self.value_proj
-        )
+    def forward(self, streams: Tensor, token_ids: Tensor, step: OpenStep) -> Tensor:
+        embeddings = self.ple_embedding(token_ids, streams.dtype, step["tokens"])
+        key, value = project(embeddings, self.key_proj, self.value_proj)
         match = self.norm_key(key.view_as(streams)) * self.norm_query(streams)
         match = match.sum(dim=-1, keepdim=True) / math.sqrt(streams.shape[-1])
         value = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * value[:, :, None]
-        return value + self.conv1d(self.norm_conv(value).flatten(2), inputs).view_as(value)
+        return value + self.conv1d(self.norm_conv(value).flatten(2), step["conv1d"]).view_as(value)
 
 
 @replay_safe
-class Qwen4Layer(nn.Module):
-    window = None
+class Qwen4Layer(CachedLayer):
+    window, _takes_masks = None, False
 
     def __init__(self, config: Any, options: Options, index: int) -> None:
         super().__init__()
@@ -173,6 +176,7 @@ class Qwen4Layer(nn.Module):
         )
         self.attn_hyper_connection = GatedResidual(config, options)
         self.attends = config.layer_types[index] != "linear_attention"
+        self.rate = config.indexer_compress_ratio if self.attends else None
         if self.attends:
             self.self_attn = IndexedAttention(config, options)
         else:
@@ -184,16 +188,15 @@ class Qwen4Layer(nn.Module):
             else GatedMLP(config.hidden_size, config.intermediate_size, False, options.backend)
         )
 
-    def needs(self, dtype: torch.dtype | None) -> Needs:
-        own = needs_of(self.self_attn if self.attends else self.linear_attn, dtype)
-        return own, () if self.ple is None else needs_of(self.ple, dtype)
+    def cache_spec(self) -> CacheSpec:
+        spec = {"mixer": cache_spec_of(self.self_attn if self.attends else self.linear_attn)}
+        return spec if self.ple is None else {**spec, "ple": cache_spec_of(self.ple)}
 
-    def forward(self, streams: Tensor, context: Context, cache: Any, mask: None) -> Tensor:
-        own, ngrams = cache or (None, None)
+    def forward(self, streams: Tensor, angles: Angles, step: OpenStep, token_ids: Tensor) -> Tensor:
         if self.ple is not None:
-            streams = streams + self.ple(streams, context.token_ids, ngrams)
+            streams = streams + self.ple(streams, token_ids, step["ple"])
         x, shares = self.attn_hyper_connection(streams)
-        x = self.self_attn(x, context, own) if self.attends else self.linear_attn(x, own)
+        x = self.self_attn(x, angles, step["mixer"]) if self.attends else self.linear_attn(x, step["mixer"])
         streams = streams + shares * x[:, :, None]
         x, shares = self.mlp_hyper_connection(streams)
         return streams + shares * self.mlp(x)[:, :, None]
@@ -202,14 +205,10 @@ class Qwen4Layer(nn.Module):
 class Qwen4Decoder(Decoder):
     def __init__(self, config: Any, options: Options) -> None:
         layers = [Qwen4Layer(config, options, index) for index in range(config.num_hidden_layers)]
-        super().__init__(config, options, layers, None, takes_masks=False)
+        super().__init__(config, options, layers, None)
         self.hyper_connection_mixer = GatedResidual(config, options, writes=False)
         self.streams = config.hc_count
-        self.kinds = [config.indexer_compress_ratio if layer.attends else None for layer in layers]
         self.check_steady()
-
-    def context(self, kind: int | None, token_ids: Tensor, positions: Tensor, step: Step | None) -> Context:
-        return Context.gather(self.rotary_emb, token_ids, positions, kind, step)
 
     def finish(self, hidden: Tensor) -> Tensor:
         return self.hyper_connection_mixer(hidden)
@@ -219,3 +218,18 @@ def build(config: Any, options: Options) -> CausalLM:
     options.refuse_window("Qwen4's indexer chooses the keys of each query")
     checks.integer("indexer_compress_ratio", config.indexer_compress_ratio, most=2**16)
     return CausalLM(config, options, Qwen4Decoder(config, options))
+
+
+FAMILY = Family(
+    ("qwen4_text", "qwen4_moe_text"),
+    build,
+    min_transformers="5.27",
+    sizes=(
+        *qwen3_next.FAMILY.sizes, "indexer_n_heads", "indexer_head_dim", "indexer_budget", "hc_count",
+        "hc_lowrank", "ple_embed_dim",
+    ),
+    partial_rotary=True,
+    keep_dtype=qwen3_next.FAMILY.keep_dtype,
+    never_quantize=(*qwen3_next.FAMILY.never_quantize, ".block_inject_weight"),
+    splitters={IndexedAttention: split_attention},
+)  # fmt: skip

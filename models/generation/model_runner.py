@@ -1,4 +1,4 @@
-"""Feeds tokens to some rows of a model's cache, with no padding."""
+"""Runs tokens through some rows of a cache, with no padding. Generation has no other way to the cache."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -7,106 +7,138 @@ import torch
 from torch import Tensor
 
 from layers.cache.lengths import ActiveRows
-from layers.cache.manager import Step
+from layers.cache.planned_step import PlannedStep
 from models.cache import DecoderCache
-from models.decoder import CausalLM, Planned
+from models.decoder import CausalLM
+from models.generation.compilation import compiled_decode
 
 PREFILL_CHUNK = 512  # tokens in one step; bounds the activations of long prompts
 
-Forward = Callable[[CausalLM, Tensor, Planned], Tensor]
-Parts = Mapping[int, Sequence[int]]  # tokens by row, in the order of the rows
+RowTokens = Mapping[int, Sequence[int]]  # in the order of the rows
 
 
-def last_logits(model: CausalLM, tokens: Tensor, cache: DecoderCache | Planned) -> Tensor:
-    return model(tokens, attention_mask=None, cache=cache, logits_to_keep=1)[:, 0]
+def _logits(model: CausalLM, tokens: Tensor, cache: DecoderCache | PlannedStep, keep: int = 1) -> Tensor:
+    return model(tokens, attention_mask=None, cache=cache, logits_to_keep=keep).flatten(0, 1)
 
 
-def _all_logits(model: CausalLM, tokens: Tensor, planned: Planned) -> Tensor:
-    return model(tokens, attention_mask=None, cache=planned, logits_to_keep=0).flatten(0, 1)
+def new_cache(
+    model: CausalLM, graph_length: int | None, draft_tokens: int, rollback: int = 0
+) -> DecoderCache:
+    """Build a cache for generation; see `CacheManager.prepare`."""
+    cache = model.new_cache(rollback=rollback)
+    cache.manager.prepare(draft_tokens, graph_length)
+    return cache
 
 
 class ModelRunner:
-    """A model, and a cache of `rows` rows. `decode` runs the steps that give each row one token."""
+    """Drives a model and a cache of `rows` rows. With `compile`, a decode step is one graph."""
 
-    def __init__(self, model: CausalLM, cache: DecoderCache, rows: int, decode: Forward) -> None:
-        self.model, self.cache, self._decode = model, cache, decode
-        self.expected = [0] * rows  # see `CacheManager.expected`
+    def __init__(self, model: CausalLM, cache: DecoderCache, rows: int, compile: bool) -> None:
+        if compile and not cache.manager.suits_graphs():
+            raise ValueError(
+                "compile=True needs a cache of fixed size: make it with new_cache(max_length=...)"
+            )
+        self.model, self.rows, self._cache, self._manager = model, rows, cache, cache.manager
+        self._graph = compiled_decode(_logits, model.device) if compile else None
+        self._verified: PlannedStep | None = None
+        self._version: object = None
 
     def length(self, row: int) -> int:
-        """How many tokens a row holds, also before the cache's first step."""
-        lengths = self.cache.manager.lengths()
+        lengths = self._manager.lengths()
         return lengths[row] if lengths else 0
 
-    def decode(self, parts: Parts) -> Tensor:
-        """The logits after one more token each, `[len(parts), vocab]`."""
-        return self._step(parts, self._decode, {})
+    def room(self, row: int) -> int | None:
+        """Count the tokens that a row can still take, or return None if there is no limit."""
+        limit = self._manager.limit
+        return None if limit is None else limit - self.length(row)
 
-    def read(self, parts: Parts) -> Tensor:
-        """The same after any number of tokens each."""
+    def rollback(self) -> int | None:
+        """Return how far a row can be truncated below its greatest length, or None if there is no limit."""
+        return self._manager.rollback if self._manager.has_window else None
+
+    def check_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
+        self._manager.check_step(list(map(len, prompts)))
+
+    def expect(self, row: int, length: int) -> None:
+        self._manager.expect(row, length)
+
+    def truncate(self, lengths: Mapping[int, int]) -> None:
+        self._manager.truncate(lengths)
+
+    def align_rows(self) -> None:
+        self._manager.align_rows()
+
+    def decode(self, parts: RowTokens) -> Tensor:
+        """Give each row one more token, and return the logits, `[len(parts), vocab]`."""
+        return self._run(parts, {}, self._graph)
+
+    def prefill(self, parts: RowTokens) -> Tensor:
+        """Give each row any number of tokens, a chunk at a time, and return the logits after its last."""
         logits: dict[int, Tensor] = {}
         for chunk, left in _chunks(parts, PREFILL_CHUNK):
-            logits.update(zip(chunk, self._step(chunk, last_logits, left), strict=True))
+            logits.update(zip(chunk, self._run(chunk, left, None), strict=True))
         return torch.stack(list(logits.values()))
 
-    def try_out(self, parts: Parts) -> tuple[Step, Tensor]:
-        """A trial, of which the cache has taken nothing yet, and the logits of all tokens, `[T, vocab]`."""
+    def verify(self, parts: RowTokens) -> Tensor:
+        """Return the logits after all tokens, `[T, vocab]`. The cache takes none of them until `accept`."""
         tokens = self._packed(parts)
-        trial = self._plan(parts, tokens).as_trial()
-        if not self._is_steady(self._ends(parts, {})):
-            trial.following = 0  # each guess gets the angles of the decode step that it stands in for
-        logits = self._run(_all_logits, tokens, Planned(trial, self.cache))
-        self.cache.manager.reserve(trial)
-        return trial, logits
+        with self._step(parts, tokens, verifies=True) as step:
+            if not self._is_steady(self._ends(parts, {})):
+                step.following = (
+                    0  # each draft token gets the angles of the decode step that it stands in for
+                )
+            self._verified = step
+            return self._cache.run_for_stream(_logits, self.model, tokens, step, 0)
 
-    def _step(self, parts: Parts, forward: Forward, left: Mapping[int, int]) -> Tensor:
+    def accept(self, places: Mapping[int, int]) -> None:
+        """Commit one token of each of these rows, given its number among the tokens of `verify`."""
+        assert self._verified is not None
+        self._version = self._manager.accept(self._verified.plan, places)
+
+    def was_changed(self) -> bool:
+        """Say whether the cache's owner has used it since the last `accept`."""
+        return not self._manager.is_at(self._version)
+
+    def _run(self, parts: RowTokens, left: Mapping[int, int], graph: Callable[..., Tensor] | None) -> Tensor:
         """`left` says, of a row whose prompt goes on in later steps, how many tokens those have."""
-        manager, tokens, ends = self.cache.manager, self._packed(parts), self._ends(parts, left)
-        manager.expected = self.expected
+        tokens, ends, run = self._packed(parts), self._ends(parts, left), self._cache.run_for_stream
         # A rule that follows the length must go by each row's own prompt, and by the whole of it.
-        alike = not left and len(set(ends)) == 1 and (len(ends) == 1 or not manager.has_mask())
+        alike = not left and len(set(ends)) == 1 and (len(ends) == 1 or not self._manager.has_mask())
         is_one_call = alike or self._is_steady(ends)
-        if forward is last_logits and len(tokens) == len(self.expected) and is_one_call:
-            # An ordinary call, which hooks may change as they like.
-            return self._run(last_logits, tokens, self.cache)
-        step = self._plan(parts, tokens)
-        if not is_one_call:
-            step.following = _following(parts, left, step)
-        logits = self._run(last_logits if manager.grows(step) else forward, tokens, Planned(step, self.cache))
-        manager.commit(step)
-        return logits
+        if graph is None and len(tokens) == self.rows and is_one_call:
+            return run(_logits, self.model, tokens, self._cache)  # which hooks may reshape as they like
+        with self._step(parts, tokens, verifies=False) as step:
+            if not is_one_call:
+                step.following = _following(parts, left, tokens.shape)
+            if graph is None or self._manager.grows(step.plan):
+                return run(_logits, self.model, tokens, step)
+            return run(graph, self.model, tokens, step.for_graph(tokens))
 
-    def _run(self, forward: Callable[..., Tensor], tokens: Tensor, cache: DecoderCache | Planned) -> Tensor:
-        try:
-            self.cache.in_stream = True
-            return forward(self.model, tokens, cache)
-        finally:
-            self.cache.in_stream = False
+    def _step(self, parts: RowTokens, tokens: Tensor, verifies: bool) -> PlannedStep:
+        return self._cache.step_rows(
+            tokens, ActiveRows(list(parts), list(map(len, parts.values())), self.rows), verifies
+        )
 
-    def _ends(self, parts: Parts, left: Mapping[int, int]) -> list[int]:
+    def _ends(self, parts: RowTokens, left: Mapping[int, int]) -> list[int]:
         return [self.length(row) + len(tokens) + left.get(row, 0) for row, tokens in parts.items()]
 
     def _is_steady(self, ends: Sequence[int]) -> bool:
         return self.model.model.rotary_emb.scaling.is_steady(max(ends) - 1)
 
-    def _packed(self, parts: Parts) -> Tensor:
-        """`[R, S]`, or `[1, T]` if the counts differ."""
+    def _packed(self, parts: RowTokens) -> Tensor:
+        """Join the tokens as `[R, S]`, or as `[1, T]` if the counts differ."""
         tokens = torch.tensor(list(chain.from_iterable(parts.values())), device=self.model.device)
         return tokens.view(len(parts) if len(set(map(len, parts.values()))) == 1 else 1, -1)
 
-    def _plan(self, parts: Parts, tokens: Tensor) -> Step:
-        share = ActiveRows(list(parts), list(map(len, parts.values())))
-        return self.cache.manager.plan(tokens, rows=len(self.expected), share=share, positions=True)
 
-
-def _following(parts: Parts, left: Mapping[int, int], step: Step) -> Tensor | int:
-    """See `Step.following`. That of a decode step is a number, so a graph needs no further input."""
+def _following(parts: RowTokens, left: Mapping[int, int], shape: torch.Size) -> Tensor | int:
+    """Work out `OpenStep.following`. That of a decode step is a number, so a graph needs no further input."""
     counts = [n + left.get(row, 0) for row, tokens in parts.items() for n in reversed(range(len(tokens)))]
-    assert step.positions is not None
-    return step.positions.new_tensor(counts).view_as(step.positions) if any(counts) else 0
+    return torch.tensor(counts, device="cpu").view(shape) if any(counts) else 0
 
 
-def _chunks(parts: Parts, size: int) -> Iterator[tuple[Parts, dict[int, int]]]:
-    """Each chunk comes with the number of tokens that are left of a row that it cuts short."""
+def _chunks(parts: RowTokens, size: int) -> Iterator[tuple[RowTokens, dict[int, int]]]:
+    """Yield each chunk with the number of tokens that are left of a row that it cuts short."""
     chunk, room = {}, size
     for row, tokens in parts.items():
         done = 0

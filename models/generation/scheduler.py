@@ -73,13 +73,13 @@ class Scheduler:
     """
 
     def __init__(
-        self, runner: ModelRunner, sampler: Sampler, stops: Collection[int], *, batch_size: int, recycled: bool,
-        drafter: Drafter | None,
+        self, runner: ModelRunner, sampler: Sampler, stops: Collection[int], *, batch_size: int,
+        recycled: bool, drafter: Drafter | None,
     ) -> None:  # fmt: skip
         self._runner, self._sampler, self._stops, self._drafter = runner, sampler, stops, drafter
-        self._ledger, self._batch_size, self._recycled = runner.cache.manager, batch_size, recycled
+        self._batch_size, self._recycled = batch_size, recycled
         self._running: dict[int, _Running] = {}  # by request number
-        self._free_rows = list(range(len(runner.expected)))  # a heap
+        self._free_rows = list(range(runner.rows))  # a heap
         self._finished_rows: list[int] = []  # are emptied together, since that takes as long as for one
         self._lockstep = not recycled  # no row may get ahead where that would show
 
@@ -102,7 +102,7 @@ class Scheduler:
             if not self._running:
                 return
             if not self._recycled and previous != (previous := list(self._running)):
-                self._ledger.mark()
+                self._runner.align_rows()
             for running, logits in self._round(sorted(self._running.values(), key=lambda own: own.row)):
                 tokens = self._choose(running, logits)
                 for request, token in sorted(zip(running, tokens, strict=True), key=lambda x: x[0].number):
@@ -110,21 +110,22 @@ class Scheduler:
                         yield self._advance(request, token)
 
     def _empty_finished_rows(self) -> None:
-        self._ledger.cut(dict.fromkeys(self._finished_rows, 0))
+        self._runner.truncate(dict.fromkeys(self._finished_rows, 0))
         for row in self._finished_rows:
-            self._runner.expected[row] = 0
+            self._runner.expect(row, 0)
             heappush(self._free_rows, row)
         self._finished_rows.clear()
 
     def _admit(self, number: int, request: Request) -> None:
-        row, expected = heappop(self._free_rows) if self._recycled else number, self._runner.expected
+        row = heappop(self._free_rows) if self._recycled else number
         held = 0 if self._recycled else self._runner.length(row)
-        expected[row] = held + expected_length(len(request.prompt), request.max_new_tokens)
+        expected = held + expected_length(len(request.prompt), request.max_new_tokens)
+        self._runner.expect(row, expected)
         text = request.earlier, request.prompt
         history = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
         self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, history)
         if self._drafter is not None:
-            self._drafter.start(row, chain(*text), history, expected[row])
+            self._drafter.start(row, chain(*text), history, expected)
 
     def _round(self, running: list[_Running]) -> Iterable[_Turn]:
         runner, parts = self._runner, {request.row: request.pending for request in running}
@@ -136,21 +137,19 @@ class Scheduler:
             self._drafter.feeding(sum(map(len, parts.values())))
             if any(guesses.values()):
                 return self._turns(running, parts)
-        return [(running, without_gradients(runner.read if reads else runner.decode, parts))]
+        return [(running, without_gradients(runner.prefill if reads else runner.decode, parts))]
 
     def _most_guesses(self, request: _Running) -> int:
-        limit = self._ledger.limit
-        room = request.left if limit is None else limit - self._runner.length(request.row)
-        return min(request.left, room) - 1
+        room = self._runner.room(request.row)
+        return (request.left if room is None else min(request.left, room)) - 1
 
     def _turns(self, running: list[_Running], parts: dict[int, Sequence[int]]) -> Iterator[_Turn]:
         """The cache takes each token just before its turn, so it is always as it would be without guesses."""
-        trial, logits = without_gradients(self._runner.try_out, parts)
+        logits = without_gradients(self._runner.verify, parts)
         firsts = dict(zip(parts, accumulate(map(len, parts.values()), initial=0), strict=False))
         for turn in count():
             places = {request.row: firsts[request.row] + turn for request in running}
-            self._ledger.accept(trial, places)
-            state = self._ledger.state()
+            self._runner.accept(places)
             yield running, logits[list(places.values())]
             right = [
                 request
@@ -158,8 +157,7 @@ class Scheduler:
                 if request.number in self._running
                 and request.pending == parts[request.row][turn + 1 : turn + 2]
             ]
-            changed = self._ledger.state() is not state  # by its owner, between two steps
-            if not right or (self._lockstep and (len(right) < len(running) or changed)):
+            if not right or (self._lockstep and (len(right) < len(running) or self._runner.was_changed())):
                 return
             running = right
 

@@ -5,9 +5,8 @@ from typing import Literal
 
 from layers._support import checks
 from models.cache import DecoderCache
-from models.decoder import CausalLM, check_cache
-from models.generation.compilation import compiled_decode
-from models.generation.model_runner import ModelRunner, last_logits
+from models.decoder import CausalLM
+from models.generation.model_runner import ModelRunner, new_cache
 from models.generation.sampler import Sampler
 from models.generation.scheduler import Request, Scheduler, Step, expected_length
 from models.generation.speculative.drafter import MOST_GUESSES, Drafter, check_draft
@@ -57,30 +56,19 @@ def stream(
     if not rows or max_new_tokens == 0:
         return iter(())
     if cache is not None:
-        check_cache(cache, model)
-        cache.manager.check_step(list(map(len, rows)))
+        model.check_cache(cache)
     length = expected_length(max(map(len, rows)), max_new_tokens) if compile else None
     count = batch_size if cache is None else len(rows)
     drafter = drafter_for(model, draft, sampler, count, length)
-    runner = runner_for(model, cache or new_cache(model, length, drafter is not None), count, compile)
+    runner = ModelRunner(
+        model, cache or new_cache(model, length, MOST_GUESSES if drafter else 0), count, compile
+    )
+    if cache is not None:
+        runner.check_prompts(rows)
     scheduler = Scheduler(
         runner, sampler, stops, batch_size=batch_size, recycled=cache is None, drafter=drafter
     )
     return scheduler.steps(Request(prompt, max_new_tokens) for prompt in rows)
-
-
-def new_cache(model: CausalLM, compiled_length: int | None, drafted: bool, rollback: int = 0) -> DecoderCache:
-    """Makes a cache. With a `compiled_length` every row starts with that much room, as graphs need."""
-    cache = model.new_cache(rollback=rollback)
-    cache.manager.level = compiled_length
-    cache.manager.spare = MOST_GUESSES if drafted else 0
-    return cache
-
-
-def runner_for(model: CausalLM, cache: DecoderCache, rows: int, compile: bool) -> ModelRunner:
-    if compile and cache.manager.max_length is None and cache.manager.level is None:
-        raise ValueError("compile=True needs a cache of fixed size: make it with new_cache(max_length=...)")
-    return ModelRunner(model, cache, rows, compiled_decode(model.device) if compile else last_logits)
 
 
 def drafter_for(
@@ -88,8 +76,8 @@ def drafter_for(
 ) -> Drafter | None:
     if not isinstance(draft, CausalLM):
         return None if draft is None else Drafter(model, Lookup())
-    cache = new_cache(draft, compiled_length, True, MOST_GUESSES)
-    runner = runner_for(draft, cache, rows, compiled_length is not None)
+    cache = new_cache(draft, compiled_length, MOST_GUESSES, MOST_GUESSES)
+    runner = ModelRunner(draft, cache, rows, compiled_length is not None)
     own, whole = (sum(x.numel() for x in each.parameters()) for each in (draft, model))
     return Drafter(model, DraftModel(runner, sampler, model.config.vocab_size, own / whole))
 

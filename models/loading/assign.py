@@ -15,21 +15,16 @@ from layers.quantization.formats import BITS
 from layers.quantization.quantize import rounded
 from layers.quantization.tensor import QuantizedTensor, expanded
 from models.decoder import CausalLM
+from models.families.family import Family
 from models.loading.key_mapping import EMBEDDING, HEAD
 from models.loading.lora import Update
 from models.loading.placement import placed
 from models.loading.quantized import Packed
 from models.parallel import Cut
 
-# Rounding these few values would change a router's choice, or how long a memory lasts.
-_KEPT_AS_STORED = (
-    ".gate.weight", ".gate.e_score_correction_bias", ".A_log", ".dt_bias", ".sinks", ".position_bias",
-    "_hc.fn", "_hc.base", "_hc.scale", ".hc_fn", ".hc_base", ".hc_scale",
-)  # fmt: skip
-# Likewise the narrow layers that steer a gate or an indexer, which hold next to no bytes.
-_NEVER_QUANTIZED = (
-    ".shared_expert_gate", ".in_proj_a", ".in_proj_b", ".in_proj_ba", ".weights_proj", ".block_inject_weight",
-)  # fmt: skip
+# These are the expert layer's, and each family adds its own. Rounding them would change a router's choice.
+_KEEP_DTYPE = (".gate.weight", ".gate.e_score_correction_bias")
+_NEVER_QUANTIZE = (".shared_expert_gate",)  # narrow layers that steer a gate hold next to no bytes
 _SMALL_BYTES = 2**24
 
 
@@ -42,6 +37,7 @@ class Weights:
     dtype: torch.dtype | None
     device: torch.device
     quantize: str | None
+    family: Family
 
     def assign_to(self, model: CausalLM, cuts: dict[str, Cut]) -> None:
         """One tensor at a time, so that a conversion never holds a second copy of the weights."""
@@ -89,7 +85,9 @@ class Weights:
 
     def _code(self, name: str) -> str | None:
         """What `quantize` makes of a weight. Tokens and values lose too much in 4 bits."""
-        if self.quantize is None or name.removesuffix(".weight").endswith(_NEVER_QUANTIZED):
+        if self.quantize is None or name.removesuffix(".weight").endswith(
+            (*_NEVER_QUANTIZE, *self.family.never_quantize)
+        ):
             return None
         return "int8" if name in (EMBEDDING, HEAD) or name.endswith(".v_proj.weight") else self.quantize
 
@@ -111,7 +109,11 @@ class Weights:
 
     def _dtype(self, name: str, quantized: bool) -> torch.dtype:
         stored = self.tensors[name]
-        dtype = stored.dtype if self.dtype is None or name.endswith(_KEPT_AS_STORED) else self.dtype
+        dtype = (
+            stored.dtype
+            if self.dtype is None or name.endswith((*_KEEP_DTYPE, *self.family.keep_dtype))
+            else self.dtype
+        )
         # The arithmetic is float32 then. 16 bits would round scaled codes, and much of a small update away.
         exact = (quantized or name in self.updates) and self.dtype is None and self.device.type == "cpu"
         return torch.promote_types(dtype, torch.float32) if exact else dtype

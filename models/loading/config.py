@@ -1,7 +1,7 @@
 """Reads a checkpoint's config, and refuses what no decoder here would honour."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +11,18 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from layers._support import checks
 from layers.rotary.hf_config import head_size_of
 from layers.rotary.scaling import Scaling
+from models.families import FAMILIES
 from models.loading.source import Source
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 GPTQ_CONFIG = "quantize_config.json"
-OLDEST_TRANSFORMERS = "5.5.4"
-# For each model_type that the oldest supported transformers lacks, the release that it was written against.
-TRANSFORMERS_NEEDED = dict.fromkeys(("qwen4_text", "qwen4_moe_text", "deepseek_v32", "deepseek_v4"), "5.27")
 MOST_LAYERS = 1024
 MOST_EXPERTS = 2**17  # over all layers
 _SIZES = (
     "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim",
-    "intermediate_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank",
-    "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
-    "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim",
-    "indexer_n_heads", "indexer_head_dim", "indexer_budget", "index_n_heads", "index_head_dim", "index_topk",
-    "hc_count", "hc_lowrank", "hc_mult", "o_groups", "o_lora_rank", "full_attention_interval",
-    "ple_embed_dim",
+    "intermediate_size", "moe_intermediate_size",
 )  # fmt: skip
 _TEXT = "_text"  # ends the model_type of a multimodal model's language model
-_TURN_PART_OF_A_HEAD = ("qwen3_next", "qwen3_5", "qwen4", "deepseek_v4")  # and their kin
 # Keys of a rule that only other families read.
 _FOREIGN_KEYS = ("alpha", "rope_dim", "short_mscale", "long_mscale", "llama_4_scaling_beta")
 _SECTION_KEYS = ("mrope_section", "mrope_interleaved")
@@ -57,24 +49,24 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def read_config(source: Source, model_types: Collection[str], rope_scaling: Mapping[str, Any] | None) -> Any:
+def read_config(source: Source, rope_scaling: Mapping[str, Any] | None) -> Any:
     path = source.fetch([CONFIG]) / CONFIG
     if not path.is_file():
         raise FileNotFoundError(f"there is no {CONFIG} in {source.name}{source.instead()}")
     values = read_json(path)
-    if values.get("model_type") == "mistral" and "layer_types" in values:
-        values["model_type"] = "ministral"  # as AutoConfig.from_pretrained reads it
-    wholes = [name.removesuffix(_TEXT) for name in model_types if name.endswith(_TEXT)]
-    checks.one_of(f"the model_type in {path}", values.get("model_type"), [*model_types, *wholes])
+    wholes = [name.removesuffix(_TEXT) for name in FAMILIES if name.endswith(_TEXT)]
+    checks.one_of(f"the model_type in {path}", values.get("model_type"), [*FAMILIES, *wholes])
     if values["model_type"] in wholes:
         values = _language_model(path, values)
+    family = FAMILIES[values["model_type"]]
+    family.respell_config(values)
     _check_transformers_has(values["model_type"])
     _settle_rope(path, values)
     # Before transformers sees them, since it makes a list with an entry per layer.
     layers = checks.integer("num_hidden_layers", values.get("num_hidden_layers", 1), most=MOST_LAYERS)
     for name in ("num_experts", "num_local_experts", "n_routed_experts"):
         checks.integer(name, values.get(name) or 0, 0, MOST_EXPERTS // layers)
-    for name in _SIZES:
+    for name in (*_SIZES, *family.sizes):
         if values.get(name) is not None:
             checks.integer(name, values[name], most=2**24)
     try:
@@ -88,17 +80,10 @@ def read_config(source: Source, model_types: Collection[str], rope_scaling: Mapp
     checks.one_of("hidden_act", config.hidden_act, ("silu", "swish"))
     checks.one_of("is_causal", getattr(config, "is_causal", True), (True,))
     config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
-    if rope_scaling is not None and config.model_type == "deepseek_v4":  # its windows need no stretching
-        compress = _with_scaling(config, config.rope_parameters["compress"], rope_scaling)
-        # As in its published config, YaRN leaves the amplitude alone.
-        config.rope_parameters["compress"] = (
-            {"attention_factor": 1.0, **compress} if compress["rope_type"] == "yarn" else compress
-        )
-    elif rope_scaling is not None:
-        config.rope_parameters = _with_scaling(config, config.rope_parameters, rope_scaling)
-        config.standardize_rope_params()
+    if rope_scaling is not None:
+        family.rescale_rotary(config, lambda own: _with_scaling(config, own, rope_scaling))
     rope = config.rope_parameters
-    if not config.model_type.startswith(_TURN_PART_OF_A_HEAD) and rope["rope_type"] != "proportional":
+    if not family.partial_rotary and rope["rope_type"] != "proportional":
         checks.one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
     return config
 
@@ -106,7 +91,7 @@ def read_config(source: Source, model_types: Collection[str], rope_scaling: Mapp
 def _language_model(path: Path, whole: dict[str, Any]) -> dict[str, Any]:
     """The values of its config, with what the multimodal config says for it."""
     text = whole.get("text_config")
-    if text is None:  # as Qwen2.5-VL is published
+    if text is None:  # some are published with one flat config
         text = {name: value for name, value in whole.items() if name not in ("text_config", "vision_config")}
     if not isinstance(text, dict):
         raise ValueError(f"text_config in {path} must be a JSON object, got {text!r}")
@@ -118,7 +103,7 @@ def _language_model(path: Path, whole: dict[str, Any]) -> dict[str, Any]:
 
 def _check_transformers_has(model_type: str) -> None:
     if model_type not in CONFIG_MAPPING:
-        needed = TRANSFORMERS_NEEDED.get(model_type, OLDEST_TRANSFORMERS)
+        needed = FAMILIES[model_type].min_transformers
         raise ValueError(
             f"{model_type} models need transformers {needed} or later, "
             f"but {transformers.__version__} is installed"
@@ -138,14 +123,6 @@ def _settle_rope(path: Path, values: dict[str, Any]) -> None:
             raise ValueError(
                 f"{name} in {path} has both the rope_type 'default' and the type {block['type']!r}; keep one"
             )
-    # Early releases of transformers 5 save their default at the top level, beside the share that they use.
-    has_own_share = "partial_rotary_factor" in blocks.get("rope_parameters", ())
-    if (
-        has_own_share
-        and values["model_type"].startswith("qwen3_")
-        and values.get("partial_rotary_factor") == 0.25
-    ):
-        del values["partial_rotary_factor"]
     places = {"at the top level": values, **{f"in {name}": block for name, block in blocks.items()}}
     for key in ("rope_theta", "partial_rotary_factor"):
         stated = {place: block[key] for place, block in places.items() if block.get(key) is not None}
@@ -168,7 +145,7 @@ def _with_scaling(config: Any, own: Mapping[str, Any], scaling: Mapping[str, Any
     for name in (*_FOREIGN_KEYS, *_SECTION_KEYS):
         if name in given and name not in layout:
             raise ValueError(f"rope_scaling has {name!r}, which {config.model_type} models do not read")
-    if config.model_type.startswith(_TURN_PART_OF_A_HEAD):
+    if FAMILIES[config.model_type].partial_rotary:
         layout += ("partial_rotary_factor",)
     parameters = {**{name: own[name] for name in ("rope_theta", *layout) if name in own}, **given}
     plain = {name: value for name, value in parameters.items() if name not in _SECTION_KEYS}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from models.families import FAMILIES
 from models.loading.layouts import respelled
 from models.loading.source import first_of
 
@@ -24,7 +25,6 @@ _LEFTOVERS = re.compile(
     """,
     re.VERBOSE,
 )
-_PREDICTION_LAYERS = ("deepseek_v3", "deepseek_v32")  # the families that store theirs after the last layer
 
 
 def renamed(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -> dict[str, Tensor]:
@@ -65,7 +65,11 @@ def _own_name(name: str, modules: Collection[str], model_type: str) -> str:
 
 def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:
     layer = re.match(r"model\.layers\.(\d+)\.", name)
-    if layer and config.model_type in _PREDICTION_LAYERS and int(layer[1]) >= config.num_hidden_layers:
+    if (
+        layer
+        and config.model_type in FAMILIES[config.model_type].prediction_layers
+        and int(layer[1]) >= config.num_hidden_layers
+    ):
         return True
     if _LEFTOVERS.fullmatch(name):
         return True

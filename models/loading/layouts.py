@@ -7,47 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from models.families import FAMILIES
 from models.loading.safetensors_io import FUSED_EXPERTS, per_expert
 
-# In order. Each leaves a name that is already transformers' as it is.
-_DEEPSEEK_V4 = (
-    (r"^(model\.)?embed\.", "embed_tokens."),
-    (r"^head\.", "lm_head."),
-    (r"\bhc_head_(fn|base|scale)$", r"hc_head.hc_\1"),
-    (r"\.hc_(attn|ffn)_(fn|base|scale)$", r".\1_hc.\2"),
-    (r"\.attn_norm\.", ".input_layernorm."),
-    (r"\.ffn_norm\.", ".post_attention_layernorm."),
-    (r"\.attn\.", ".self_attn."),
-    (r"\.ffn\.", ".mlp."),
-    (r"\.self_attn\.indexer\.(compressor\.)?", ".self_attn.compressor.indexer."),
-    (r"\.indexer\.weights_proj\.", ".indexer.scorer.weights_proj."),
-    (r"(\.self_attn\.(.+\.)?)norm\.", r"\1kv_norm."),
-    (r"\.q_norm\.", ".q_a_norm."),
-    (r"\.w(q_a|q_b|kv|gate|o_a|o_b)\.", r".\1_proj."),
-    (r"\.ape$", ".position_bias"),
-    (r"\.attn_sink$", ".sinks"),
-    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
-    (r"\.w1\.", ".gate_proj."),
-    (r"\.w2\.", ".down_proj."),
-    (r"\.w3\.", ".up_proj."),
-    (r"(_proj)\.scale$", r"\1.weight_scale_inv"),
-)
 _TABLE = re.compile(r"(.+\.ngram_embedding)\.(shard_(\d+)\.)?weight")
 
 
 def respelled(name: str, model_type: str) -> str:
     """With the language model of a multimodal checkpoint as the whole model."""
     name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name)
-    for pattern, replacement in _DEEPSEEK_V4 if model_type == "deepseek_v4" else ():
+    for pattern, replacement in FAMILIES[model_type].renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def with_separate_experts(stored: Mapping[str, Tensor], config: Any) -> dict[str, Tensor]:
-    """As views, so nothing is read. Qwen3-VL publishes its stacks transposed."""
-    tensors = {}
+    """Cut each stack of experts into views, so that nothing is read."""
+    tensors, may_be_transposed = {}, config.model_type in FAMILIES[config.model_type].transposed_experts
     for name, tensor in stored.items():
-        stack = FUSED_EXPERTS.fullmatch(name) if config.model_type == "qwen3_vl_moe_text" else None
+        stack = FUSED_EXPERTS.fullmatch(name) if may_be_transposed else None
         if stack and tensor.dim() == 3 and _is_transposed(stored, stack[1], config.hidden_size):
             tensor = tensor.mT
         tensors.update(per_expert(name, tensor))

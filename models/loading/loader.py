@@ -1,7 +1,7 @@
 """`load`: builds a decoder without memory, then reads, reconciles, checks and assigns its tensors."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from layers.quantization.quantize import GROUPS
 from layers.rotary.base import RotaryBase
 from models import parallel
 from models.decoder import CausalLM, Options
-from models.families import deepseek_v3, deepseek_v4, deepseek_v32, qwen, qwen3_next, qwen4
+from models.families import FAMILIES
 from models.loading import key_mapping, layouts, quantized, safetensors_io
 from models.loading.assign import Weights
 from models.loading.config import read_config, read_generation_config, stop_tokens
@@ -22,15 +22,6 @@ from models.loading.memory import unmap_if_room
 from models.loading.placement import available_device, check_dtypes, release_freed_memory, stack_experts
 from models.loading.source import Source
 
-BUILDERS: dict[str, Callable[[Any, Options], CausalLM]] = {
-    **dict.fromkeys(qwen.FAMILIES, qwen.build),
-    **dict.fromkeys(qwen3_next.MODEL_TYPES, qwen3_next.build),
-    **dict.fromkeys(qwen4.MODEL_TYPES, qwen4.build),
-    "deepseek_v2": deepseek_v3.build,
-    "deepseek_v3": deepseek_v3.build,
-    "deepseek_v32": deepseek_v32.build,
-    "deepseek_v4": deepseek_v4.build,
-}
 ROTARIES: dict[str, type[RotaryBase]] = {"ascend": AscendRotaryEmbedding, "torchair": TorchairRotaryEmbedding}
 
 
@@ -86,10 +77,11 @@ def load(
 
     origin = find_origin(Source(name_or_folder, revision), adapter)
     base = origin.base
-    config = read_config(base, BUILDERS, rope_scaling)
+    config = read_config(base, rope_scaling)
+    family = FAMILIES[config.model_type]
     try:
         with torch.device("meta"):
-            model = BUILDERS[config.model_type](config, options)
+            model = family.build(config, options)
     except TypeError as error:  # transformers lets most settings be null
         unset = ", ".join(name for name, value in vars(config).items() if value is None and name[0] != "_")
         raise ValueError(f"config.json leaves a needed setting null, among {unset}: {error}") from error
@@ -99,7 +91,7 @@ def load(
     model.cache_dtype = cache_dtype
     model.model.float32_on_cpu = dtype is None
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    cuts = {} if device_mesh is None else parallel.shard(model, device_mesh)
+    cuts = {} if device_mesh is None else parallel.shard(model, device_mesh, family.splitters)
 
     if target.type != "meta":
         reader = quantized.declared_reader(config, base)
@@ -110,7 +102,7 @@ def load(
         key_mapping.share_tied(tensors, config)
         updates = {} if origin.adapter is None else origin.adapter.read(tensors, shapes, config)
         key_mapping.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)
-        Weights(tensors, updates, dtype, target, quantize).assign_to(model, cuts)
+        Weights(tensors, updates, dtype, target, quantize, family).assign_to(model, cuts)
         stack_experts(model, target, backend)
         if base.may_be_overwritten():
             unmap_if_room(model, mapped.values(), 1 if device_mesh is None else device_mesh.size())

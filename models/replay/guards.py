@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as _hooks
 
+from layers._support.torch_state import forward_hook_dicts, member_dicts
 from layers.backends.cpu import native
 from layers.cache.storage import Storage
 from layers.quantization.tensor import QuantizedTensor
 from layers.rotary.angles import Angles
-from models.context import Context
 
 _DTYPE, _REQUIRES_GRAD = attrgetter("dtype"), attrgetter("requires_grad")
 
@@ -24,23 +23,21 @@ def _settings() -> tuple[object, ...]:
     return torch.get_num_threads(), torch.is_autocast_enabled("cpu")
 
 
-class Snapshot:
+class Guards:
     """The check runs no Python per module, and compares identities, never values."""
 
-    def __init__(self, modules: list[nn.Module], pages: Sequence[Storage]) -> None:
+    def __init__(self, modules: list[nn.Module], storages: Sequence[Storage]) -> None:
         self._modules, self._types = modules, list(map(type, modules))
-        classes = {base for kind in {*self._types, Angles, Context} for base in kind.__mro__[:-1]}
-        files = {sys.modules[kind.__module__] for kind in classes}
+        classes = {base for cls in {*self._types, Angles} for base in cls.__mro__[:-1]}
+        files = {sys.modules[cls.__module__] for cls in classes}
         self._classes = list(map(vars, classes))
         self._dicts: list[dict[Any, Any]] = [
-            *map(vars, chain(modules, pages, files)),
-            *(own for m in modules for own in (m._modules, m._parameters, m._buffers) if own),
-            *(own for m in modules for own in (m._forward_hooks, m._forward_pre_hooks)),
-            _hooks._global_forward_hooks,
-            _hooks._global_forward_pre_hooks,
+            *map(vars, chain(modules, storages, files)),
+            *(own for m in modules for own in member_dicts(m) if own),
+            *forward_hook_dicts(modules),
         ]
         self._quantized = [
-            x for m in modules for x in m._parameters.values() if isinstance(x, QuantizedTensor)
+            x for m in modules for x in m.parameters(recurse=False) if isinstance(x, QuantizedTensor)
         ]
         # Held, so that none of their ids can be used again.
         self._members = [
@@ -58,7 +55,7 @@ class Snapshot:
             and x.layout is torch.strided
             and not isinstance(x, QuantizedTensor)
         ]
-        self._tensors += [x for own in pages for x in own.tensors()]
+        self._tensors += [x for own in storages for x in own.tensors()]
         self._aliases = [x.detach() for x in self._tensors]  # they also keep each address from other use
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._dtypes = list(map(_DTYPE, self._tensors))

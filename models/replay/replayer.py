@@ -5,9 +5,9 @@ of the step's tensors, and launches again. Only modules that are as we wrote the
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from layers._support.fast_path import is_as_written
 from layers._support.torch_state import needs_gradient, raw_memory_refusal, readable
 from layers.backends.cpu.replay.recording import Recording
-from layers.cache.manager import Step
-from layers.cache.step_metadata import Note, StepMetadata
-from models.replay.guards import Snapshot
+from layers.cache.planned_step import StepPlan
+from layers.cache.step_metadata import Deferred, StepMetadata
+from layers.rotary.angles import Angles
+from models.replay.guards import Guards
 
 # Recording costs more than a step, which a very short answer would not win back. A step that cannot be
 # replayed is tried ever more rarely.
@@ -26,26 +27,20 @@ MOST_TOKENS = 16  # along the second axis of a replayed step; more take long eno
 MOST_BYTES = 2**26  # of all recordings of one cache. A step that alone needs more hides the Python too
 
 
-class Shared(Protocol):
-    """What several layers of a step take beside the hidden states, such as `Angles`."""
-
-    def tensors(self) -> tuple[Tensor, ...]: ...
-
-    def cloned(self) -> Any: ...
-
-
-RunLayers = Callable[[Tensor, list[Shared]], Tensor]
+RunLayers = Callable[[Tensor, Tensor, list[Angles]], Tensor]  # of the hidden states, token ids and angles
 
 
 class _Recorded(NamedTuple):
     recording: Recording
     inputs: list[Tensor]
     output: Tensor
-    notes: list[list[Note] | None]  # of a trial's batches; they too point into the recording
+    deferred: list[list[Deferred] | None]  # of a step that verifies; they too point into the recording
 
 
-def _inputs(step: Step, hidden: Tensor, shared: list[Shared]) -> list[Tensor]:
-    return [hidden, *chain(*[each.tensors() for each in shared], *map(StepMetadata.tensors, step.batches))]
+def _inputs(
+    metadata: Iterable[StepMetadata], hidden: Tensor, tokens: Tensor, angles: list[Angles]
+) -> list[Tensor]:
+    return [hidden, tokens, *chain(*map(Angles.tensors, angles), *map(StepMetadata.tensors, metadata))]
 
 
 class Replayer:
@@ -65,61 +60,70 @@ class Replayer:
 
     def _forget(self, owners: object) -> None:
         self._recorded: dict[Hashable, _Recorded] = {}  # for each shape of a step, the latest used last
-        self._snapshot: Snapshot | None = None
+        self._guards: Guards | None = None
         self._steps_run: Counter[Hashable] = Counter()
         self._owners = owners
 
     def run(
-        self, roots: list[nn.Module], step: Step, hidden: Tensor, shared: list[Shared], run: RunLayers
+        self,
+        roots: list[nn.Module],
+        plan: StepPlan,
+        hidden: Tensor,
+        tokens: Tensor,
+        angles: list[Angles],
+        run: RunLayers,
     ) -> Tensor:
-        """`run(hidden, shared)`, which takes `step` through the modules under `roots`."""
+        """Call `run`, which takes the step through the modules under `roots`, or replay it."""
         if hidden.shape[1] > MOST_TOKENS or not readable(hidden) or raw_memory_refusal() is not None:
-            return run(hidden, shared)
-        inputs = _inputs(step, hidden, shared)
+            return run(hidden, tokens, angles)
+        metadata = plan.metadata.values()
+        inputs = _inputs(metadata, hidden, tokens, angles)
         # The first is true under a function mode too, which could change any of the step's operators.
         if torch.overrides.has_torch_function(inputs) or needs_gradient(*inputs):
-            return run(hidden, shared)
-        if any(batch.adds_kept or batch.staged for batch in step.batches):
-            return run(hidden, shared)
+            return run(hidden, tokens, angles)
+        if any(own.adds_kept or own.staged for own in metadata):
+            return run(hidden, tokens, angles)
 
-        pages = step.after.layers + step.after.masks
-        owners = roots, pages, [batch.table.pages for batch in step.batches]
-        if owners != self._owners or (self._snapshot is not None and not self._snapshot.holds()):
+        storages = plan.after.storages + plan.after.masks
+        owners = roots, storages, [own.table.pages for own in metadata]
+        if owners != self._owners or (self._guards is not None and not self._guards.holds()):
             self._forget(owners)
-        form = (
+        shape = (
             torch.is_inference_mode_enabled(),  # its tensors could not be filled outside it
             *((x.shape, x.dtype) for x in inputs),
             *(
-                (b.rows is None, b.paging.cu_seqlens is None, b.mask is None, b.notes is None)
-                for b in step.batches
+                (own.rows is None, own.paging.cu_seqlens is None, own.mask is None, own.deferred is None)
+                for own in metadata
             ),
         )
-        if (recorded := self._recorded.pop(form, None)) is not None:
-            self._recorded[form] = recorded
-            for own, new in zip(recorded.inputs, inputs, strict=True):
-                own.copy_(new)
+        if (recorded := self._recorded.pop(shape, None)) is not None:
+            self._recorded[shape] = recorded
+            for held, new in zip(recorded.inputs, inputs, strict=True):
+                held.copy_(new)
             recorded.recording.replay()
-            for batch, notes in zip(step.batches, recorded.notes, strict=True):
-                batch.notes = notes
+            for own, deferred in zip(metadata, recorded.deferred, strict=True):
+                own.deferred = deferred
             self.replays += 1
             return recorded.output.clone()
 
-        self._steps_run[form] += 1
-        if self._steps_run[form] not in _ATTEMPTS:
-            return run(hidden, shared)
-        if self._snapshot is None:
+        self._steps_run[shape] += 1
+        if self._steps_run[shape] not in _ATTEMPTS:
+            return run(hidden, tokens, angles)
+        if self._guards is None:
             modules = [module for root in roots for module in root.modules()]
             if not all(map(is_as_written, modules)):
-                return run(hidden, shared)
-        hidden, shared = hidden.clone(), [each.cloned() for each in shared]
-        for batch in step.batches:
-            batch.own_tensors()
+                return run(hidden, tokens, angles)
+        hidden, tokens, angles = hidden.clone(), tokens.clone(), [each.cloned() for each in angles]
+        for own in metadata:
+            own.own_tensors()
         recording = Recording(MOST_BYTES)
-        output = recording.record(lambda: run(hidden, shared))
+        output = recording.record(lambda: run(hidden, tokens, angles))
         if recording.complete:
-            self._snapshot = self._snapshot or Snapshot(modules, pages)
-            noted = [batch.notes for batch in step.batches]
-            self._recorded[form] = _Recorded(recording, _inputs(step, hidden, shared), output, noted)
+            self._guards = self._guards or Guards(modules, storages)
+            writes = [own.deferred for own in metadata]
+            self._recorded[shape] = _Recorded(
+                recording, _inputs(metadata, hidden, tokens, angles), output, writes
+            )
             while self.nbytes > MOST_BYTES:
                 del self._recorded[next(iter(self._recorded))]
         return output.clone()

@@ -1,16 +1,17 @@
 """Whole models through the vendors' operators, on their stand-ins."""
 
 import functools
-import sys
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import models
+from layers import TorchairRotaryEmbedding
 from layers.backends import reference
 from models.generation import compilation
 from models.loading.placement import stack_experts
+from tests.support import oracles
 from tests.support.checkpoints import small_model
 from tests.support.npu_stand_in import torchair
 
@@ -97,43 +98,31 @@ def test_layers_neither_read_from_a_device_nor_copy_to_it(folder_of, vendors, na
     assert counts[0::2] == counts[1::2]
 
 
-@pytest.fixture
-def torchair_graphs(vendors, monkeypatch, graphs):
-    monkeypatch.setitem(sys.modules, "torchair", torchair.module)
-    monkeypatch.setattr(torchair.module, "graphs", [])
-    options = compilation.compiler_options
-    monkeypatch.setattr(compilation, "compiler_options", lambda device_type: options("npu"))
-    return torchair.module.graphs
-
-
 @pytest.mark.parametrize(("family", "options"), [("qwen3_moe", KEPT), ("deepseek_v3", {})])
-def test_torchair_has_a_converter_for_all_of_a_decode_step(folder_of, torchair_graphs, family, options):
+def test_a_decode_step_on_an_npu_is_one_graph(folder_of, vendors, monkeypatch, graphs, family, options):
+    assert compilation.compiler_options("npu") == {"backend": "npugraph_ex", "dynamic": False}
+    monkeypatch.setattr(compilation, "compiler_options", lambda _: {"backend": graphs, "dynamic": False})
     model = models.load(folder_of(family), dtype=torch.float16, backend="npu", **options)
     cache = model.new_cache(max_length=32)
     first = models.generate(model, PROMPTS[:2], max_new_tokens=2, cache=cache)
     rest = models.generate(model, [row[-1:] for row in first], max_new_tokens=5, cache=cache, compile=True)
-    assert len(torchair_graphs) == 1
+    assert len(graphs.seen) == 1
     check_tokens(folder_of(family), options, [a + b for a, b in zip(first, rest, strict=True)])
 
 
-def test_a_step_that_keeps_a_token_for_some_rows_stays_out_of_the_graph(folder_of, torchair_graphs):
-    model = models.load(folder_of("qwen3_moe"), dtype=torch.float16, backend="npu", **KEPT)
-    call = {"max_new_tokens": 3, "batch_size": 1}
-    answers = models.generate(model, [[5], [9]], cache=model.new_cache(max_length=32), compile=True, **call)
-    assert answers == models.generate(model, [[5], [9]], **call)
+@pytest.mark.parametrize("neox", [True, False])
+def test_torchair_has_a_converter_for_all_of_its_rotary_module(vendors, graphs, neox):
+    module, positions = TorchairRotaryEmbedding(128, is_neox_style=neox, backend="npu"), torch.arange(5)
+    x, backend = torch.randn(5, 2, 128).half(), torchair.module.get_npu_backend(compiler_config=None)
+    result = torch.compile(module, backend=backend, fullgraph=True)(positions, x, x)[1]
+    truth = oracles.rotate(x, positions, oracles.frequencies(128), neox=neox)
+    oracles.assert_matches(result, truth, slack=oracles.operator_slack("npu", x))
 
-
-def test_the_stand_in_for_torchair_refuses_an_indexed_assignment(torchair_graphs):
     def assign(pages, slots):
         pages[slots] = 1.0
 
     with pytest.raises(RuntimeError, match=r"no converter for \['aten.index_put"):
-        torch.compile(assign, **compilation.compiler_options("npu"))(torch.zeros(3), torch.tensor([1]))
-
-
-def test_capture_and_replay_comes_before_torchair(torchair_graphs, monkeypatch):
-    monkeypatch.setattr(torch.compiler, "list_backends", lambda exclude_tags: ["inductor", "npugraph_ex"])
-    assert compilation.compiler_options("npu") == {"backend": "npugraph_ex", "dynamic": False}
+        torch.compile(assign, backend=backend)(torch.zeros(3), torch.tensor([1]))
 
 
 @pytest.mark.parametrize("chip", ["310P", "910"])

@@ -15,7 +15,7 @@ NOWHERE = 2**62  # a position past the end of any sequence
 
 @dataclass
 class Paging:
-    """Where the tokens of R rows lie in `[pages, page_size, ...]`. The last of each row are the call's own.
+    """Says where the tokens of R rows lie in `[pages, page_size, ...]`. A row ends with the call's own.
 
     The table is circular: a row that outgrows it starts again at its first page, which is how a window
     reuses the pages behind it. The call's tokens are `[R, S]`, or with `cu_seqlens` packed as `[1, T]`.
@@ -31,22 +31,22 @@ class Paging:
 
     @property
     def slots(self) -> int:
-        """How many tokens of a row the table can hold."""
+        """The table can hold this many tokens of a row."""
         return self.table.shape[1] * self.page_size
 
     def locate(self, positions: Tensor, rows: Tensor | int | None = None) -> tuple[Tensor, Tensor]:
-        """The page and the slot of `positions`, which is `[R, n]` unless `rows` says whose they are."""
+        """Find the page and slot of `positions`, which is `[R, n]` unless `rows` says whose they are."""
         if rows is None:
             rows = torch.arange(self.table.shape[0], device=self.table.device)[:, None]
         columns = positions // self.page_size % self.table.shape[1]
         return self.table[rows, columns].long(), positions % self.page_size
 
     def last_positions(self, count: int) -> Tensor:
-        """`[R, count]`; negative where a row is shorter."""
+        """Return `[R, count]`, which is negative where a row is shorter."""
         return self.lengths[:, None] + torch.arange(-count, 0, device=self.lengths.device)
 
     def new_places(self, tokens: int) -> tuple[Tensor, Tensor]:
-        """`locate` for the call's own tokens, in their shape. All layers of a step share the answer."""
+        """Locate the call's own tokens, in their shape. All layers of a step share the answer."""
         if self._new_places is None:
             if self.cu_seqlens is None:
                 self._new_places = self.locate(self.last_positions(tokens))
@@ -56,11 +56,11 @@ class Paging:
         return self._new_places
 
     def is_on_host(self) -> bool:
-        """Whether `read` is free."""
+        """Say whether `read` is free."""
         return not torch.compiler.is_compiling() and (self.lengths.is_cpu or self.on_host is not None)
 
     def read(self, tokens: int) -> tuple[list[int], list[int]]:
-        """Each row's length, and how many of its tokens are the call's own."""
+        """Return each row's length, and how many of its tokens are the call's own."""
         lengths, cu_seqlens = self.on_host or (self.lengths, self.cu_seqlens)
         if cu_seqlens is None:
             return lengths.tolist(), [tokens] * len(lengths)
@@ -68,14 +68,14 @@ class Paging:
 
 
 def packed_positions(lengths: Tensor, cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """The row and the position of each packed token, `[T]`, given the lengths after them."""
+    """Return the row and the position of each packed token, `[T]`, given the lengths after them."""
     numbers = torch.arange(tokens, device=cu_seqlens.device)
     rows = torch.searchsorted(cu_seqlens, numbers, right=True) - 1
     return rows, numbers + (lengths - cu_seqlens[1:])[rows]
 
 
 class Kept(NamedTuple):
-    """The first real tokens of each sequence, which stay visible outside the window."""
+    """Holds the first real tokens of each sequence, which stay visible outside the window."""
 
     key: Tensor  # [sequences, K, Nkv, D]
     value: Tensor
@@ -87,7 +87,7 @@ class Kept(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Keys and values `[pages, page_size, Nkv, D]`. Without `paging`, each batch row is one full page.
+    """Holds keys and values `[pages, page_size, Nkv, D]`. Without `paging`, each batch row is one page.
 
     `mask` is `[pages, page_size]`, true for a real token. With `paging`, zeros lie under it, while the
     slots that no query reaches may hold anything.
@@ -100,14 +100,14 @@ class Keys(NamedTuple):
     kept: Kept | None = None
 
     def cleaned(self) -> "Keys":
-        """With zeros under the mask: a weight of zero does not cancel a NaN."""
+        """Put zeros under the mask, since a weight of zero does not cancel a NaN."""
         if self.mask is None or self.paging is not None:
             return self
         real = self.mask[:, :, None, None]
         return Keys(self.key.where(real, 0), self.value.where(real, 0), self.mask, None, self.kept)
 
     def last(self, count: int) -> "Keys":
-        """A copy of the last `count` tokens of each paged row, as one page. A shorter row starts masked."""
+        """Copy the last `count` tokens of each paged row, as one page. A shorter row starts masked."""
         paging, kept = self.paging, self.kept
         assert paging is not None
         positions = paging.last_positions(count)
@@ -131,8 +131,8 @@ class Keys(NamedTuple):
 class AttentionCall(NamedTuple):
     """Attends `query`, `[B, Sq, N, D]`, the last tokens of `keys`; gives `[B, Sq, N, Dv]` in its dtype.
 
-    Paged keys may have a dtype of their own. For keys that are not paged, `cu_seqlens_k` are the running totals
-    of the sequences packed into the only batch row, in int64 on the host.
+    Paged keys may have a dtype of their own. For keys that are not paged, `cu_seqlens_k` bounds
+    the sequences packed into the only batch row, in int64 on the host.
     """
 
     query: Tensor
@@ -147,14 +147,14 @@ class AttentionCall(NamedTuple):
     cu_seqlens_k: Tensor | None
 
     def reach(self) -> tuple[int, int]:
-        """How far back and how far ahead a query sees."""
+        """Return how far back and how far ahead a query sees."""
         keys = self.keys
         slots = keys.key.shape[1] if keys.paging is None else keys.paging.slots
         span = slots if self.window is None else self.window - 1
         return span, 0 if self.causal else span
 
     def sees_kept(self, queries: Tensor, kept: Tensor) -> Tensor:
-        """`[B, Sq, K]`, from positions `[B or 1, Sq]` and `[B, K]`: which lie outside a query's window."""
+        """Mark the `kept` positions, `[B, K]`, that are outside the windows of `queries`, `[B or 1, Sq]`."""
         (behind, ahead), distance = self.reach(), queries[:, :, None] - kept[:, None]
         if self.causal:
             return distance > behind
@@ -164,7 +164,7 @@ class AttentionCall(NamedTuple):
         return needs_gradient(self.query, self.keys.key, self.keys.value, self.sinks, self.kept_query)
 
     def operands(self) -> list[Tensor | None]:
-        """The tensors that may have a gradient."""
+        """List the tensors that may have a gradient."""
         keys = self.keys
         kept = (None, None) if keys.kept is None else keys.kept[:2]
         return [self.query, keys.key, keys.value, self.sinks, self.kept_query, *kept]
@@ -176,7 +176,7 @@ class AttentionCall(NamedTuple):
         return self._replace(query=query, keys=keys, sinks=sinks, kept_query=kept_query)
 
     def sequences(self) -> list[tuple[int, int, int]]:
-        """For each sequence, the positions of its first key, of its first query, and of its end.
+        """List the positions of each sequence's first key, first query and end.
 
         Without `paging` these hold for every batch row alike. With it they are read back, if need be.
         """
@@ -190,7 +190,7 @@ class AttentionCall(NamedTuple):
         ]
 
     def keys_in_reach(self) -> int:
-        """How many of its last keys a row's queries may see, at most. Nothing is read back for this."""
+        """Bound how many of its last keys a row's queries may see. Nothing is read back for this."""
         paging = self.keys.paging
         if paging is None:
             return min(self.keys.key.shape[1], self.query.shape[1] + self.reach()[0])
@@ -198,7 +198,7 @@ class AttentionCall(NamedTuple):
 
 
 def span_of(paging: Paging, tokens: int, window: int | None, most: int) -> int:
-    """How many of its last keys a row's own tokens may see: `most`, unless the window or lengths say less."""
+    """Bound how many of its last keys a row's own tokens may see, by `most`, the window and the lengths."""
     behind = most if window is None else window - 1
     if not paging.is_on_host():
         return min(most, tokens + behind)

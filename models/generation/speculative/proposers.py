@@ -80,7 +80,7 @@ class DraftModel:
     def __init__(self, runner: ModelRunner, sampler: Sampler, vocab_size: int, relative_cost: float) -> None:
         self._runner, self._sampler, self._vocab_size = runner, sampler, vocab_size
         self.relative_cost = relative_cost
-        self._held = [array("i") for _ in runner.expected]  # by each row of the cache
+        self._held = [array("i") for _ in range(runner.rows)]  # by each row of the cache
         self._peaks = [0] * len(self._held)
 
     def unread(self, texts: Mapping[int, Text]) -> int:
@@ -92,9 +92,9 @@ class DraftModel:
     def guess(self, texts: Mapping[int, Text]) -> list[Guess]:
         runner = self._runner
         kept = {row: self._usable(row, text) for row, text in texts.items()}
-        runner.cache.manager.cut({row: count for row, count in kept.items() if count < len(self._held[row])})
+        runner.truncate({row: count for row, count in kept.items() if count < len(self._held[row])})
         parts = {row: self._lacking(row, text, kept[row]) for row, text in texts.items()}
-        logits = (runner.decode if sum(map(len, parts.values())) == len(parts) else runner.read)(parts)
+        logits = (runner.decode if sum(map(len, parts.values())) == len(parts) else runner.prefill)(parts)
         if lacking := self._vocab_size - logits.shape[1]:  # negative if the draft has the longer padding
             logits = F.pad(logits, (0, lacking), value=-torch.inf)
         ahead = [text.guessed() for text in texts.values()]
@@ -106,17 +106,17 @@ class DraftModel:
 
     def _usable(self, row: int, text: Text) -> int:
         """How many of its tokens the row can keep. The text's last one has to be fed, for its logits."""
-        manager, shared = self._runner.cache.manager, text.compared
+        rollback, shared = self._runner.rollback(), text.compared
         if unknown := self._held[row][shared:]:
             shared += shared_length(unknown, text.since(shared)[:-1])
         text.compared = min(shared, len(text.tokens))
-        return 0 if manager.has_window and shared < self._peaks[row] - manager.rollback else shared
+        return 0 if rollback is not None and shared < self._peaks[row] - rollback else shared
 
     def _lacking(self, row: int, text: Text, kept: int) -> Sequence[int]:
         """Gives the tokens that follow the row's first `kept`, and counts them as held."""
         held = self._held[row]
         held[kept:] = new = text.since(kept)
         self._peaks[row] = max(self._peaks[row] if kept else 0, len(held))
-        self._runner.expected[row] = text.expected
+        self._runner.expect(row, text.expected)
         last = self._runner.model.config.vocab_size - 1
         return array("i", (min(token, last) for token in new))

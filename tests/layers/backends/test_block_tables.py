@@ -9,6 +9,7 @@ from layers import PagedKV, SlidingWindowAttention
 from layers.backends.common.page_format import page_format
 from layers.backends.cuda import kernels
 from layers.cache.kv_cache import KVCache
+from layers.cache.spec import KVSpec, Retention
 from tests.support.attention import expected, feed, heads, qkv
 from tests.support.oracles import assert_matches, operator_slack
 from tests.support.pages import LAYOUTS, Scene
@@ -82,7 +83,10 @@ def test_padded_decode_on_an_npu(install_npu, window):
 def test_latents_on_an_npu(install_npu, count, window):
     npu, layer = install_npu("A3"), SlidingWindowAttention(count, 576, window, num_kv_heads=1, backend="npu")
     query, latent = (heads(2, 131, n, 576, torch.float16) for n in (count, 1))
-    cache, sizes = KVCache(window, 0, 0, None, values_in_keys=True, backend="npu"), [122, 4, 1, 1, 1, 1, 1]
+    cache, sizes = (
+        KVCache({"kv": KVSpec("npu", Retention(window), values_in_keys=True)}),
+        [122, 4, 1, 1, 1, 1, 1],
+    )
     operators = check_steps(layer, cache, (query, latent, latent[..., :512]), sizes, npu.used)
     assert operators[1:] == [{"npu_scatter_nd_update_", TABLE["npu"]}] * 6
 

@@ -15,6 +15,7 @@ from hypothesis.stateful import (
 
 from layers import SlidingWindowAttention
 from layers.backends.common.page_format import page_format
+from layers.cache.protocol import open_step
 from tests.support.attention import expected, feed, heads, qkv
 from tests.support.oracles import assert_matches, operator_slack
 
@@ -152,7 +153,7 @@ def test_places_for_kept_tokens_grow_through_masks_and_a_failed_step(backend, mo
     layer, tensors, mask = layer_of(3, backend, keep_first=21), qkv(50, batch=2), torch.rand(2, 50) < 0.7
     cache = layer.new_cache()
     first = feed(layer, cache, [x[:, :3] for x in tensors], [1, 2], mask[:, :3])
-    layer(*tensors, cache=cache.manager.plan(tensors[1]).layer(0))  # which is never committed
+    layer(*tensors, cache=open_step(cache, tensors[1]))  # which is never committed
     rest = feed(layer, cache, [x[:, 3:] for x in tensors], [1, 1, 9, 1, 30, 5], mask[:, 3:])
     assert_matches(torch.cat((first, rest), dim=1), expected(layer, *tensors, key_mask=mask))
 

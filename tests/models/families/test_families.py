@@ -253,7 +253,7 @@ def test_a_rule_that_follows_the_length_is_refused_where_keys_are_pooled(saved):
 def test_another_familys_cache_is_refused(saved):
     hybrid, plain = (unchanged(saved(family)[1]) for family in ("qwen3_5", "llama"))
     for model, other in ((hybrid, plain), (plain, hybrid)):
-        with pytest.raises(ValueError, match="other kinds of layers"):
+        with pytest.raises(ValueError, match="other layers"):
             model(text(3)[0], cache=other.new_cache())
 
 

@@ -142,7 +142,7 @@ def test_a_pasted_yarn_block_keeps_the_base(copy_of, own, spelling):
 def test_a_family_that_transformers_lacks_names_the_version(copy_of, monkeypatch):
     folder = copy_of("llama")
     edit_json(folder / CONFIG, model_type="llama_9")
-    monkeypatch.setitem(loader.BUILDERS, "llama_9", loader.BUILDERS["llama"])
+    monkeypatch.setitem(loader.FAMILIES, "llama_9", loader.FAMILIES["llama"])
     monkeypatch.setitem(config.TRANSFORMERS_NEEDED, "llama_9", "5.99")
     with pytest.raises(ValueError, match=r"llama_9 models need transformers 5\.99 or later, but 5\.\d+"):
         models.load(folder)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import models
-from models.decoder import Planned
+from layers.cache.protocol import open_step
 from tests.support.checkpoints import DECODERS, REAL_MODEL, STATEFUL, assert_same_logits, mended, padded_batch
 from tests.support.decoding import in_chunks
 from tests.support.folders import UP, WEIGHTS, edit_tensors
@@ -63,7 +63,7 @@ def test_a_decode_step_is_one_graph_of_native_products(saved, graphs):
     model, ids = models.load(saved("deepseek_v3")[1], quantize="int4"), padded_batch(6)[0]
     cache = model.new_cache()
     model(ids[:, :5], cache=cache)
-    planned = Planned(cache.manager.plan(ids[:, 5:], None, positions=True), cache)
+    planned = open_step(cache, ids[:, 5:])
     with torch.no_grad():
         logits = torch.compile(model, backend=graphs, fullgraph=True)(ids[:, 5:], cache=planned)
     assert_same_logits(logits, model(ids)[:, 5:])

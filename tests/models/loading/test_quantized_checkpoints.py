@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import models
-from models.decoder import Planned
+from layers.cache.protocol import open_step
 from tests.support.adapters import DOWN, QUERY, adapt
 from tests.support.checkpoints import assert_same_logits, padded_batch, small_model
 from tests.support.command import tokenizer  # noqa: F401
@@ -163,7 +163,7 @@ def test_experts_with_scattered_groups_are_one_graph(saved, tmp_path, graphs):
     model = models.load(tmp_path)
     cache = model.new_cache()
     model(ids[:, :5], cache=cache)
-    planned = Planned(cache.manager.plan(ids[:, 5:], None, positions=True), cache)
+    planned = open_step(cache, ids[:, 5:])
     with torch.no_grad():
         logits = torch.compile(model, backend=graphs, fullgraph=True)(ids[:, 5:], cache=planned)
     assert_same_logits(logits, peer(ids).logits[:, 5:])
