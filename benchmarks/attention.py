@@ -1,5 +1,6 @@
 """Window attention in prefill and in decode."""
 
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -22,7 +23,7 @@ def _band(queries: int, keys: int) -> Tensor:
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
-    """In our layout, `[B, S, N, D]`."""
+    """Call SDPA on tensors in our layout, `[B, S, N, D]`."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, enable_gqa=True)
     return output.transpose(1, 2)
@@ -33,7 +34,7 @@ def dense_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Blocks of 64 queries, each against the keys in its reach."""
+    """Attend blocks of 64 queries, each to the keys in its reach."""
     mask, outputs = _band(64, 63 + WINDOW), []
     for start in range(0, query.shape[1], 64):
         keys = slice(max(0, start - WINDOW + 1), start + 64)
@@ -50,6 +51,7 @@ def rows() -> Iterator[Row]:
         yield from _prefill(dtype)
     yield from _long_prefill()
     yield from _decode()
+    yield from _small_decode()
 
 
 def _prefill(dtype: torch.dtype) -> Iterator[Row]:
@@ -138,3 +140,32 @@ def _decode() -> Iterator[Row]:
         moved=old.nbytes,
         at_most=True,
     )
+
+
+def _small_decode() -> Iterator[Row]:
+    """Time a call so small that Python is much of it."""
+    layer = SlidingWindowAttention(9, 64, WINDOW, num_kv_heads=3)
+    cache, history = layer.new_cache(), [torch.randn(1, WINDOW, heads, 64) for heads in (9, 3, 3)]
+    layer(*history, cache=cache)
+    keys, values = (x.transpose(1, 2).contiguous() for x in history[1:])
+    query, key, value = (torch.randn(1, 1, heads, 64) for heads in (9, 3, 3))
+
+    def ours() -> Tensor:
+        return layer(query, key, value, cache=cache)
+
+    def peer() -> Tensor:
+        keys[:, :, 0], values[:, :, 0] = key[:, 0], value[:, 0]
+        return F.scaled_dot_product_attention(query.view(1, 3, 3, 64), keys, values)
+
+    agree(ours(), peer().reshape(query.shape))
+    times = best_times(ours, peer, rounds=100, repeats=50)
+    work = "Decode step with cache write, window 512, 9 / 3 heads of 64, float32"
+    yield race(work, times[0], "SDPA with each KV group as queries", times[1], 1.2)
+    modules: list[str] = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and modules.append(frame.f_globals.get("__name__", ""))
+    )
+    ours()
+    sys.setprofile(None)
+    calls = sum(name.startswith("layers.") for name in modules)
+    yield Row("Its Python calls in `layers`", str(calls), "60", calls / 60, 1, at_most=True)

@@ -107,7 +107,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 
 
 def calls_in_a_step(model: CausalLM) -> int:
-    """Of Python and C functions, in a replayed decode step over two rows of unequal length."""
+    """Count the Python and C calls in a replayed decode step over two rows of unequal length."""
     events: list[str] = []
     steps = models.stream(model, [[5, 9], [7, 3, 8, 2]], max_new_tokens=9, stop_token_ids=())
     for _ in range(12):

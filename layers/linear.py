@@ -17,7 +17,7 @@ from layers.settings import Configured
 
 @replay_safe
 class Linear(Configured, nn.Linear):
-    """`nn.Linear` whose output has the input's dtype, whatever the weight's."""
+    """Works like `nn.Linear`, but its output has the input's dtype, whatever the weight's."""
 
     _fixed = ("out_features", "in_features")
 
@@ -59,13 +59,13 @@ class _Bare(NamedTuple):
 
 
 def project_in_float32(x: Tensor, weight: Tensor, backend: str | None) -> Tensor:
-    """For the few values that steer a token, which rounding would send elsewhere."""
+    """Project to the few values that steer a token, which rounding would send elsewhere."""
     with without_autocast(x):
         return backends.run(checked_projection(x.float(), (_Bare(weight),)), backend)[0]
 
 
 def project(x: Tensor, *linears: Linear, gated: bool = False) -> list[Tensor]:
-    """`[linear(x) for linear in linears]`, in one kernel unless one of them is hooked, swapped or patched.
+    """Apply each of `linears` to `x`, in one kernel unless one of them is hooked, swapped or patched.
 
     `gated` makes one output of two, `silu(first) * second`.
     """
@@ -78,7 +78,7 @@ def project(x: Tensor, *linears: Linear, gated: bool = False) -> list[Tensor]:
 
 @replay_safe
 class GatedMLP(Configured):
-    """`down(silu(gate(x)) * up(x))`. A `limit` caps the gate from above, and `up` on both sides."""
+    """Computes `down(silu(gate(x)) * up(x))`. A `limit` caps the gate from above, and `up` on both sides."""
 
     def __init__(
         self, hidden_size: int, inner_size: int, bias: bool = False, backend: str | None = None,

@@ -49,7 +49,7 @@ class Router(Configured):
         self.register_buffer("e_score_correction_bias", torch.zeros(num_experts) if sigmoid else None)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """`[T, hidden]` to the weights and the numbers of the chosen experts, each `[T, top_k]`."""
+        """Map `[T, hidden]` to the weights and the numbers of the chosen experts, each `[T, top_k]`."""
         logits = project_in_float32(tokens, self.weight, self.backend)
         bias, experts = self.e_score_correction_bias, logits.shape[-1]
         groups, top_groups, top_k = self.groups, self.top_groups, self.top_k
@@ -115,7 +115,7 @@ class MixtureOfExperts(Configured):
         return output.view_as(hidden)
 
     def _as_one_call(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> MoECall | None:
-        """None if the experts have to be called: for gradients, or since one is not as it was built."""
+        """Return None if the experts have to be called: for gradients, or since one was changed."""
         held = [int(name) for name, _ in self.experts.items()]  # as torch 2.10 can trace it
         # A graph or a recording has to serve any choice. Otherwise most experts need not be looked at.
         numbers = sorted(set(held).intersection(chosen.flatten().tolist())) if readable(chosen) else held

@@ -67,7 +67,7 @@ class Shard(nn.Module):
 
 @replay_safe
 class ShardedEmbedding(Configured):
-    """A table in the pieces that checkpoints store, which can stay memory-mapped: it may take 95 GiB.
+    """Holds a table in the pieces that checkpoints store, which can stay mapped: it may take 95 GiB.
 
     The rows of a shard that another rank holds come as zeros.
     """

@@ -14,7 +14,7 @@ from layers.settings import Check, Configured, flag, not_negative
 
 @replay_safe
 class RMSNorm(Configured):
-    """Over the last axis. The output has the input's dtype, whatever the weight's.
+    """Normalizes the last axis. The output has the input's dtype, whatever the weight's.
 
     A `centered` weight is stored as its difference from 1.
     """
@@ -38,7 +38,7 @@ class RMSNorm(Configured):
 
 @replay_safe
 class LayerNorm(Configured, nn.LayerNorm):
-    """`nn.LayerNorm` whose output has the input's dtype, whatever the weights'."""
+    """Works like `nn.LayerNorm`, but its output has the input's dtype, whatever the weights'."""
 
     _fixed = ("elementwise_affine",)
 
@@ -48,10 +48,10 @@ class LayerNorm(Configured, nn.LayerNorm):
 
 
 def plus_one(weight: Tensor) -> Tensor:
-    """In float32 or wider, since 16 bits would round most of a small weight away."""
+    """Add 1 in float32 or wider, since 16 bits would round most of a small weight away."""
     return weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
 
 
 def unit_rms(x: Tensor, eps: float, backend: str | None) -> Tensor:
-    """An RMS norm without a weight."""
+    """Apply an RMS norm without a weight."""
     return backends.run(NormCall(x, x.new_ones(x.shape[-1]), eps), backend)

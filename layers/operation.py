@@ -1,4 +1,4 @@
-"""A module for one kind of backend call, so that hooks and `--explain` can see the call as it is made."""
+"""A module for one type of backend call, so that hooks and `--explain` can see the call as it is made."""
 
 from typing import Any, ClassVar
 

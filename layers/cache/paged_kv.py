@@ -49,7 +49,7 @@ class _ReadOnlyPages(PagedKV):
 
 
 class ExternalStep(OpenStep):
-    """A step of `shape` `[B, S]` over keys that its `owner` manages, so there is nothing to commit.
+    """Shows a step of `shape` `[B, S]` over keys that its `owner` manages, so it commits nothing.
 
     `find` gives the checked keys for a retention. The step's own keys are stored in them if it `writes`.
     """

@@ -25,7 +25,7 @@ _Step = TypeVar("_Step", bound="OpenStep")
 
 
 class Cache:
-    """Anything that a layer takes as `cache`."""
+    """Whatever a layer takes as `cache` derives from this."""
 
     def step(self, tokens: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, unpad: bool) -> "OpenStep":
         """Plan a step for `open_step`, which has checked the mask."""
@@ -37,7 +37,7 @@ class Cache:
 
 
 class OpenStep(Cache):
-    """A step as a layer sees it. This base class is the step without a cache, which stores nothing.
+    """Shows a step to a layer. This base class is the step without a cache, which stores nothing.
 
     Attributes:
         owner: The cache that the step belongs to, or None.

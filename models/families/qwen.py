@@ -66,9 +66,9 @@ def window_attention(config: Any, options: Options, window: int | None) -> Slidi
 
 @replay_safe
 class QwenAttention(nn.Module):
-    def __init__(self, config: Any, options: Options, window: int | None) -> None:
+    def __init__(self, config: Any, options: Options, window: int | None, variant: Variant) -> None:
         super().__init__()
-        variant, backend = VARIANTS[config.model_type], options.backend
+        backend = options.backend
         heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, head_size_of(config)
         bias = _setting(config, variant.qkv_bias)
         self.q_proj = Linear(config.hidden_size, heads * size, bias, backend)
@@ -128,7 +128,9 @@ def _mlp(config: Any, options: Options, index: int) -> nn.Module:
 def build(config: Any, options: Options) -> CausalLM:
     layers = []
     for index in range(config.num_hidden_layers):
-        attention = QwenAttention(config, options, options.window_within(_window(config, index)))
+        attention = QwenAttention(
+            config, options, options.window_within(_window(config, index)), VARIANTS[config.model_type]
+        )
         layers.append(DecoderLayer(config, options, attention, _mlp(config, options, index)))
     return CausalLM(config, options, Decoder(config, options, layers, options.norm(config)))
 

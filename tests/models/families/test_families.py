@@ -261,6 +261,6 @@ def test_another_familys_cache_is_refused(saved):
 def test_explain_names_every_operation(saved, family):
     report = explain(unchanged(saved(family)[1]), 1000)
     calls = {"qwen3_next": "DeltaRuleCall", "qwen4_moe": "ConvolutionCall", "deepseek_v32": "IndexerCall"}
-    kind = calls.get(family, "SparseAttention")
+    kind = calls.get(family, "SparseAttentionCall")
     (operator,) = next(operators for call, operators in cpu.OPERATORS.items() if call.__name__ == kind)
     assert report.count(f"uses {operator.name}") >= 2 and "uses reference" not in report
