@@ -8,15 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parents[1]
-OWNERS = (
-    torch.Tensor,
-    torch.nn.Module(),
-    torch.nn.modules.module,
-    torch.ops.aten.add.Tensor,
-    TorchDispatchMode,
-)
+OWNERS = (torch.Tensor, torch.nn.Module(), torch.nn.modules.module, TorchDispatchMode)
 # The names that are reached through an object, where the source does not spell out `torch`.
-MEMBERS = {name for owner in OWNERS for name in dir(owner)} | {"_is_param", "_stable_hash_for_caching"}
+MEMBERS = {name for owner in OWNERS for name in dir(owner)}
+MEMBERS |= {"_is_param", "_schema", "_stable_hash_for_caching"}
 # `nn.Module._apply` is the only way to follow `.to()`, and must be overridden in the module itself.
 MEMBERS -= {"_apply"}
 
@@ -26,13 +21,18 @@ def is_private(name):
 
 
 def private_names(source):
-    found = set()
-    for node in ast.walk(ast.parse(source)):
+    found, nodes = set(), list(ast.walk(ast.parse(source)))
+    # A class of ours may give an attribute of its own the same name.
+    assigned = {
+        ast.unparse(x) for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)
+    }
+    own = {path for path in assigned if path.startswith("self.")}
+    for node in nodes:
         paths, member = [], None
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             paths = [prefix + alias.name for alias in node.names]
-        elif isinstance(node, ast.Attribute):
+        elif isinstance(node, ast.Attribute) and ast.unparse(node) not in own:
             paths, member = [ast.unparse(node)], node.attr
         elif isinstance(node, ast.FunctionDef) and node.col_offset:
             member = node.name
@@ -54,6 +54,7 @@ def private_names(source):
         "import torch._dynamo",
         "from torch.utils._pytree import tree_map",
         "module._forward_hooks",
+        "self._buffers",
         "getattr(operator, '_schema')",
         "Tensor._make_subclass(cls, x)",
     ],

@@ -10,7 +10,6 @@ from layers._support.torch_state import assert_async, is_exporting
 
 
 def read_lengths(cu_seqlens: Tensor, tokens: int, what: str) -> list[int]:
-    """Return each sequence's length. `what` names the tokens in the error."""
     offsets = cu_seqlens.tolist() if cu_seqlens.dim() == 1 else []
     lengths = [end - begin for begin, end in pairwise(offsets)]
     if offsets[:1] != [0] or offsets[-1] != tokens or min(lengths, default=0) < 0:

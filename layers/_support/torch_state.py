@@ -173,12 +173,11 @@ def without_gradients(function: Callable[..., _Result], *arguments: object) -> _
 
 def recompile_limit(graphs: int, *, accumulated: bool = False) -> contextlib.AbstractContextManager[object]:
     """Let a function compile `graphs` times. `accumulated` also raises the limit over all its instances."""
-    total = {"accumulated_recompile_limit": graphs} if accumulated else {}
-    return torch._dynamo.config.patch(recompile_limit=graphs, **total)
+    names = ["recompile_limit", "accumulated_recompile_limit"] if accumulated else ["recompile_limit"]
+    return torch._dynamo.config.patch(dict.fromkeys(names, graphs))
 
 
 def write_count(tensor: Tensor) -> int:
-    """Return how often the tensor's memory has been written in place."""
     return tensor._version
 
 

@@ -83,7 +83,6 @@ def attend(
 
 
 def _pattern_for(mask: Tensor | None, causal: bool, query: Tensor, key: Tensor) -> MaskPattern:
-    """Build the pattern for a layer that was given a ready mask, or none."""
     queries, slots = query.shape[2], key.shape[2]
     pattern = MaskPattern({"q_length": queries, "kv_length": slots})
     if mask is not None:

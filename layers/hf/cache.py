@@ -95,7 +95,7 @@ class InPlaceWindowLayer(InPlaceLayer, DynamicSlidingWindowLayer):
         keys, values = super().update(key_states, value_states)
         added, behind = key_states.shape[2], self.sliding_window - 1
         self.cumulative_length += added
-        # Older releases of transformers cannot record.
+        # transformers 5.5 has no `record_past`.
         if not getattr(self, "record_past", False) and keys.shape[2] > behind:
             for tokens in self.buffers:
                 tokens.held = tokens.held[:, :, keys.shape[2] - behind :]

@@ -15,7 +15,6 @@ def config_of(module: nn.Module) -> Any:
 
 
 def own_implementation(config: Any) -> str:
-    """Name the attention that the model of `config` would run without us."""
     name = config._attn_implementation or "eager"
     return "sdpa" if name == IMPLEMENTATION else name
 
@@ -61,4 +60,4 @@ def restore_configs(model: nn.Module) -> None:
 
 def _contents(config: Any) -> tuple[Any, ...]:
     """Return the config's values, and the experts' implementation, which `to_dict` leaves out."""
-    return config.to_dict(), getattr(config, "_experts_implementation", None)
+    return config.to_dict(), config._experts_implementation

@@ -31,7 +31,6 @@ def eager_function(cls: type) -> Callable[..., Any] | None:
 
 @functools.cache
 def _other_options(function: Callable[..., Any]) -> tuple[str, ...]:
-    """List the arguments that an attention function takes and ours does not."""
     options = list(inspect.signature(function).parameters.values())[5:]
     return tuple(x.name for x in options if x.kind is not x.VAR_KEYWORD and x.name not in _UNDERSTOOD)
 

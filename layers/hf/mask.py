@@ -82,7 +82,7 @@ class MaskPattern:
             return masking_utils.eager_mask(**{**self.request, "allow_is_bidirectional_skip": False}).clone()
 
     def as_edited(self) -> "MaskPattern | Tensor":
-        """Return the dense mask if a hook has written to it, and otherwise this pattern."""
+        """Return the dense mask if a hook has written to it, or else this pattern."""
         known = None if torch.compiler.is_compiling() else self._built.get("tensor")
         return self if known is None or write_count(known[1]) == 0 else known[1]
 
@@ -111,7 +111,6 @@ for _name in (
 def describe_mask(
     *, attention_mask: Tensor | MaskPattern | None, q_offset: int | Tensor = 0, **request: Any
 ) -> MaskPattern:
-    """Build a `MaskPattern` for `AttentionMaskInterface`."""
     if isinstance(attention_mask, MaskPattern):
         return attention_mask
     if isinstance(q_offset, Tensor):  # a static cache's own counter, which its first layer will advance

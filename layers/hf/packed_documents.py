@@ -13,7 +13,7 @@ Lengths = tuple[Tensor | None, Tensor | None, Tensor | None]  # cu_seq_lens_q, c
 
 
 def given_lengths(arguments: dict[str, Any]) -> Lengths | None:
-    """Return what a padding-free collator has added to the call, if anything."""
+    """Return what a padding-free collator has added to the call."""
     seq_idx = arguments.get("seq_idx")
     if seq_idx is not None and torch.compiler.is_compiling():
         return None, None, seq_idx  # the same layout, in a shape that does not depend on it

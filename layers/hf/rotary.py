@@ -216,13 +216,9 @@ def _rotary_classes(config: PreTrainedConfig) -> list[type]:
             if importlib.util.find_spec(file) is None and base in MODEL_MAPPING:  # it runs another's code
                 file = MODEL_MAPPING[base].__module__
             code = importlib.import_module(file)
-            classes = [
-                x for name, x in vars(code).items() if isinstance(x, type) and "RotaryEmbedding" in name
-            ]
-            declared = [
-                x for x in classes if getattr(x.__init__, "__annotations__", {}).get("config") is base
-            ]  # type: ignore[misc]
-            return declared or [x for x in classes if "Vision" not in x.__name__]
+            own = [x for name, x in vars(code).items() if isinstance(x, type) and "RotaryEmbedding" in name]
+            declared = [x for x in own if getattr(x.__init__, "__annotations__", {}).get("config") is base]  # type: ignore[misc]
+            return declared or [x for x in own if "Vision" not in x.__name__]
     return []
 
 

@@ -63,7 +63,6 @@ class QuantizedTensor(Tensor):
         return self
 
     def replaced(self, **changes: Any) -> "QuantizedTensor":
-        """Return a copy with some arguments of the constructor changed."""
         names = (*_PARTS, "code", "block_rows", "group", "dtype")
         return QuantizedTensor(
             **{name: getattr(self, name) for name in names} | changes, columns=self.shape[1]

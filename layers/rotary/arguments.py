@@ -35,7 +35,6 @@ def shifted_positions(positions: Tensor, offsets: Tensor | None, axes: int) -> T
 
 
 def has_axes(positions: Tensor, axes: int) -> bool:
-    """Tell whether positions are `[axes, B, S]`."""
     return axes > 0 and positions.dim() == 3 and positions.shape[0] == axes
 
 

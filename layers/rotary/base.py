@@ -204,7 +204,7 @@ class RotaryBase(Configured):
         return max(rows, self._initial_rows())
 
     def _merge_axes(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """Take each channel of the rows `[axes, *tokens, R]` from its own axis."""
+        """Take each channel of `[axes, *tokens, R]` from its own axis."""
         index = self._axis_of_channel.expand(1, *cos.shape[1:])
         return cos.gather(0, index)[0], sin.gather(0, index)[0]
 

@@ -14,7 +14,6 @@ def check_cache(cache: Tensor, rotary_dim: int) -> None:
 
 
 def is_cast_of(cache: Tensor, source: Tensor | None) -> bool:
-    """Tell whether `cache` is what `source.to(...)` gives."""
     if source is None or source.is_meta or cache.requires_grad:
         return False
     return cache.shape == source.shape and (cache.is_meta or torch.equal(cache, source.to(cache)))

@@ -134,7 +134,6 @@ def _sections_as_read(config: Any, block: Mapping[str, Any], pairs: int) -> dict
 
 
 def _ignored(block: Mapping[str, Any], scaling: Mapping[str, Any], sections: Mapping[str, Any]) -> list[str]:
-    """List the keys whose values are not the ones in use."""
     used = dict(scaling)
     if sections:
         order = sections["mrope_interleaved"]

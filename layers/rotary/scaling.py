@@ -115,10 +115,9 @@ class Scaling:
 
 
 def rope_type_of(parameters: Mapping[str, Any]) -> Any:
-    """Return the name of a block's rule. Qwen2-VL calls the default one "mrope"."""
     spellings = (parameters.get("rope_type"), parameters.get("type"), "default")
     rope_type = next(name for name in spellings if name is not None)
-    return "default" if rope_type == "mrope" else rope_type
+    return "default" if rope_type == "mrope" else rope_type  # Qwen2-VL's name for it
 
 
 def default(rope: Scaling, length: Tensor) -> Spectrum:
@@ -170,15 +169,14 @@ def yarn(rope: Scaling, length: Tensor) -> Spectrum:
     """Fast pairs keep their frequency, slow ones are stretched by the factor, and a ramp joins them."""
     given = rope.parameters
 
-    def pair_with(rotations: float) -> float:
-        """Return the pair that makes this many rotations over the original length."""
+    def pair_making(rotations: float) -> float:
         return (
             rope.rotary_dim
             * math.log(rope.original_length / (rotations * math.tau))
             / (2 * math.log(rope.base))
         )
 
-    start, end = pair_with(given.get("beta_fast") or 32), pair_with(given.get("beta_slow") or 1)
+    start, end = pair_making(given.get("beta_fast") or 32), pair_making(given.get("beta_slow") or 1)
     if given.get("truncate", True):
         start, end = math.floor(start), math.ceil(end)
     start, end = max(start, 0), min(end, rope.rotary_dim - 1)
@@ -265,13 +263,8 @@ _FLAGS = ("truncate", "mrope_interleaved")
 _POSITIVE = ("rope_theta", "factor", "attention_factor", "low_freq_factor", "high_freq_factor", *_ONLY_FOR)
 # llama_4_scaling_beta scales queries inside a model's attention, and leaves the angles alone.
 _OR_ZERO = (
-    "partial_rotary_factor",
-    "beta_fast",
-    "beta_slow",
-    "mscale",
-    "mscale_all_dim",
-    "llama_4_scaling_beta",
-)
+    "partial_rotary_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "llama_4_scaling_beta",
+)  # fmt: skip
 _LISTS = ("short_factor", "long_factor", "mrope_section")
 
 

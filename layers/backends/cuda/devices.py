@@ -10,7 +10,6 @@ from layers._support.torch_state import constant_in_graphs, outside_inference_mo
 
 @constant_in_graphs
 def capability(device: torch.device) -> tuple[int, int] | None:
-    """Return the compute capability, or None for a device of another type."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 

@@ -14,7 +14,6 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @functools.cache
 def source(name: str) -> Any:
-    """Import the module of that name in this folder, which holds Triton source."""
     return importlib.import_module(f"{__package__}.{name}")
 
 
@@ -37,7 +36,6 @@ def _device_refusal(device: torch.device) -> str | None:
 
 
 def refusal(tensor: Tensor) -> str | None:
-    """Say why no Triton kernel of ours can take a tensor on this device and of this dtype."""
     if reason := _device_refusal(tensor.device) or raw_memory_refusal():
         return reason
     return None if tensor.dtype in _DTYPES else f"it takes float32, bfloat16 and float16, not {tensor.dtype}"

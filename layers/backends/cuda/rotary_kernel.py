@@ -12,18 +12,11 @@ _TAU = tl.constexpr(math.tau)
 
 
 @triton.jit
-def _rotate_heads(
-    source: tl.tensor,
-    target: tl.tensor,
-    present: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PAIR_BLOCK: tl.constexpr,
-    TAIL_BLOCK: tl.constexpr,
+def _rope(
+    source: tl.tensor, target: tl.tensor, present: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, PAIR_BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """Rotate the heads that are `present`. `source` and `target` point to them, as `[heads, 1]`."""
     pair = tl.arange(0, PAIR_BLOCK)[None, :]
     first = 2 * pair if INTERLEAVED else pair
@@ -73,11 +66,7 @@ def rotate(
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]).to(tl.int64)
     source = query + b * query_batch + t * query_token + head * query_head
     target = source if INPLACE else query_out + (token * query_heads + head) * HEAD_SIZE
-    _rotate_heads(
-        source, target, head < query_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED
-    )
+    _rope(source, target, head < query_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED)
     source = key + b * key_batch + t * key_token + head * key_head
     target = source if INPLACE else key_out + (token * key_heads + head) * HEAD_SIZE
-    _rotate_heads(
-        source, target, head < key_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED
-    )
+    _rope(source, target, head < key_heads, cos, sin, HEAD_SIZE, PAIRS, PAIR_BLOCK, TAIL_BLOCK, INTERLEAVED)

@@ -55,7 +55,6 @@ class Dense(NamedTuple):
 
     @staticmethod
     def of(visible: Tensor) -> "Dense":
-        """Build the mask from `visible`, `[B, Sq, Skv]`."""
         sees_any = visible.any(dim=-1, keepdim=True)
         return Dense((~visible & sees_any)[:, None].contiguous(), sees_any)
 

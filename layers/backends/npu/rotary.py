@@ -14,7 +14,6 @@ _MOST_FUSED_HEADS = 255
 
 
 def pair_refusal(call: RotaryCall) -> str | None:
-    """Check the conditions of the operators that take query and key together."""
     if call.key is None:
         return "it needs a key"
     if needs_gradient(call.query, call.key):

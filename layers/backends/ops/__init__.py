@@ -15,31 +15,10 @@ from layers.backends.ops.sparse_attention import Distant, IndexerCall, SparseAtt
 from layers.backends.ops.token_history import History, Places
 
 __all__ = [
-    "FAR_POSITION",
-    "NOWHERE",
-    "AttentionCall",
-    "Call",
-    "ConvolutionCall",
-    "DeltaRuleCall",
-    "Distant",
-    "HeadMatrices",
-    "HeadProductCall",
-    "History",
-    "IndexerCall",
-    "Kept",
-    "Keys",
-    "LinearCall",
-    "MoECall",
-    "NormCall",
-    "Operator",
-    "Operators",
-    "Paging",
-    "Places",
-    "RotaryCall",
-    "RoutingCall",
-    "SinkhornCall",
-    "SparseAttentionCall",
-    "StoreCall",
+    "FAR_POSITION", "NOWHERE", "AttentionCall", "Call", "ConvolutionCall", "DeltaRuleCall", "Distant",
+    "HeadMatrices", "HeadProductCall", "History", "IndexerCall", "Kept", "Keys", "LinearCall", "MoECall",
+    "NormCall", "Operator", "Operators", "Paging", "Places", "RotaryCall", "RoutingCall", "SinkhornCall",
+    "SparseAttentionCall", "StoreCall",
 ]  # fmt: skip
 
 

@@ -47,7 +47,6 @@ def _attend_rows(call: AttentionCall, query_ids: Tensor, tokens: Tensor) -> Tens
     own, inside = query_ids + (length - queries), tokens.clamp(max=length - 1)
 
     def gather(tensor: Tensor, indices: Tensor) -> Tensor:
-        """Gather `[B, S, ...]` into `[B * blocks, indices of a block, ...]`."""
         return tensor[:, indices].flatten(0, 1)
 
     kept_query = None if call.kept_query is None else gather(call.kept_query, query_ids)
