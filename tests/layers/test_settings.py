@@ -21,8 +21,10 @@ from layers import (
     backends,
 )
 from layers.attention.latent import LatentAttention
-from layers.attention.sparse import Selector, SparseAttention, held, places_of
-from layers.backends.ops import NormCall
+from layers.attention.sparse import Selector, SparseAttention
+from layers.backends.ops import Keys, NormCall
+from layers.cache.protocol import OpenStep
+from layers.cached_layer import CachedLayer
 from layers.causal_conv import CausalConvolution
 from layers.gated_delta import GatedDeltaNet
 from layers.indices import IndexHolder
@@ -38,6 +40,7 @@ from tests.support import oracles
 
 X = torch.randn(1, 12, 16, generator=torch.Generator().manual_seed(0))
 HEADS, POSITIONS = X.view(1, 12, 2, 8), torch.arange(12)[None]
+STEP, KEYS = OpenStep(), Keys(HEADS[:, :, :1], HEADS[:, :, :1], None)
 ROTARIES = {
     AscendRotaryEmbedding: lambda: AscendRotaryEmbedding(8),
     TorchairRotaryEmbedding: lambda: TorchairRotaryEmbedding(8),
@@ -91,14 +94,14 @@ CASES = {
     LatentAttention: (latent, run_latent),
     Selector: (
         lambda: Selector(3, None),
-        lambda m: m.choose(HEADS, None, held(HEADS[:, :, :1], HEADS[:, :, :1], None), places_of(X, None)),
+        lambda m: m.choose(HEADS, None, KEYS, STEP.places(X)),
     ),
     SparseAttention: (
         lambda: SparseAttention(2, 1, 0.3),
-        lambda m: m.attend(HEADS, held(HEADS[:, :, :1], HEADS[:, :, :1], None), places_of(X, None), None),
+        lambda m: m.attend(HEADS, KEYS, STEP.places(X), None),
     ),
     Operation: (lambda: Operation("norm", None), lambda m: m(NormCall(X, torch.ones(16), 0.1))),
-    CausalConvolution: (lambda: CausalConvolution(16, 3), lambda m: m(X)),
+    CausalConvolution: (lambda: CausalConvolution(16, 3), lambda m: m(X, STEP)),
     GatedDeltaNet: (
         lambda: GatedDeltaNet(16, key_heads=1, key_size=4, value_heads=2, value_size=4, taps=2, eps=1e-6),
         lambda m: m(X),
@@ -112,7 +115,7 @@ CASES = {
     MixtureOfExperts: (lambda: MixtureOfExperts(router(), 8, GatedMLP(16, 8)), lambda m: m(X)),
     Shard: (lambda: Shard(0, 12, 4), run_shard),
     ShardedEmbedding: (lambda: ShardedEmbedding(12, 4, 2), run_table),
-    NGramEmbedding: (ngrams, lambda m: m(POSITIONS, torch.float32)),
+    NGramEmbedding: (ngrams, lambda m: m(POSITIONS, torch.float32, STEP)),
 }
 OTHER_VALUES = {"backend": "reference", "output_gate": "sigmoid", "dropout": 0.5, "dtype": torch.float16}
 
@@ -165,7 +168,7 @@ def test_every_module_has_a_case():
         if not file.name.startswith(("layers.hf", "layers.vllm", "layers.backends")):
             classes = inspect.getmembers(importlib.import_module(file.name), inspect.isclass)
             found |= {x for _, x in classes if issubclass(x, nn.Module) and x.__module__ == file.name}
-    assert found - {RotaryBase, Configured, IndexHolder} == set(CASES)
+    assert found - {RotaryBase, Configured, CachedLayer, IndexHolder} == set(CASES)
 
 
 @pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.__name__)
