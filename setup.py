@@ -14,7 +14,7 @@ kernels = Extension(
     sources=sorted(path.as_posix() for path in SOURCES.rglob("*.cpp")),
     depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
     include_dirs=[SOURCES.as_posix()],
-    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-Wno-uninitialized", *OPENMP],
+    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", *OPENMP],
     extra_link_args=OPENMP,
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,

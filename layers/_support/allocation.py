@@ -1,4 +1,4 @@
-"""New tensors for large results, which on a CPU take longer to fault in than to compute."""
+"""This module allocates large results, which on a CPU take longer to fault in than to compute."""
 
 import ctypes
 import mmap
@@ -13,8 +13,9 @@ _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 
 
 def new_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, with the advice to Linux that NumPy gives for its large arrays: use huge pages."""
-    result = like.new_empty(shape, dtype=dtype)
+    """Return `like.new_empty(shape)`. If it is large, advise Linux to use huge pages, as NumPy does."""
+    # PyTorch parses separate sizes faster than a tuple, and no keyword faster than None.
+    result = like.new_empty(*shape) if shape and dtype is None else like.new_empty(shape, dtype=dtype)
     if type(result) is Tensor and result.is_cpu and result.nbytes >= _LARGE_BYTES and _HUGE_PAGES is not None:
         skipped = -result.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(result.data_ptr() + skipped), ctypes.c_size_t(result.nbytes - skipped)

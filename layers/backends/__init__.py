@@ -1,4 +1,4 @@
-"""The choice of operator: one ordered list per backend and operation, and the first that accepts."""
+"""Each backend has an ordered list of operators for each call, and the first that accepts the call runs."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ _BACKENDS: dict[str, Operators] = {
     "cuda": cuda.OPERATORS,
     "npu": npu.OPERATORS,
 }
-_LADDERS = {
-    name: {kind: (*operators.get(kind, ()), *last) for kind, last in reference.OPERATORS.items()}
+_OPERATORS = {
+    name: {call: (*operators.get(call, ()), *last) for call, last in reference.OPERATORS.items()}
     for name, operators in _BACKENDS.items()
 }
 
@@ -24,22 +24,24 @@ def check_name(backend: str | None) -> str | None:
     return backend
 
 
-def _ladder(call: Call, backend: str | None) -> tuple[Operator, ...]:
+def _operators(call: Call, backend: str | None) -> tuple[Operator, ...]:
     name = backend or ("cpu" if call[0].is_cpu else call[0].device.type)
-    return _LADDERS[name if name in _LADDERS else "reference"][type(call)]
+    return _OPERATORS[name if name in _OPERATORS else "reference"][type(call)]
 
 
 def run(call: Call, backend: str | None) -> Any:
-    for operator in _ladder(call, backend):
+    # A small step on the CPU is mostly Python, so it is spared a function call.
+    on_cpu = backend is None and call[0].is_cpu
+    for operator in _OPERATORS["cpu"][type(call)] if on_cpu else _operators(call, backend):
         if operator.refusal(call) is None:
             break
     return operator.run(call)
 
 
 def explain(call: Call, backend: str | None) -> str:
-    """The operator that `run` would use, then a line for each faster one with its reason."""
+    """Name the operator that `run` would use, and give a line to each faster one with its reason."""
     reasons = []
-    for operator in _ladder(call, backend):
+    for operator in _operators(call, backend):
         reason = operator.refusal(call)
         if reason is None:
             break

@@ -1,4 +1,4 @@
-"""What the property tests of the native kernels share."""
+"""The property tests of the native kernels share these fixtures and strategies."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def instruction_set(request, monkeypatch):
 
 
 def unaligned(tensor):
-    """The same values one byte off, as in a mapped file with an odd header."""
+    """Return the same values one byte off, as in a mapped file with an odd header."""
     memory = bytearray(1) + bytearray(tensor.detach().flatten().view(torch.uint8).tolist())
     return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
 

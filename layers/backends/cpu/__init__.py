@@ -1,4 +1,4 @@
-"""Native CPU kernels: float32 arithmetic over float32, bfloat16 or float16 storage."""
+"""The native CPU kernels compute in float32, over float32, bfloat16 or float16 storage."""
 
 from layers.backends import ops
 from layers.backends.cpu import attention, linear, moe, recurrence, rotary, sparse_attention
@@ -11,15 +11,15 @@ OPERATORS: ops.Operators = {
     ops.NormCall: (Operator("native norm", linear.norm_refusal, linear.normalize),),
     ops.LinearCall: (Operator("native linear", linear.refusal, linear.project),),
     ops.HeadProductCall: (Operator("native head product", linear.heads_refusal, linear.multiply_heads),),
-    ops.SinkhornCall: (Operator("native balancing", linear.balancing_refusal, linear.balance),),
+    ops.SinkhornCall: (Operator("native Sinkhorn", linear.sinkhorn_refusal, linear.sinkhorn),),
     ops.RoutingCall: (Operator("native routing", moe.route_refusal, moe.route),),
-    ops.MoECall: (Operator("native experts", moe.refusal, moe.mix),),
+    ops.MoECall: (Operator("native experts", moe.refusal, moe.run_experts),),
     ops.ConvolutionCall: (
         Operator("native convolution", recurrence.convolution_refusal, recurrence.convolve),
     ),
     ops.DeltaRuleCall: (Operator("native delta rule", recurrence.refusal, recurrence.recur),),
     ops.IndexerCall: (
-        Operator("native selection", sparse_attention.selection_refusal, sparse_attention.select),
+        Operator("native selection", sparse_attention.indexer_refusal, sparse_attention.select_keys),
     ),
     ops.SparseAttentionCall: (
         Operator("native selected attention", sparse_attention.refusal, sparse_attention.attend),

@@ -1,4 +1,4 @@
-"""Native window attention and its backward, with every option but dropout, and the write into pages."""
+"""These kernels write keys into pages and attend to them, with a backward and every option but dropout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,86 +9,60 @@ from torch import Tensor
 from layers._support.allocation import new_result
 from layers._support.torch_state import storage_refusal
 from layers.backends.cpu import native
-from layers.backends.cpu.native import DTYPES, address, adjacent_channels, strided
+from layers.backends.cpu.native import kernels
 from layers.backends.custom_ops.attention import Passes, opaque_in_graphs, with_autograd
-from layers.backends.ops import AttentionCall, Keys, StoreCall
+from layers.backends.ops import AttentionCall, StoreCall
 from layers.backends.reference.attention import attend_blocks
-from layers.backends.vendor.block_tables import OwnPaging
-
-_FARTHEST = 2**40  # past any length, yet safe to multiply by a head count
-
-
-def _index_refusal(keys: Keys, cu_seqlens_k: Tensor | None = None) -> str | None:
-    paging = keys.paging
-    if paging is None or isinstance(paging, OwnPaging):
-        return storage_refusal(keys.mask, cu_seqlens_k)
-    return storage_refusal(keys.mask, paging.table, paging.lengths, paging.cu_seqlens)
 
 
 def refusal(call: AttentionCall) -> str | None:
-    keys = call.keys
-    if call.dropout:
+    query, keys, _, _, _, _, dropout, sinks, kept_query, cu_seqlens_k = call
+    if dropout:
         return "it has no dropout"
-    tensors = call.query, keys.key, keys.value, call.sinks, call.kept_query
-    differentiable = keys.paging is None and keys.key.dtype == call.query.dtype
-    return native.refusal(tensors, differentiable=differentiable) or _index_refusal(keys, call.cu_seqlens_k)
-
-
-def paging_fields(new: Tensor, keys: Keys, cu_seqlens_k: Tensor | None = None) -> dict[str, Any]:
-    paging, (rows, tokens) = keys.paging, new.shape[:2]
-    table, lengths, cu_seqlens = (
-        (None, None, cu_seqlens_k) if paging is None else (paging.table, paging.lengths, paging.cu_seqlens)
-    )
-    return {
-        "sequences": rows if cu_seqlens is None else cu_seqlens.shape[0] - 1,
-        "tokens": tokens,
-        "page_size": keys.key.shape[1],
-        "table_width": 0 if table is None else table.shape[1],
-        "table": address(table),
-        "lengths": address(lengths),
-        "totals": address(cu_seqlens),
-    }
+    differentiable = keys.paging is None and keys.key.dtype == query.dtype
+    tensors = query, keys.key, keys.value, sinks, kept_query
+    reason = native.refusal(tensors, keys, differentiable=differentiable)
+    return reason if reason or cu_seqlens_k is None else storage_refusal(cu_seqlens_k)
 
 
 def launch(
     kernel: Callable[..., Any], call: AttentionCall, output: Tensor, log_sums: Tensor | None, **more: Any
 ) -> None:
-    keys, kept = call.keys, call.keys.kept
-    query, key, value = map(adjacent_channels, (call.query, keys.key, keys.value))
-    _, _, heads, head_size = query.shape
-    _, _, kv_heads, value_size = value.shape
-    mask = None if keys.mask is None else keys.mask.contiguous()
-    sinks = None if call.sinks is None else call.sinks.float().contiguous()
-    behind, ahead = call.reach()
-    kept_query = kept_key = kept_value = kept_positions = None
+    """Run a kernel whose arguments start with `AttentionArgs` and go on with `more`."""
+    (
+        query,
+        (key, value, mask, paging, kept),
+        window,
+        causal,
+        scale,
+        softcap,
+        _,
+        sinks,
+        kept_query,
+        cu_seqlens,
+    ) = call
+    adjacent = kernels.adjacent_channels
+    query, key, value = adjacent(query), adjacent(key), adjacent(value)
+    mask = None if mask is None else mask.contiguous()
+    sinks = None if sinks is None else sinks.float().contiguous()
+    table = lengths = None
+    if paging is not None:
+        cu_seqlens, table, lengths = paging.cu_seqlens, paging.table, paging.lengths
     if kept is not None:
-        kept_query = query if call.kept_query is None else adjacent_channels(call.kept_query)
-        kept_key, kept_value = adjacent_channels(kept.key), adjacent_channels(kept.value)
-        kept_positions = kept.positions.contiguous()
-
+        more = dict(
+            kept_positions=kept.positions.contiguous(), kept_rows=kept.rows,
+            kept_query=query if kept_query is None else adjacent(kept_query),
+            kept_key=adjacent(kept.key), kept_value=adjacent(kept.value), **more,
+        )  # fmt: skip
     native.run(kernel(
-        **paging_fields(query, keys, call.cu_seqlens_k), dtype=DTYPES[query.dtype], page_dtype=DTYPES[key.dtype],
-        query=strided(query), key=strided(key), value=strided(value), output=output.data_ptr(),
-        mask=address(mask), sinks=address(sinks),
-        heads=heads, kv_heads=kv_heads, head_size=head_size, value_size=value_size,
-        behind=min(behind, _FARTHEST), ahead=min(ahead, _FARTHEST), causal=call.causal,
-        scale=call.scale, softcap=call.softcap or 0.0,
-        kept=0 if kept_positions is None else kept_positions.shape[1],
-        kept_query=strided(kept_query), kept_key=strided(kept_key), kept_value=strided(kept_value),
-        kept_positions=address(kept_positions), kept_rows=address(kept and kept.rows),
-        threads=torch.get_num_threads(), log_sums=address(log_sums), **more,
+        query=query, key=key, value=value, cu_seqlens=cu_seqlens, block_table=table, lengths=lengths,
+        mask=mask, log_sums=log_sums, output=output, sinks=sinks, window=window, causal=causal, scale=scale,
+        softcap=softcap, threads=torch.get_num_threads(), **more,
     ))  # fmt: skip
 
 
-def _attend(call: AttentionCall) -> Tensor:
-    batch, queries, heads, _ = call.query.shape
-    output = new_result(call.query, (batch, queries, heads, call.keys.value.shape[3]))
-    launch(native.kernels.attend, call, output, None)
-    return output
-
-
 def _empty_notes(call: AttentionCall) -> list[Tensor]:
-    """The output before it is rounded, and each row's log-sum-exp."""
+    """Allocate the output before it is rounded, and each row's log-sum-exp."""
     rows = call.query.shape[:3]
     shapes = (*rows, call.keys.value.shape[3]), rows
     return [new_result(call.query, shape, torch.float32) for shape in shapes]
@@ -96,7 +70,7 @@ def _empty_notes(call: AttentionCall) -> list[Tensor]:
 
 def _forward(call: AttentionCall, generator: object) -> list[Tensor]:
     output, log_sums = _empty_notes(call)
-    launch(native.kernels.attend, call, output, log_sums)
+    launch(kernels.attend, call, output, log_sums)
     own = new_result(call.query, output.shape).copy_(output)  # the caller may write to it
     return [own, output, log_sums]
 
@@ -105,42 +79,49 @@ def _backward(
     call: AttentionCall, generator: object, gradient: Tensor, notes: list[Tensor], sums: AttentionCall
 ) -> None:
     output, log_sums = (note.contiguous() for note in notes)  # a hook on saved tensors may have moved them
-    gradient, expected = adjacent_channels(gradient), torch.empty_like(log_sums)
+    gradient, expected = kernels.adjacent_channels(gradient), torch.empty_like(log_sums)
     query, key, value, sinks, kept_query, kept_key, kept_value = sums.operands()
     launch(
-        native.kernels.attend_backward, call, output, log_sums,
-        output_gradient=strided(gradient), expected=expected.data_ptr(),
-        query_gradient=strided(query), key_gradient=strided(key), value_gradient=strided(value),
-        kept_query_gradient=strided(query if kept_query is None else kept_query),
-        kept_key_gradient=strided(kept_key), kept_value_gradient=strided(kept_value),
+        kernels.attend_backward, call, output, log_sums, output_gradient=gradient, expected=expected,
+        query_gradient=query, key_gradient=key, value_gradient=value,
+        kept_query_gradient=query if kept_query is None else kept_query,
+        kept_key_gradient=kept_key, kept_value_gradient=kept_value,
     )  # fmt: skip
     if sinks is not None and call.sinks is not None:  # a sink is a key whose value is zero
         weights = (call.sinks.float().clamp_max(torch.finfo(torch.float32).max) - log_sums).exp()
         sinks -= (weights * expected).sum(dim=(0, 1))
 
 
-_infer = opaque_in_graphs("attend_cpu", _attend)
+def _infer(call: AttentionCall) -> Tensor:
+    batch, queries, heads, _ = call.query.shape
+    output = new_result(call.query, (batch, queries, heads, call.keys.value.shape[3]))
+    launch(kernels.attend, call, output, None)
+    return output
+
+
+_infer_in_graph = opaque_in_graphs("attend_cpu", _infer)
 _train = with_autograd("train_attention_cpu", Passes(_forward, _backward, _empty_notes, attend_blocks))
 
 
 def attend(call: AttentionCall) -> Tensor:
-    return _train(call) if call.needs_gradient() else _infer(call)
+    if call.keys.paging is None and call.needs_gradient():  # paged keys that need one were refused
+        return _train(call)
+    return _infer_in_graph(call) if torch.compiler.is_compiling() else _infer(call)
 
 
 def store_refusal(call: StoreCall) -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler writes in place by itself"
-    return native.refusal((call.key, call.value, *call.pages[:2])) or _index_refusal(call.pages)
+    key, value, pages, _ = call
+    return native.refusal((key, value, pages.key, pages.value), pages)
 
 
 def store(call: StoreCall) -> None:
-    key, pages = adjacent_channels(call.key), call.pages
-    value = None if call.value is None else adjacent_channels(call.value)
-    _, _, heads, head_size = key.shape
-    mask = None if pages.mask is None else pages.mask.contiguous()
-    native.run(native.kernels.store(
-        **paging_fields(key, pages), dtype=DTYPES[key.dtype], page_dtype=DTYPES[pages.key.dtype],
-        key=strided(key), key_pages=strided(pages.key),
-        value=strided(value), value_pages=strided(pages.value), mask=address(mask),
-        heads=heads, head_size=head_size, value_size=pages.value.shape[3],
+    key, value, (key_pages, value_pages, mask, paging, _), _ = call
+    key, value = kernels.adjacent_channels(key), kernels.adjacent_channels(value)
+    mask = None if mask is None else mask.contiguous()
+    native.run(kernels.store(
+        key=key, key_pages=key_pages, cu_seqlens=paging and paging.cu_seqlens,
+        block_table=paging and paging.table, lengths=paging and paging.lengths,
+        value=value, value_pages=value_pages, mask=mask,
     ))  # fmt: skip

@@ -1,4 +1,4 @@
-"""The native linear layers and RMS norm. Weights are read as stored and widened in registers."""
+"""These kernels run linear layers, the RMS norm and Sinkhorn's iteration. They read weights as stored."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,19 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers.backends.cpu import native
-from layers.backends.cpu.native import DTYPES, adjacent_channels, strided
+from layers.backends.cpu.native import FLOATS, kernels
 from layers.backends.ops import HeadProductCall, LinearCall, NormCall, SinkhornCall
-from layers.quantization.formats import BITS
 from layers.quantization.tensor import QuantizedTensor, is_reordered, put_together, taken_apart
 
 _FEW_ROWS = 16  # up to here a product is bound by reading the weights
-HAS_BFLOAT16_UNITS = native.LOAD_ERROR is None and native.kernels.has_bfloat16_units()
-_CODES = {code: number for number, code in enumerate(BITS, start=1)}
-_SCALE_DTYPES = DTYPES | {torch.uint8: 3}
+HAS_BFLOAT16_UNITS = native.LOAD_ERROR is None and kernels.has_bfloat16_units()
+_SCALE_DTYPES = FLOATS | {torch.uint8}
 
 
 def product_refusal(x: Tensor, weights: Sequence[Tensor | None], rows: int) -> str | None:
-    """The conditions of every kernel that multiplies about this many `rows` of `x` by each weight."""
+    """Say why no kernel can multiply about this many `rows` of `x` by each weight."""
     plain: list[Tensor] = []
     for weight in weights:
         if isinstance(weight, QuantizedTensor):
@@ -45,15 +43,12 @@ def product_refusal(x: Tensor, weights: Sequence[Tensor | None], rows: int) -> s
     return None
 
 
-def described(weight: Tensor | None) -> tuple[Any, ...] | None:
-    """As the kernels' `Weight`."""
+def as_argument(weight: Tensor) -> Tensor | tuple[Any, ...]:
+    """Return a weight as the kernels take it: a plain one as it is, and a quantized one as its parts."""
     if not isinstance(weight, QuantizedTensor):
-        return None if weight is None else (weight.data_ptr(), DTYPES[weight.dtype])
+        return weight
     weight.check()
-    return (
-        weight.codes.data_ptr(), _SCALE_DTYPES[weight.scales.dtype], _CODES[weight.code],
-        weight.scales.data_ptr(), native.address(weight.zeros), weight.block_rows, weight.group,
-    )  # fmt: skip
+    return weight.code, weight.codes, weight.scales, weight.zeros, weight.block_rows, weight.group
 
 
 def refusal(call: LinearCall) -> str | None:
@@ -78,19 +73,16 @@ def _project(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gate
 
 
 def _in_order(x: Tensor, weight: Any) -> Tensor:
-    """The input's channels in the order of the weight's codes."""
+    """Put the input's channels in the order of the weight's codes."""
     return F.pad(x, (0, 1)).index_select(-1, weight.order) if is_reordered(weight) else x
 
 
 def _launch(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gated: bool) -> list[Tensor]:
     x = x.contiguous()
-    *tokens, depth = x.shape
-    widths = [weight.shape[0] for weight in weights]
-    outputs = [x.new_empty((*tokens, width)) for width in (widths[:1] if gated else widths)]
-    native.run(native.kernels.project(
-        dtype=DTYPES[x.dtype], input=x.data_ptr(), rows=x.numel() // depth, depth=depth,
-        weights=list(map(described, weights)), biases=list(map(described, biases)),
-        outputs=list(map(Tensor.data_ptr, outputs)) * (2 if gated else 1), widths=widths, gated=gated,
+    tokens = x.shape[:-1]
+    outputs = [x.new_empty((*tokens, weight.shape[0])) for weight in (weights[:1] if gated else weights)]
+    native.run(kernels.project(
+        input=x, gated=gated, weights=list(map(as_argument, weights)), biases=list(biases), outputs=outputs,
         threads=torch.get_num_threads(),
     ))  # fmt: skip
     return outputs
@@ -98,15 +90,15 @@ def _launch(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gated
 
 @torch.library.custom_op("ropewalk::project_cpu", mutates_args=())
 def _project_op(
-    x: Tensor, firsts: list[Tensor], others: list[Tensor | None], formats: list[int],
+    x: Tensor, data: list[Tensor], extras: list[Tensor | None], formats: list[int],
     biases: list[Tensor | None], gated: bool,
 ) -> list[Tensor]:  # fmt: skip
-    return _project(x, put_together(firsts, others, formats), biases, gated)
+    return _project(x, put_together(data, extras, formats), biases, gated)
 
 
 @_project_op.register_fake
-def _(x: Tensor, firsts: list[Tensor], others: Any, formats: Any, biases: Any, gated: bool) -> list[Tensor]:
-    return [x.new_empty((*x.shape[:-1], first.shape[0])) for first in (firsts[:1] if gated else firsts)]
+def _(x: Tensor, data: list[Tensor], extras: Any, formats: Any, biases: Any, gated: bool) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:-1], weight.shape[0])) for weight in (data[:1] if gated else data)]
 
 
 def heads_refusal(call: HeadProductCall) -> str | None:
@@ -130,21 +122,20 @@ def _multiply_heads(x: Tensor, width: int, first: int, transposed: bool, weight:
     if order is not None:  # the kernel sees the columns as their codes lie
         x, width = (_in_order(x, weight), width) if transposed else (x, len(order))
     output = x.new_empty((*x.shape[:3], width))
-    tokens = adjacent_channels(x.flatten(0, 1)[None])
-    native.run(native.kernels.multiply_heads(
-        dtype=DTYPES[x.dtype], input=strided(tokens), weight=[described(weight)], output=output.data_ptr(),
-        tokens=tokens.shape[1], heads=heads, depth=x.shape[3], width=width, share=share, first=first,
-        transposed=transposed, threads=torch.get_num_threads(),
+    tokens = kernels.adjacent_channels(x.flatten(0, 1)[None])
+    native.run(kernels.multiply_heads(
+        input=tokens, width=width, transposed=transposed, weight=as_argument(weight), first=first,
+        output=output, threads=torch.get_num_threads(),
     ))  # fmt: skip
     return output if order is None or transposed else output.index_select(3, order.argsort()[:columns])
 
 
 @torch.library.custom_op("ropewalk::multiply_heads_cpu", mutates_args=())
 def _multiply_heads_op(
-    x: Tensor, width: int, first: int, transposed: bool, firsts: list[Tensor], others: list[Tensor | None],
+    x: Tensor, width: int, first: int, transposed: bool, data: list[Tensor], extras: list[Tensor | None],
     formats: list[int],
 ) -> Tensor:  # fmt: skip
-    return _multiply_heads(x, width, first, transposed, *put_together(firsts, others, formats))
+    return _multiply_heads(x, width, first, transposed, *put_together(data, extras, formats))
 
 
 @_multiply_heads_op.register_fake
@@ -160,24 +151,19 @@ def norm_refusal(call: NormCall) -> str | None:
 
 def normalize(call: NormCall) -> Tensor:
     x, weight = call.input.contiguous(), call.weight.contiguous()
-    output, depth = x.new_empty(x.shape), x.shape[-1]
-    native.run(native.kernels.normalize(
-        dtype=DTYPES[x.dtype], input=x.data_ptr(), rows=x.numel() // depth, depth=depth,
-        weight_dtype=DTYPES[weight.dtype], weight=weight.data_ptr(), epsilon=call.epsilon,
-        output=output.data_ptr(), threads=torch.get_num_threads(),
+    output = x.new_empty(x.shape)
+    native.run(kernels.normalize(
+        input=x, weight=weight, epsilon=call.epsilon, output=output, threads=torch.get_num_threads(),
     ))  # fmt: skip
     return output
 
 
-def balancing_refusal(call: SinkhornCall) -> str | None:
+def sinkhorn_refusal(call: SinkhornCall) -> str | None:
     return "the compiler fuses it by itself" if torch.compiler.is_compiling() else native.refusal(call[:1])
 
 
-def balance(call: SinkhornCall) -> Tensor:
+def sinkhorn(call: SinkhornCall) -> Tensor:
     logits = call.logits.float().contiguous()
-    output, (batch, tokens, size, _) = torch.empty_like(logits), logits.shape
-    native.run(native.kernels.balance(
-        logits=logits.data_ptr(), output=output.data_ptr(), matrices=batch * tokens, size=size,
-        rounds=call.rounds, epsilon=call.epsilon,
-    ))  # fmt: skip
+    output = torch.empty_like(logits)
+    native.run(kernels.sinkhorn(logits=logits, output=output, rounds=call.rounds, epsilon=call.epsilon))
     return output

@@ -1,4 +1,4 @@
-"""Native routing and experts. Only the weights of chosen experts are read, so the rest can stay on disk."""
+"""These kernels route tokens and run experts. They read only the chosen, so the rest can stay on disk."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,8 @@ from torch import Tensor
 from layers._support.torch_state import abandon_recording
 from layers.backends.common.moe import one_by_one, opaque_in_graphs
 from layers.backends.cpu import native
-from layers.backends.cpu.linear import described, product_refusal, project
-from layers.backends.cpu.native import DTYPES, address
+from layers.backends.cpu.linear import as_argument, product_refusal, project
+from layers.backends.cpu.native import kernels
 from layers.backends.ops import MoECall, RoutingCall
 from layers.quantization.tensor import is_reordered
 
@@ -21,13 +21,12 @@ def route_refusal(call: RoutingCall) -> str | None:
 def route(call: RoutingCall) -> tuple[Tensor, Tensor]:
     logits = call.logits.float().contiguous()
     bias = None if call.bias is None else call.bias.float().contiguous()
-    tokens, experts = logits.shape
+    tokens = logits.shape[0]
     weights = logits.new_empty((tokens, call.top_k))
     chosen = logits.new_empty((tokens, call.top_k), dtype=torch.long)
-    native.run(native.kernels.route(
-        logits=logits.data_ptr(), bias=address(bias), weights=weights.data_ptr(), chosen=chosen.data_ptr(),
-        tokens=tokens, experts=experts, top_k=call.top_k, groups=call.groups, top_groups=call.top_groups,
-        normalize=call.normalize, scale=call.scale,
+    native.run(kernels.route(
+        logits=logits, top_k=call.top_k, bias=bias, weights=weights, chosen=chosen, groups=call.groups,
+        top_groups=call.top_groups, normalize=call.normalize, scale=call.scale,
     ))  # fmt: skip
     return weights, chosen
 
@@ -37,21 +36,18 @@ def refusal(call: MoECall) -> str | None:
     return product_refusal(call.tokens, call.matrices, rows_each) or native.refusal((call.weights,))
 
 
-def _mix(call: MoECall) -> Tensor:
+def _run_experts(call: MoECall) -> Tensor:
     if any(map(is_reordered, call.matrices)):
         abandon_recording()
         return one_by_one(call, project)
     tokens, weights = call.tokens.contiguous(), call.weights.float().contiguous()
     chosen, output = call.chosen.long().contiguous(), tokens.new_empty(tokens.shape)
-    inner_size, hidden_size = call.matrices[0].shape
-    native.run(native.kernels.mix(
-        dtype=DTYPES[tokens.dtype], input=tokens.data_ptr(),
-        output=output.data_ptr(), weights=weights.data_ptr(), chosen=chosen.data_ptr(),
-        tokens=chosen.shape[0], top_k=chosen.shape[1], hidden_size=hidden_size, inner_size=inner_size,
-        numbers=call.numbers, matrices=list(map(described, call.matrices)),
-        limit=call.limit or 0.0, threads=torch.get_num_threads(),
+    native.run(kernels.moe(
+        input=tokens, top_k=chosen.shape[1], inner_size=call.matrices[0].shape[0], output=output,
+        weights=weights, chosen=chosen, numbers=call.numbers, matrices=list(map(as_argument, call.matrices)),
+        limit=call.limit, threads=torch.get_num_threads(),
     ))  # fmt: skip
     return output
 
 
-mix = opaque_in_graphs("mix_cpu", _mix)
+run_experts = opaque_in_graphs("mix_cpu", _run_experts)

@@ -1,4 +1,7 @@
-"""The compiled extension, and the conditions that all of its kernels share."""
+"""This module loads the compiled extension, and holds the conditions that all of its kernels share.
+
+A kernel takes tensors, and raises a ValueError for one without the dtype, layout or size that it declares.
+"""
 
 import functools
 import warnings
@@ -8,18 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers._support.torch_state import PLAIN_TYPES, constant_in_graphs, current_recording, raw_memory_refusal
+from layers._support.torch_state import (
+    PLAIN_TYPES,
+    constant_in_graphs,
+    current_recording,
+    raw_memory_refusal,
+    storage_refusal,
+)
+from layers.backends.ops import Keys
+from layers.backends.vendor.block_tables import OwnPaging
 
 try:
     import layers.backends.cpu._kernels as kernels
 except ImportError as error:
     LOAD_ERROR: str | None = str(error)
+    kernels = None  # type: ignore[assignment]
 else:
     LOAD_ERROR = None
 
-__all__ = ["DTYPES", "LOAD_ERROR", "address", "adjacent_channels", "kernels", "refusal", "run", "strided"]
+__all__ = ["FLOATS", "LOAD_ERROR", "kernels", "refusal", "run"]
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 
 
 @functools.cache
@@ -37,42 +49,35 @@ def _missing() -> str:
     return "the extension is not built"
 
 
-def refusal(tensors: Iterable[Tensor | None], *, differentiable: bool = False) -> str | None:
-    """Why no native kernel can take these floating-point tensors."""
+def refusal(
+    tensors: Iterable[Tensor | None], keys: Keys | None = None, *, differentiable: bool = False
+) -> str | None:
+    """Say why no native kernel can take these floating-point tensors, or the mask and paging of `keys`."""
     if LOAD_ERROR is not None:
         return _missing()
-    recording = not differentiable and torch.is_grad_enabled()
+    with_gradients = not differentiable and torch.is_grad_enabled()
     eager = not torch.compiler.is_compiling()  # a custom operator is handed resolved tensors
     for tensor in tensors:
         if tensor is None:
             continue
         if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
             return f"it takes plain CPU tensors, not a {type(tensor).__name__} on {tensor.device}"
-        if tensor.dtype not in DTYPES:
+        if tensor.dtype not in FLOATS:
             return f"it takes float32, bfloat16 and float16, not {tensor.dtype}"
-        if recording and tensor.requires_grad:
+        if with_gradients and tensor.requires_grad:
             return "it has no backward"
         if eager and tensor.is_neg():
             return "it reads memory, which holds the opposite of a lazily negated tensor"
-    return raw_memory_refusal()
+    if (reason := raw_memory_refusal()) or keys is None:
+        return reason
+    mask, paging = keys.mask, keys.paging
+    if paging is None or isinstance(paging, OwnPaging):
+        return None if mask is None else storage_refusal(mask)
+    return storage_refusal(mask, paging.table, paging.lengths, paging.cu_seqlens)
 
 
 def run(launch: Any) -> None:
-    """Runs what one of the `kernels` made of its arguments. Hold on to their tensors until it returns."""
+    """Run a launch that one of the `kernels` returned. The caller must keep its tensors alive until then."""
     if (recording := current_recording()) is not None:
         recording.add_launch(launch)
     kernels.run(launch)
-
-
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def strided(tensor: Tensor | None) -> tuple[int, tuple[int, ...]] | None:
-    """A `[batch, token, head, channel]` tensor with adjacent channels, as the kernels take it."""
-    return None if tensor is None else (tensor.data_ptr(), tensor.stride())
-
-
-def adjacent_channels(tensor: Tensor) -> Tensor:
-    """The tensor, copied if its last axis is strided."""
-    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()

@@ -1,1 +1,1 @@
-"""Wrappers that show a kernel to autograd and to `torch.compile` as one operator."""
+"""These wrappers show a kernel to autograd and to `torch.compile` as one operator."""

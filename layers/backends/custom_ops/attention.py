@@ -1,4 +1,4 @@
-"""Shows an attention kernel to `torch.compile` and to autograd as one operator, whatever the length."""
+"""These wrappers show an attention kernel to `torch.compile` and to autograd as one operator."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ _OPERANDS, _TENSORS = 7, 11
 
 
 def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
-    """For inference without dropout. Outside a graph, `kernel` is called directly."""
+    """Wrap a kernel for inference without dropout. Outside a graph, `kernel` is called directly."""
 
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
     def op(
@@ -56,7 +56,7 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
 
 
 class Passes(NamedTuple):
-    """Attention to keys that are not paged, for training. The generator draws the dropout, if there is any.
+    """These functions train attention to keys that are not paged. The generator draws any dropout.
 
     `forward` gives the output, and then the notes that `backward` needs, which are shaped like
     `empty_notes`. `backward` takes the output's gradient and the notes. It adds to its last argument,
@@ -71,7 +71,7 @@ class Passes(NamedTuple):
 
 
 def flattened(call: AttentionCall) -> tuple[Any, ...]:
-    """The arguments of an operator of `with_autograd`. A seed lets backward drop the same weights."""
+    """List the arguments of a `with_autograd` operator. A seed lets backward drop the same weights."""
     kept = call.keys.kept and call.keys.kept.in_order()
     operands = call._replace(keys=call.keys._replace(kept=kept)).operands()
     seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
@@ -94,7 +94,7 @@ def _generator_of(arguments: tuple[Any, ...]) -> torch.Generator | None:
 
 
 def with_autograd(name: str, passes: Passes) -> Kernel:
-    """Registers the operators `name` and `name_backward`."""
+    """Register the operators `name` and `name_backward`."""
 
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=(), schema=f"({_SCHEMA}) -> Tensor[]")
     def forward_op(*arguments: Any) -> list[Tensor]:
@@ -113,7 +113,7 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
         sums = [x if x is None else new_result(x, x.shape, wide).zero_() for x in call.operands()]
         passes.backward(call, _generator_of(arguments), gradient, notes, call.with_operands(sums))
         pairs = zip(sums, call.operands(), strict=True)
-        return [total.to(x.dtype) for total, x in pairs if total is not None and x is not None]
+        return [summed.to(x.dtype) for summed, x in pairs if summed is not None and x is not None]
 
     @backward_op.register_fake
     def _(gradient: Tensor, notes: list[Tensor], *arguments: Any) -> list[Tensor]:
@@ -162,7 +162,7 @@ def _check_unchanged(saved: tuple[Tensor | None, ...], forms: list[Any]) -> None
 
 
 def _traced_gradients(passes: Passes, arguments: tuple[Any, ...], gradient: Tensor) -> tuple[Any, ...]:
-    """For a second derivative, or many gradients at once. It holds every weight in memory."""
+    """Differentiate in PyTorch, for a second derivative or a batch of gradients. This holds every weight."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep the operands apart, should one be made from another or be passed twice.

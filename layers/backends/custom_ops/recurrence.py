@@ -1,4 +1,4 @@
-"""Shows a cached recurrence to `torch.compile` as one operator, since its spans decide how long it runs."""
+"""A graph sees a cached recurrence as one operator, since its spans decide how long it runs."""
 
 from collections.abc import Callable
 

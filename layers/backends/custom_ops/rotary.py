@@ -1,4 +1,4 @@
-"""Makes a rotation kernel known to autograd and to `torch.compile`."""
+"""This wrapper makes a rotation kernel known to autograd and to `torch.compile`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ Kernel = Callable[[RotaryCall], tuple[Tensor, Tensor | None]]
 
 
 def operand_refusal(call: RotaryCall) -> str | None:
-    """The conditions of every kernel that turns query and key in one pass."""
+    """Say why no kernel can rotate this query and key in one pass."""
     query, key = call.query, call.key
     if key is not None and key.dtype != query.dtype:
         return f"query is {query.dtype} but key is {key.dtype}"
@@ -26,14 +26,14 @@ def operand_refusal(call: RotaryCall) -> str | None:
 
 
 def _writable(call: RotaryCall) -> bool:
-    """Whether the operands can be overwritten where they lie, each element exactly once."""
+    """Tell whether the operands can be overwritten where they lie, each element exactly once."""
     if any(operand.stride(-1) != 1 for operand in call.operands()):
         return False
     return call.key is None or not overlap(call.query, call.key)
 
 
 def with_autograd(name: str, kernel: Kernel) -> Kernel:
-    """Calls `kernel` directly where it can, since a custom op costs several times a small rotation."""
+    """Wrap `kernel`. It is called directly where it can be, since a custom op costs several rotations."""
 
     @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
     def op(operands: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool) -> list[Tensor]:
@@ -51,7 +51,7 @@ def with_autograd(name: str, kernel: Kernel) -> Kernel:
 
     def backward(ctx: Any, gradients: list[Tensor]) -> tuple[list[Tensor], None, None, None]:
         cos, sin = ctx.saved_tensors
-        return op(gradients, cos, -sin, ctx.interleaved), None, None, None  # the transpose turns back
+        return op(gradients, cos, -sin, ctx.interleaved), None, None, None  # the transpose rotates back
 
     op.register_autograd(backward, setup_context=remember)
 

@@ -1,4 +1,4 @@
-"""The native kernels over odd sizes, strides and thread counts, in every instruction set."""
+"""The native kernels are tested over odd sizes, strides and thread counts, in every instruction set."""
 
 import subprocess
 import sys
@@ -173,7 +173,7 @@ for _ in range(2):
 
 
 def negated(tensor):
-    """The same values, over memory that holds their opposites, as in the `imag` of a conjugate."""
+    """Return the same values, over memory that holds their opposites, as in the `imag` of a conjugate."""
     return torch._neg_view(-tensor)
 
 

@@ -1,4 +1,4 @@
-"""The native backward of attention, over odd sizes, strides and thread counts, in every instruction set."""
+"""The native backward of attention is tested over odd sizes, strides, threads and instruction sets."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ def test_any_combination_of_options(case, threads):
 
 
 @pytest.mark.parametrize(
-    ("options", "queries", "cu_seqlens_k"),
+    ("options", "queries", "cu_seqlens"),
     [
         ({"window": None}, 390, None),
         ({"window": None, "causal": False}, 100, None),
@@ -39,10 +39,12 @@ def test_any_combination_of_options(case, threads):
         ({"window": 20, "keep_first": 200, "causal": False, "learned_sinks": True}, 390, [0, 330, 390]),
     ],
 )
-def test_sequences_of_several_squares(options, queries, bounds):
+def test_sequences_of_several_squares(options, queries, cu_seqlens):
     torch.set_num_threads(3)
     tensors = [heads(1, queries, 2, 5), heads(1, 390, 1, 5), heads(1, 390, 1, 3)]
-    call = {"key_mask": torch.rand(1, 390) < 0.9} | ({"cu_seqlens": torch.tensor(bounds)} if bounds else {})
+    call = {"key_mask": torch.rand(1, 390) < 0.9} | (
+        {"cu_seqlens": torch.tensor(cu_seqlens)} if cu_seqlens else {}
+    )
     check(Case(SlidingWindowAttention(2, 5, num_kv_heads=1, **options), tensors, call))
 
 

@@ -1,4 +1,4 @@
-"""The native routing, experts and head products against float64, and the recording of a step."""
+"""These tests compare the native MoE and head products with float64, and record a step."""
 
 import pytest
 import torch

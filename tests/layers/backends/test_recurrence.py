@@ -1,4 +1,4 @@
-"""The convolution and the delta rule of each backend, against a token-by-token loop in float64."""
+"""These tests compare each backend's convolution and delta rule with a token-by-token loop in float64."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Choosing keys and attending to them in each backend, against dense masks in float64."""
+"""These tests compare each backend's indexer and sparse attention with dense masks in float64."""
 
 import pytest
 import torch
@@ -97,7 +97,7 @@ def test_experts_within_a_limit():
 
 
 @pytest.mark.parametrize(("tokens", "size", "rounds"), [(1, 1, 1), (19, 4, 20), (3, 5, 2)])
-def test_balancing(tokens, size, rounds):
+def test_sinkhorn(tokens, size, rounds):
     logits = 5 * torch.randn(2, tokens, size, size)
     truth = exact(logits).softmax(dim=-1) + 1e-3
     for done in range(rounds):

@@ -1,4 +1,4 @@
-"""Records a step so that it can run again without the Python between its kernels.
+"""A recording holds a step so that it can run again without the Python between its kernels.
 
 It is to the CPU what a CUDA graph is to a GPU: the same launches over the same memory. The recording keeps
 alive every tensor that the step made or showed to PyTorch. Whoever replays it vouches for the others.
@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from layers._support.torch_state import current_recording
+from layers._support.torch_state import DispatchMode, current_recording, is_mutating
 from layers.backends.cpu import native
 from layers.backends.cpu.replay import elementwise
 
@@ -28,10 +27,11 @@ _UNREPEATABLE = {
 }
 
 
-class Recording(TorchDispatchMode):
-    """`complete` turns false once the step does something that would not come out the same again.
+class Recording(DispatchMode):
+    """This dispatch mode notes a step's operators and launches, and can replay them.
 
-    It also does once `nbytes`, the memory that the recording keeps alive, passes `most_bytes`.
+    `complete` becomes false once the step does something that would not come out the same again, or once
+    `nbytes`, the memory that the recording keeps alive, passes `most_bytes`.
     """
 
     admits_raw_kernels = True
@@ -45,17 +45,8 @@ class Recording(TorchDispatchMode):
         self._tensors: list[object] = []
         self._inside_a_step = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # PyTorch would take seconds to import its compiler, only to switch it off here
-
     def record(self, step: Callable[[], _Result]) -> _Result:
-        # Not `with self`, whose many lines of Python a Ctrl-C could leave half done.
-        try:
-            torch._C._push_on_torch_dispatch_stack(self)
-            result = step()
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
+        result = self.run(step)
         self._join_launches()
         return result
 
@@ -88,7 +79,7 @@ class Recording(TorchDispatchMode):
             return result
         self._tensors += result, args
         is_view = func.overloadpacket not in _WITHOUT_VALUES and _is_view(func, args, result)
-        made = [] if is_view or func._schema.is_mutable else _each(result)
+        made = [] if is_view or is_mutating(func) else _each(result)
         self.nbytes += _OPERATOR_BYTES + sum(x.nbytes for x in made if isinstance(x, Tensor))
         if self.nbytes > self._most_bytes:
             self.complete = False
@@ -96,7 +87,7 @@ class Recording(TorchDispatchMode):
             pass
         elif not _is_repeatable(func, args):
             self.complete = False
-        elif func._schema.is_mutable:
+        elif is_mutating(func):
             self._add_step(partial(func, *args, **kwargs))
         elif (launches := elementwise.launches_for(func, args, kwargs, result)) is not None:
             self._launches += launches
@@ -106,7 +97,7 @@ class Recording(TorchDispatchMode):
 
 
 def run_and_record(step: Callable[[], object]) -> None:
-    """For work in place that a recording cannot see into, such as a collective. A replay calls it again."""
+    """Run in-place work that a recording cannot see into, such as a collective. A replay calls it again."""
     recording = None if torch.compiler.is_compiling() else current_recording()
     if recording is None:
         step()
@@ -130,7 +121,7 @@ def _repeat(operator: Callable[[], Any], outputs: list[Tensor]) -> None:
 
 
 def _is_view(func: Any, args: Any, result: Any) -> bool:
-    if func._schema.is_mutable or not (args and isinstance(args[0], Tensor)):
+    if is_mutating(func) or not (args and isinstance(args[0], Tensor)):
         return False
     memory = args[0].untyped_storage().data_ptr()
     return all(isinstance(x, Tensor) and x.untyped_storage().data_ptr() == memory for x in _each(result))

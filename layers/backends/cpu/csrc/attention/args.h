@@ -1,25 +1,61 @@
-// What the attention kernels are given.
+// The arguments that the attention kernels share.
+#pragma once
 
-struct Attention : Call {
-  Paging paging{{in}};
-  Dtype dtype = in.dtype("dtype"), page_dtype = in.dtype("page_dtype");
-  Heads query = in.heads("query", dtype);
-  Heads key = in.heads("key", page_dtype), value = in.heads("value", page_dtype);
-  char* output = in.address("output");            // contiguous
-  const bool* mask = in.array<bool>("mask");      // [pages, page_size], or null
-  const float* sinks = in.array<float>("sinks");  // [heads], or null
-  Index heads = in.integer("heads"), kv_heads = in.integer("kv_heads");
-  Index head_size = in.integer("head_size"), value_size = in.integer("value_size");
+#include "attention/paging.h"
+#include "bindings/launch.h"
+
+namespace {
+
+constexpr Index WIDEST_WINDOW = Index{1}
+                                << 40;  // It exceeds any length, yet is safe to multiply by the heads.
+
+struct AttentionArgs : Call {
+  Strided query = in.heads("query", FLOATS);
+  Index heads = query.shape[2], head_size = query.shape[3];
+  Strided key = in.heads("key", FLOATS, {0, 0, 0, head_size});
+  Dtype dtype = query.dtype, page_dtype = key.dtype;
+  Strided value = in.heads("value", page_dtype, {key.shape[0], key.shape[1], key.shape[2]});
+  Index kv_heads = count_kv_heads(), value_size = value.shape[3];
+  Paging paging{{in}, query.shape, key.shape};
+  const bool* mask = paging.read_mask();
+  // A backward pass needs each row's log-sum-exp. With them the output is in float32.
+  Index output_rows = paging.batch * paging.tokens * heads;
+  float* log_sums = in.optional().array<float>("log_sums", output_rows);
+  char* output = in.rows("output", log_sums ? Dtype::float32 : dtype, output_rows* value_size).data;
+  const float* sinks = in.optional().array<float>("sinks", heads);
   // The query at p sees keys p - behind to p + ahead.
-  Index behind = in.integer("behind"), ahead = in.integer("ahead");
+  Index behind = read_reach();
   bool causal = in.flag("causal");
-  float scale = in.real("scale"), softcap = in.real("softcap");  // a cap of 0 is none
-  Index kept = in.integer("kept");
-  Heads kept_query = in.heads("kept_query", dtype);
-  Heads kept_key = in.heads("kept_key", page_dtype), kept_value = in.heads("kept_value", page_dtype);
-  const Index* kept_positions = in.array<Index>("kept_positions");  // [sequences, kept], rising
-  const Index* kept_rows = in.array<Index>("kept_rows");  // each sequence's; null if they are in order
+  Index ahead = causal ? 0 : behind;
+  float scale = in.real("scale"), softcap = in.optional().real("softcap");  // A cap of 0 is none.
   int threads = in.threads();
-  // For a backward pass: each row's log-sum-exp, or null. With them the output is in float32.
-  float* log_sums = in.array<float>("log_sums");
+
+  // Each sequence has `kept` keep_first tokens at rising positions, in its own row unless `kept_rows` differ.
+  Rows kept_positions = in.optional().rows("kept_positions", Dtype::int64);
+  Index kept = kept_positions.width;
+  const Index* kept_rows = in.optional().array<Index>("kept_rows", paging.sequences);
+  Strided kept_query = in.optional(!kept).heads("kept_query", dtype, query.shape);
+  Strided kept_key = read_kept("kept_key", head_size), kept_value = read_kept("kept_value", value_size);
+
+  const Index* kept_positions_of(Index sequence) const {
+    return reinterpret_cast<Index*>(kept_positions.at(sequence));
+  }
+
+  Index count_kv_heads() const {
+    in.require(heads % key.shape[2] == 0, "the KV heads must divide the query heads");
+    return key.shape[2];
+  }
+
+  Index read_reach() const {
+    const Index window = std::min(in.optional().integer("window"), WIDEST_WINDOW);
+    return window > 0 ? window - 1 : paging.page_size * std::max<Index>(paging.table.width, 1);
+  }
+
+  Strided read_kept(const char* name, Index channels) const {
+    in.require(!kept || kept_positions.count >= paging.sequences, "each sequence needs its kept positions");
+    return in.optional(!kept).heads(name, page_dtype,
+                                    {kept_rows ? 0 : paging.sequences, kept, kv_heads, channels});
+  }
 };
+
+}  // namespace

@@ -1,23 +1,46 @@
 // The gradients of window attention. The weights are recomputed from each row's log-sum-exp.
 //
 // A sequence's matrix of queries by keys is cut into squares. Those on one diagonal share no query and
-// no key, so threads add to the gradients without locks. The diagonals take turns, which fixes the order
+// no key, so threads add to the gradients without locks. The diagonals run one by one, which fixes the order
 // of every sum, whatever the number of threads.
+#pragma once
+
+#include "attention/forward.h"
+#include "attention/online_softmax.h"
+#include "core/threads.h"
+#include "gemm/microkernels.h"
+
+namespace {
 
 constexpr Index SQUARE = 192;    // tokens along each side
 constexpr Index BAND_ROWS = 48;  // the rows of a square whose weights are held at once
 
 // Keys are not paged. The output of `forward` is in float32, and is read here, like its log sums.
-struct AttentionBackward : Call {
-  Attention forward{{in}};
-  Heads output_gradient = in.heads("output_gradient", forward.dtype);
-  float* expected = in.array<float>("expected");  // written: each row's output times its gradient
-  // In float32, and added to.
-  Heads query = in.heads("query_gradient", Dtype::float32);
-  Heads key = in.heads("key_gradient", Dtype::float32), value = in.heads("value_gradient", Dtype::float32);
-  Heads kept_query = in.heads("kept_query_gradient", Dtype::float32);
-  Heads kept_key = in.heads("kept_key_gradient", Dtype::float32);
-  Heads kept_value = in.heads("kept_value_gradient", Dtype::float32);
+struct AttentionBackwardArgs : Call {
+  AttentionArgs forward = read_forward();
+  Strided output_gradient =
+      in.heads("output_gradient", forward.dtype,
+               {forward.paging.batch, forward.paging.tokens, forward.heads, forward.value_size});
+  // The kernel writes here each row's output times its gradient.
+  float* expected = in.array<float>("expected", forward.output_rows);
+  // It adds to these.
+  Strided query = gradient_of(forward.query, "query_gradient"),
+          key = gradient_of(forward.key, "key_gradient");
+  Strided value = gradient_of(forward.value, "value_gradient");
+  Strided kept_query = gradient_of(forward.kept_query, "kept_query_gradient");
+  Strided kept_key = gradient_of(forward.kept_key, "kept_key_gradient");
+  Strided kept_value = gradient_of(forward.kept_value, "kept_value_gradient");
+
+  AttentionArgs read_forward() const {
+    const AttentionArgs call{{in}};
+    in.require(call.log_sums && !call.paging.table.data && !call.kept_rows && call.dtype == call.page_dtype,
+               "the backward needs log sums, and keys that are not paged and have the query's dtype");
+    return call;
+  }
+
+  Strided gradient_of(const Strided& operand, const char* name) const {
+    return in.optional(!operand.data).heads(name, Dtype::float32, operand.shape);
+  }
 };
 
 // c[rows, width] (+)= a[rows, depth] @ b[depth, width], where b and c are padded to whole vectors.
@@ -33,17 +56,17 @@ INLINE void add_row(char* to, const float* from, Index count) {
     store<Float32>(to, i, count, load<Float32>(to, i, count) + vec(from + i));
 }
 
-// The gradients of one square. Lanes run along its keys, so only they are transposed, and only once.
+// Computes the gradients of one square. Lanes run along its keys, so only they are transposed, and only once.
 // With `kept`, the square's keys are numbers in its sequence's list of kept tokens.
 template <class T>
 class Square {
  public:
-  static Index size(const Attention& call) {
+  static Index size(const AttentionArgs& call) {
     const Index key = padded(call.head_size), value = padded(call.value_size);
     return SQUARE * (3 * key + 2 * value) + BAND_ROWS * (2 * key + value + 2 * padded(SQUARE));
   }
 
-  Square(const AttentionBackward& gradients, const Tile& tile, bool kept, float* memory)
+  Square(const AttentionBackwardArgs& gradients, const Tile& tile, bool kept, float* memory)
       : gradients_(gradients), call_(gradients.forward), tile_(tile), kept_(kept), free_(memory) {}
 
   void run() {
@@ -86,16 +109,16 @@ class Square {
     return {std::exchange(free_, free_ + rows * padded(width)), padded(width), 1};
   }
 
-  char* row_of(const Heads& near, const Heads& kept, Index j) const {
+  char* row_of(const Strided& near, const Strided& kept, Index j) const {
     return kept_ ? kept.at(tile_.number, slots_[j], tile_.kv_head)
                  : near.at(tile_.sequence.batch, slots_[j], tile_.kv_head);
   }
 
   // As in the forward pass, masked keys are left out.
   void load_keys() {
-    const Index row = kept_ ? tile_.number * call_.kept : tile_.sequence.batch * call_.paging.page_size;
+    const Index row = tile_.sequence.batch * call_.paging.page_size;
     for (Index slot = tile_.key_begin; slot < tile_.key_end; slot++) {
-      const Index position = kept_ ? call_.kept_positions[row + slot] : slot;
+      const Index position = kept_ ? call_.kept_positions_of(tile_.number)[slot] : slot;
       if (kept_ ? position >= tile_.sequence.end : call_.mask && !call_.mask[row + slot]) continue;
       slots_[count_] = slot;
       positions_[count_] = position;
@@ -114,7 +137,8 @@ class Square {
     std::fill_n(value_gradients_.data, count_ * value_gradients_.row, 0.0f);
   }
 
-  // The first key and the count of those that some row of the band may see, from the start of a panel.
+  // Returns the first key and the count of those that some row of the band may see, from the start of a
+  // panel.
   std::pair<Index, Index> keys_in_reach(Index first_row, Index rows) const {
     const auto keys_before = [&](Index position) -> Index {
       return std::lower_bound(positions_, positions_ + count_, position) - positions_;
@@ -179,8 +203,8 @@ class Square {
     }
   }
 
-  const AttentionBackward& gradients_;
-  const Attention& call_;
+  const AttentionBackwardArgs& gradients_;
+  const AttentionArgs& call_;
   const Tile& tile_;
   const bool kept_;
   float* free_;
@@ -196,8 +220,8 @@ class Square {
   const Floats weights_ = take(BAND_ROWS, SQUARE), slopes_ = take(BAND_ROWS, SQUARE);
 };
 
-// For each KV head, the queries of a sequence from `begin` to `end` against these keys.
-inline void add_squares(std::vector<Tile>& squares, const Attention& call, Index number, Index begin,
+// Adds a square for each KV head, of a sequence's queries from `begin` to `end` against these keys.
+inline void add_squares(std::vector<Tile>& squares, const AttentionArgs& call, Index number, Index begin,
                         Index end, Index key_begin, Index key_end) {
   const Sequence sequence = call.paging.sequence(number);
   const Index group = call.heads / call.kv_heads;
@@ -207,8 +231,8 @@ inline void add_squares(std::vector<Tile>& squares, const Attention& call, Index
         {sequence, number, kv_head, group, first * group, tokens * group, key_begin, key_end, true});
 }
 
-// The squares whose first query lies `distance` after their first key.
-inline std::vector<Tile> diagonal(const Attention& call, Index distance) {
+// Lists the squares whose first query lies `distance` after their first key.
+inline std::vector<Tile> diagonal(const AttentionArgs& call, Index distance) {
   std::vector<Tile> squares;
   for (Index number = 0; number < call.paging.sequences; number++) {
     const Sequence sequence = call.paging.sequence(number);
@@ -221,8 +245,8 @@ inline std::vector<Tile> diagonal(const Attention& call, Index distance) {
   return squares;
 }
 
-// All queries against one square's width of the kept tokens.
-inline std::vector<Tile> kept_column(const Attention& call, Index first) {
+// Lists the squares of all queries against one square's width of the kept tokens.
+inline std::vector<Tile> kept_column(const AttentionArgs& call, Index first) {
   std::vector<Tile> squares;
   for (Index number = 0; number < call.paging.sequences; number++)
     add_squares(squares, call, number, 0, call.paging.page_size, first, std::min(call.kept, first + SQUARE));
@@ -230,8 +254,8 @@ inline std::vector<Tile> kept_column(const Attention& call, Index first) {
 }
 
 template <class T>
-void add_gradients(const AttentionBackward& gradients, const std::vector<Tile>& squares, bool kept) {
-  const Attention& call = gradients.forward;
+void add_gradients(const AttentionBackwardArgs& gradients, const std::vector<Tile>& squares, bool kept) {
+  const AttentionArgs& call = gradients.forward;
   const Index count = squares.size(), own_size = Square<T>::size(call);
   Index work = 0;
   for (const Tile& square : squares)
@@ -247,10 +271,10 @@ void add_gradients(const AttentionBackward& gradients, const std::vector<Tile>& 
 
 // A softmax's gradient takes from each weight's gradient their weighted mean, which is this product.
 template <class T>
-void find_expected(const AttentionBackward& gradients) {
-  const Attention& call = gradients.forward;
+void find_expected(const AttentionBackwardArgs& gradients) {
+  const AttentionArgs& call = gradients.forward;
   const Index tokens = call.paging.tokens, size = call.value_size;
-  const Index count = (call.paging.totals ? 1 : call.paging.sequences) * tokens;
+  const Index count = call.paging.batch * tokens;
   in_parallel(team_size(call.threads, count * call.heads * size), [&](Worker worker) {
     for (Index token = worker.begin(count); token < worker.end(count); token++) {
       for (Index head = 0, row = token * call.heads; head < call.heads; head++, row++) {
@@ -265,8 +289,8 @@ void find_expected(const AttentionBackward& gradients) {
 }
 
 template <class T>
-void attend_backward_as(const AttentionBackward& gradients) {
-  const Attention& call = gradients.forward;
+void attend_backward_as(const AttentionBackwardArgs& gradients) {
+  const AttentionArgs& call = gradients.forward;
   find_expected<T>(gradients);
   Index farthest = 0;
   for (Index number = 0; number < call.paging.sequences; number++) {
@@ -282,6 +306,8 @@ void attend_backward_as(const AttentionBackward& gradients) {
     add_gradients<T>(gradients, kept_column(call, first), true);
 }
 
-void attend_backward(const AttentionBackward& gradients) {
+void attend_backward(const AttentionBackwardArgs& gradients) {
   with_type(gradients.forward.dtype, [&](auto type) { attend_backward_as<decltype(type)>(gradients); });
 }
+
+}  // namespace

@@ -1,9 +1,16 @@
 // Window attention: cuts the work into tiles, walks each tile's keys, and writes the output.
+#pragma once
+
+#include "attention/args.h"
+#include "attention/online_softmax.h"
+#include "core/threads.h"
+
+namespace {
 
 constexpr Index FEW_QUERY_ROWS = 24;
 constexpr Index KEYS_PER_SPLIT = 128;  // at least
 
-inline std::vector<Tile> cut_into_tiles(const Attention& call) {
+inline std::vector<Tile> cut_into_tiles(const AttentionArgs& call) {
   const Index group = call.heads / call.kv_heads;
   std::vector<Tile> tiles;
   for (Index number = 0; number < call.paging.sequences; number++) {
@@ -27,7 +34,7 @@ class KeyQueue {
  public:
   KeyQueue(Softmax& softmax, bool kept) : softmax_(softmax), kept_(kept) {}
 
-  // `count` keys at consecutive positions and slots.
+  // Adds `count` keys at consecutive positions and slots.
   void add(Stored key, Stored value, Index position, Index count) {
     for (Index done = 0; done < count;) {
       const Index first = count_, taken = std::min(count - done, ROOM - first);
@@ -68,9 +75,9 @@ class KeyQueue {
 
 // Masked keys are stepped over rather than given zero weight, so even a NaN there has no effect.
 template <class Softmax>
-void walk_keys(const Attention& call, const Tile& tile, Softmax softmax) {
-  const auto rows_from = [&](const Heads& source, Index page, Index slot) {
-    return Stored{source.at(page, slot, tile.kv_head), source.token};
+void walk_keys(const AttentionArgs& call, const Tile& tile, Softmax softmax) {
+  const auto rows_from = [&](const Strided& source, Index page, Index slot) {
+    return Stored{source.at(page, slot, tile.kv_head), source.strides[1]};
   };
   softmax.load_queries(call.query);
   KeyQueue near(softmax, false);
@@ -88,7 +95,7 @@ void walk_keys(const Attention& call, const Tile& tile, Softmax softmax) {
   if (call.kept > 0 && tile.first_split) {
     softmax.load_queries(call.kept_query);
     KeyQueue kept(softmax, true);
-    const Index* positions = call.kept_positions + tile.number * call.kept;
+    const Index* positions = call.kept_positions_of(tile.number);
     const Index row = call.kept_rows ? call.kept_rows[tile.number] : tile.number;
     for (Index k = 0; k < call.kept && positions[k] < tile.sequence.end; k++)
       kept.add(rows_from(call.kept_key, row, k), rows_from(call.kept_value, row, k), positions[k], 1);
@@ -98,16 +105,16 @@ void walk_keys(const Attention& call, const Tile& tile, Softmax softmax) {
 }
 
 template <class T>
-void accumulate(const Attention& call, const Tile& tile, Totals totals, float* memory) {
-  totals.clear();
+void accumulate(const AttentionArgs& call, const Tile& tile, RunningSoftmax running, float* memory) {
+  running.clear();
   if (tile.rows <= FEW_QUERY_ROWS) {
-    walk_keys(call, tile, FewRows<T>(call, tile, totals, memory));
+    walk_keys(call, tile, FewRows<T>(call, tile, running, memory));
   } else {
-    walk_keys(call, tile, ManyRows<T>(call, tile, totals, memory));
+    walk_keys(call, tile, ManyRows<T>(call, tile, running, memory));
   }
 }
 
-inline void merge(const Tile& tile, Totals into, Totals other) {
+inline void merge(const Tile& tile, RunningSoftmax into, RunningSoftmax other) {
   for (Index r = 0; r < tile.rows; r++) {
     const float peak = std::max(into.peak[r], other.peak[r]);
     const float ours = std::exp(into.peak[r] - peak), theirs = std::exp(other.peak[r] - peak);
@@ -119,33 +126,34 @@ inline void merge(const Tile& tile, Totals into, Totals other) {
   }
 }
 
-// The number of a tile's row among those of the output.
-inline Index output_row(const Attention& call, const Tile& tile, Index r) {
+// Returns the number of a tile's row among those of the output.
+inline Index output_row(const AttentionArgs& call, const Tile& tile, Index r) {
   return (tile.sequence.batch * call.paging.tokens + tile.token(r)) * call.heads + tile.head(r);
 }
 
-// Infinite for a row that sees no key, so that every weight recomputed from it is zero.
+// The result is infinite for a row that sees no key, so that every weight recomputed from it is zero.
 inline float log_sum(float peak, float sum, float sink) {
   if (sum == 0 || sink == INFINITY) return INFINITY;
   const float top = std::max(peak, sink);
   return top + std::log(sum * std::exp(peak - top) + std::exp(sink - top));
 }
 
-inline void write_output(const Attention& call, const Tile& tile, Totals totals) {
+inline void write_output(const AttentionArgs& call, const Tile& tile, RunningSoftmax running) {
   const Dtype dtype = call.log_sums ? Dtype::float32 : call.dtype;
   for (Index r = 0; r < tile.rows; r++) {
-    const float peak = totals.peak[r], sum = totals.sum[r];
+    const float peak = running.peak[r], sum = running.sum[r];
     const float sink = call.sinks ? call.sinks[tile.head(r)] : HIDDEN;
     const float scale = sum == 0 ? 0.0f : 1.0f / (call.sinks ? sum + std::exp(sink - peak) : sum);
-    for (Index i = 0; i < call.value_size; i += LANES) vec(totals.values.at(r, i)) *= scale;
+    for (Index i = 0; i < call.value_size; i += LANES) vec(running.values.at(r, i)) *= scale;
     const Index row = output_row(call, tile, r);
-    narrow(dtype, call.output + row * call.value_size * size_of(dtype), totals.values.at(r), call.value_size);
+    narrow(dtype, call.output + row * call.value_size * size_of(dtype), running.values.at(r),
+           call.value_size);
     if (call.log_sums) call.log_sums[row] = log_sum(peak, sum, sink);
   }
 }
 
 template <class T>
-void attend_as(const Attention& call) {
+void attend_as(const AttentionArgs& call) {
   const std::vector<Tile> tiles = cut_into_tiles(call);
   const Index count = tiles.size();
   Index work = 0, most_keys = 0, most_rows = 0;
@@ -159,30 +167,35 @@ void attend_as(const Attention& call) {
   const bool uneven = count < 4 * threads && count % threads != 0;
   const Index splits = uneven ? std::clamp<Index>(most_keys / KEYS_PER_SPLIT, 1, threads) : 1;
 
-  const Index own_size = softmax_scratch_size(call), totals_size = Totals::size(call, most_rows);
-  float* memory = scratch(threads * own_size + (splits > 1 ? count * splits : threads) * totals_size);
-  const auto totals_at = [&](Index i) { return Totals(call, memory + threads * own_size + i * totals_size); };
-  Queue queue;
+  const Index own_size = softmax_scratch_size(call), running_size = RunningSoftmax::size(call, most_rows);
+  float* memory = scratch(threads * own_size + (splits > 1 ? count * splits : threads) * running_size);
+  const auto running_at = [&](Index i) {
+    return RunningSoftmax(call, memory + threads * own_size + i * running_size);
+  };
+  // Each worker starts on the same keys at every decode step, so a short window stays in its core's cache.
+  Shares shares(count * splits, threads);
 
   in_parallel(threads, [&](Worker worker) {
-    for (Index task; (task = queue.take()) < count * splits;) {
+    shares.work(worker, [&](Index task) {
       Tile tile = tiles[task / splits];
       const Index split = task % splits, begin = tile.key_begin, keys = tile.key_end - begin;
       tile.key_begin = begin + keys * split / splits;
       tile.key_end = begin + keys * (split + 1) / splits;
       tile.first_split = split == 0;
-      const Totals totals = totals_at(splits > 1 ? task : worker.id);
-      accumulate<T>(call, tile, totals, memory + worker.id * own_size);
-      if (splits == 1) write_output(call, tile, totals);
-    }
+      const RunningSoftmax running = running_at(splits > 1 ? task : worker.id);
+      accumulate<T>(call, tile, running, memory + worker.id * own_size);
+      if (splits == 1) write_output(call, tile, running);
+    });
   });
   for (Index i = 0; splits > 1 && i < count; i++) {
     for (Index split = 1; split < splits; split++)
-      merge(tiles[i], totals_at(i * splits), totals_at(i * splits + split));
-    write_output(call, tiles[i], totals_at(i * splits));
+      merge(tiles[i], running_at(i * splits), running_at(i * splits + split));
+    write_output(call, tiles[i], running_at(i * splits));
   }
 }
 
-void attend(const Attention& call) {
+void attend(const AttentionArgs& call) {
   with_type(call.page_dtype, [&](auto type) { attend_as<decltype(type)>(call); });
 }
+
+}  // namespace

@@ -2,6 +2,12 @@
 //
 // A row is one query head of one token. The heads that share a KV head are adjacent rows, so they
 // share each read of a key, and rows are in order of position.
+#pragma once
+
+#include "attention/args.h"
+#include "gemm/microkernels.h"
+
+namespace {
 
 constexpr Index QUERY_ROWS = 64, KEY_BLOCK = 96;
 constexpr float HIDDEN = -INFINITY;
@@ -16,12 +22,12 @@ struct Tile {
 
   Index head(Index r) const { return kv_head * group + (first_row + r) % group; }
   Index token(Index r) const { return (first_row + r) / group + sequence.shift; }
-  const char* row_of(const Heads& queries, Index r) const {
+  const char* row_of(const Strided& queries, Index r) const {
     return queries.at(sequence.batch, token(r), head(r));
   }
 };
 
-// Real keys at rising positions.
+// Lists real keys at rising positions.
 struct KeyBlock {
   Listed key, value;
   const Index* positions;
@@ -29,15 +35,15 @@ struct KeyBlock {
   bool kept;  // seen only by the rows whose window they are outside of
 };
 
-// For each row: the highest score, the sum of exp(score - peak), and the values weighted likewise.
-struct Totals {
+// Holds each row's highest score, the sum of exp(score - peak), and the values weighted likewise.
+struct RunningSoftmax {
   float *peak, *sum;
   Floats values;
 
-  static Index size(const Attention& call, Index rows) {
+  static Index size(const AttentionArgs& call, Index rows) {
     return 2 * QUERY_ROWS + rows * round_up(call.value_size, 16);
   }
-  Totals(const Attention& call, float* memory)
+  RunningSoftmax(const AttentionArgs& call, float* memory)
       : peak(memory),
         sum(memory + QUERY_ROWS),
         values{memory + 2 * QUERY_ROWS, round_up(call.value_size, 16), 1} {}
@@ -48,7 +54,7 @@ struct Totals {
   }
 };
 
-inline void scale_scores(const Attention& call, float* scores, Index count) {
+inline void scale_scores(const AttentionArgs& call, float* scores, Index count) {
   const float scale = call.scale, cap = call.softcap;
   for (Index i = 0; i < count; i += LANES) {
     const Vec score = vec(scores + i) * scale;
@@ -57,7 +63,7 @@ inline void scale_scores(const Attention& call, float* scores, Index count) {
 }
 
 // Hides scores[r, j] wherever the row `first_row + r` may not see key j of the block.
-inline void hide_scores(const Attention& call, Index group, Index first_row, Index rows,
+inline void hide_scores(const AttentionArgs& call, Index group, Index first_row, Index rows,
                         const KeyBlock& block, Floats scores) {
   const auto first_row_at = [&](Index position) {
     return std::clamp<Index>(position * group - first_row, 0, rows);
@@ -80,29 +86,29 @@ inline void hide_scores(const Attention& call, Index group, Index first_row, Ind
   }
 }
 
-inline Index softmax_scratch_size(const Attention& call) {
+inline Index softmax_scratch_size(const AttentionArgs& call) {
   const Index channels = round_up(call.head_size, 16) + round_up(call.value_size, 16);
   return (QUERY_ROWS + KEY_BLOCK) * channels + QUERY_ROWS * KEY_BLOCK;
 }
 
-// Decode: lanes run along the channels, and keys and values are read once, where they lie.
+// In a decode step, lanes run along the channels, and keys and values are read once, where they lie.
 template <class T>
 struct FewRows {
-  const Attention& call;
+  const AttentionArgs& call;
   const Tile& tile;
-  Totals totals;
+  RunningSoftmax running;
   Floats scores, queries;
 
-  FewRows(const Attention& call, const Tile& tile, Totals totals, float* memory)
+  FewRows(const AttentionArgs& call, const Tile& tile, RunningSoftmax running, float* memory)
       : call(call),
         tile(tile),
-        totals(totals),
+        running(running),
         scores{memory, KEY_BLOCK, 1},
         queries{scores.at(QUERY_ROWS), round_up(call.head_size, 16), 1} {
-    std::fill_n(totals.values.data, tile.rows * totals.values.row, 0.0f);
+    std::fill_n(running.values.data, tile.rows * running.values.row, 0.0f);
   }
 
-  void load_queries(const Heads& source) {
+  void load_queries(const Strided& source) {
     for (Index r = 0; r < tile.rows; r++)
       widen(call.dtype, queries.at(r), tile.row_of(source, r), call.head_size);
   }
@@ -112,45 +118,45 @@ struct FewRows {
     for (Index r = 0; r < tile.rows; r++) scale_scores(call, scores.at(r), block.count);
     hide_scores(call, tile.group, tile.first_row, tile.rows, block, scores);
     for (Index r = 0; r < tile.rows; r++) weigh(r, block.count);
-    add_products<T>(scores, block.value, totals.values, tile.rows, block.count, call.value_size);
+    add_products<T>(scores, block.value, running.values, tile.rows, block.count, call.value_size);
   }
 
   void weigh(Index r, Index count) {
     float* row = scores.at(r);
     std::fill(row + count, row + round_up(count, LANES), HIDDEN);
-    Vec highest = splat(totals.peak[r]), sum{};
+    Vec highest = splat(running.peak[r]), sum{};
     for (Index j = 0; j < count; j += LANES) highest = larger(vec(row + j), highest);
     const float peak = max_of(highest);
     for (Index j = 0; j < count; j += LANES) sum += vec(row + j) = exp(vec(row + j) - peak);
-    if (peak > totals.peak[r]) {
-      const Vec fade = exp(splat(totals.peak[r] - peak));
-      for (Index i = 0; i < call.value_size; i += LANES) vec(totals.values.at(r, i)) *= fade;
-      totals.sum[r] *= fade[0];
-      totals.peak[r] = peak;
+    if (peak > running.peak[r]) {
+      const Vec fade = exp(splat(running.peak[r] - peak));
+      for (Index i = 0; i < call.value_size; i += LANES) vec(running.values.at(r, i)) *= fade;
+      running.sum[r] *= fade[0];
+      running.peak[r] = peak;
     }
-    totals.sum[r] += sum_of(sum);
+    running.sum[r] += sum_of(sum);
   }
 
   void finish() {}
 };
 
-// Prefill: lanes run along the rows, so the softmax needs no reduction across lanes and any head
+// In a prefill, lanes run along the rows, so the softmax needs no reduction across lanes and any head
 // size fills the vectors. Queries, scores and weighted values are held transposed, a panel at a time.
 template <class T>
 struct ManyRows {
-  const Attention& call;
+  const AttentionArgs& call;
   const Tile& tile;
-  Totals totals;
+  RunningSoftmax running;
   Index key_size, value_size;  // padded
   Floats keys, values;
   float *queries, *weighted, *scores;
 
-  ManyRows(const Attention& call, const Tile& tile, Totals totals, float* memory)
+  ManyRows(const AttentionArgs& call, const Tile& tile, RunningSoftmax running, float* memory)
       : call(call),
         tile(tile),
-        totals(totals),
+        running(running),
         key_size(round_up(call.head_size, 16)),
-        value_size(totals.values.row),
+        value_size(running.values.row),
         keys{memory, key_size, 1},
         values{keys.at(KEY_BLOCK), value_size, 1},
         queries(values.at(KEY_BLOCK)),
@@ -159,7 +165,7 @@ struct ManyRows {
     std::fill_n(weighted, QUERY_ROWS * value_size, 0.0f);
   }
 
-  void load_queries(const Heads& source) {
+  void load_queries(const Strided& source) {
     for (Index first = 0; first < tile.rows; first += PANEL) {
       const auto row_at = [&](Index r) { return tile.row_of(source, first + r); };
       with_type(call.dtype, [&](auto type) {
@@ -189,7 +195,7 @@ struct ManyRows {
   void weigh(Index first, Index count) {
     float *const weights = scores, *const output = weighted + first * value_size;
     Vec peak[TILE_VECTORS], fade[TILE_VECTORS], sum[TILE_VECTORS] = {};
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] = vec(totals.peak + first + v * LANES);
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] = vec(running.peak + first + v * LANES);
     for (Index j = 0; j < count; j++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] =
           larger(vec(weights + j * PANEL + v * LANES), peak[v]);
@@ -202,9 +208,9 @@ struct ManyRows {
     }
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
       const Index row = first + v * LANES;
-      fade[v] = exp(vec(totals.peak + row) - peak[v]);
-      vec(totals.peak + row) = peak[v];
-      vec(totals.sum + row) = vec(totals.sum + row) * fade[v] + sum[v];
+      fade[v] = exp(vec(running.peak + row) - peak[v]);
+      vec(running.peak + row) = peak[v];
+      vec(running.sum + row) = vec(running.sum + row) * fade[v] + sum[v];
     }
     for (Index i = 0; i < value_size; i++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) vec(output + i * PANEL + v * LANES) *= fade[v];
@@ -219,8 +225,10 @@ struct ManyRows {
         UNROLL for (int k = 0; k < LANES; k++) block[k] = vec(source + (i + k) * PANEL);
         transpose(block);
         for (Index r = first; r < std::min(tile.rows, first + LANES); r++)
-          vec(totals.values.at(r, i)) = block[r - first];
+          vec(running.values.at(r, i)) = block[r - first];
       }
     }
   }
 };
+
+}  // namespace

@@ -1,39 +1,46 @@
 // Sparse attention: the choice of each query's best distant keys, and one softmax over those and a window.
+#pragma once
 
-// Token t may see the first counts[t] keys of row rows[t]. Without a table, a row is one page.
+#include "attention/forward.h"
+#include "attention/online_softmax.h"
+#include "core/threads.h"
+#include "gemm/microkernels.h"
+
+namespace {
+
+// Token t may see the first counts[t] keys of row rows[t]. Without a block table, a row is one page.
 struct Distant : Call {
-  Dtype dtype = in.dtype("distant_dtype");
-  Heads key = in.heads("distant_key", dtype), value = in.heads("distant_value", dtype);
-  Index page_size = in.integer("distant_page_size"), table_width = in.integer("distant_table_width");
-  const int32_t* table = in.array<int32_t>("distant_table");
-  const Index *rows = in.array<Index>("rows"), *counts = in.array<Index>("counts");
+  Index tokens;
+  Strided key;
+  Rows table = in.optional().rows("distant_block_table", Dtype::int32);
+  const Index *rows = in.array<Index>("rows", tokens), *counts = in.array<Index>("counts", tokens);
 
   std::pair<Index, Index> locate(Index row, Index number) const {
-    if (!table) return {row, number};
-    return {table[row * table_width + number / page_size], number % page_size};
+    if (!table.data) return {row, number};
+    return {reinterpret_cast<int32_t*>(table.at(row))[number / key.shape[1]], number % key.shape[1]};
   }
 };
 
-struct Selection : Call {
-  Distant distant{{in}};
-  Dtype dtype = in.dtype("dtype");
-  const char* query = in.address("query");            // [tokens, heads, head_size]
-  const float* weights = in.array<float>("weights");  // [tokens, heads], or null
-  int32_t* output = in.array<int32_t>("output");      // [tokens, budget]
-  Index tokens = in.integer("tokens"), heads = in.integer("heads"), head_size = in.integer("head_size");
+struct IndexerArgs : Call {
+  Rows query = in.rows("query", FLOATS);  // [tokens, heads, head_size]
+  Index heads = std::max<Index>(1, in.integer("heads")), tokens = query.count / heads,
+        head_size = query.width;
+  const float* weights = in.optional().array<float>("weights", query.count);
   Index budget = in.integer("budget");
+  int32_t* output = in.array<int32_t>("output", tokens* budget);
   int threads = in.threads();
+  Distant distant{{in}, tokens, in.heads("distant_key", FLOATS, {0, 0, 0, head_size})};
 };
 
 // Scores a panel of keys, from number `first` on, for the `count` tokens from `token` on.
-inline void score_panel(const Selection& call, Index token, Index count, Index first, Index keys,
+inline void score_panel(const IndexerArgs& call, Index token, Index count, Index first, Index keys,
                         Floats queries, Floats scores, float* panel) {
   const Distant& distant = call.distant;
   const auto key_at = [&](Index i) {
     const auto [page, slot] = distant.locate(distant.rows[token], first + i);
     return distant.key.at(page, slot, 0);
   };
-  with_type(distant.dtype, [&](auto type) {
+  with_type(distant.key.dtype, [&](auto type) {
     pack_transposed<decltype(type)>(panel, key_at, keys - first, 0, call.head_size);
   });
   const Floats products{panel + queries.row * PANEL, PANEL, 1};
@@ -68,8 +75,8 @@ inline void list_best(const float* scores, Index count, Index budget, float* spa
   }
 }
 
-// A few tokens of one row at a time, so that only their scores are ever held.
-void select_keys(const Selection& call) {
+// Takes a few tokens of one row at a time, so that only their scores are ever held.
+void select_keys(const IndexerArgs& call) {
   const Index *rows = call.distant.rows, *counts = call.distant.counts;
   const Index most = round_up(*std::max_element(counts, counts + call.tokens), 64);
   const Index tile = std::min(call.tokens, std::clamp<Index>(512 / call.heads, 1, 64));
@@ -87,10 +94,8 @@ void select_keys(const Selection& call) {
       const Index keys = *std::max_element(counts + token, counts + token + count);
       if (keys > call.budget) {
         const Index heads = count * call.heads, panels = ceil_div(keys, PANEL);
-        for (Index r = worker.begin(heads); r < worker.end(heads); r++) {
-          const Index offset = (token * call.heads + r) * call.head_size * size_of(call.dtype);
-          widen(call.dtype, queries.at(r), call.query + offset, call.head_size);
-        }
+        for (Index r = worker.begin(heads); r < worker.end(heads); r++)
+          widen(call.query.dtype, queries.at(r), call.query.at(token * call.heads + r), call.head_size);
         worker.wait_for_team();
         for (Index p = worker.begin(panels); p < worker.end(panels); p++)
           score_panel(call, token, count, p * PANEL, keys, queries, scores, own);
@@ -103,28 +108,40 @@ void select_keys(const Selection& call) {
 }
 
 // The distant keys have the dtype and the heads of the near ones.
-struct SelectedAttention : Call {
-  Attention near{{in}};
-  Distant distant{{in}};
-  Index window = in.integer("window");
-  const int32_t* chosen = in.array<int32_t>("chosen");  // [tokens, listed]; null for all keys
-  Index listed = in.integer("listed"), run = in.integer("run");
+struct SparseAttentionArgs : Call {
+  AttentionArgs near{{in}};
+  Index tokens = near.paging.batch * near.paging.tokens;
+  Distant distant{
+      {in}, tokens, in.heads("distant_key", near.page_dtype, {0, 0, near.kv_heads, near.head_size})};
+  Strided distant_value =
+      in.heads("distant_value", near.page_dtype,
+               {distant.key.shape[0], distant.key.shape[1], near.kv_heads, near.value_size});
+  Index window = in.integer("near_window");
+  // A token's row lists blocks of `block_size` distant keys. Without it, the token sees all of them.
+  Rows chosen = read_chosen();
+  Index block_size = in.integer("block_size");
+
+  Rows read_chosen() const {
+    const Rows found = in.optional().rows("chosen", Dtype::int32);
+    in.require(!found.data || found.count >= tokens, "each token needs a row of chosen keys");
+    return found;
+  }
 };
 
 // Every key that a tile is given stands at its one token's own position, so the softmax hides none.
 template <class Softmax>
-void walk_selected(const SelectedAttention& call, const Tile& tile, Softmax softmax) {
-  const Attention& near = call.near;
+void walk_sparse(const SparseAttentionArgs& call, const Tile& tile, Softmax softmax) {
+  const AttentionArgs& near = call.near;
   const Distant& distant = call.distant;
   const Index own = tile.key_end - 1, token = token_at(near.paging, tile.sequence, own);
   KeyQueue queue(softmax, false);
-  const auto add = [&](const Heads& key, const Heads& value, std::pair<Index, Index> place) {
+  const auto add = [&](const Strided& key, const Strided& value, std::pair<Index, Index> place) {
     const auto [page, slot] = place;
     queue.add({key.at(page, slot, tile.kv_head), 0}, {value.at(page, slot, tile.kv_head), 0}, own, 1);
   };
   const auto add_distant = [&](Index begin, Index end) {
     for (Index j = std::max<Index>(begin, 0); j < std::min(end, distant.counts[token]); j++)
-      add(distant.key, distant.value, distant.locate(distant.rows[token], j));
+      add(distant.key, call.distant_value, distant.locate(distant.rows[token], j));
   };
 
   softmax.load_queries(near.query);
@@ -133,18 +150,18 @@ void walk_selected(const SelectedAttention& call, const Tile& tile, Softmax soft
     if (!near.mask || near.mask[place.first * near.paging.page_size + place.second])
       add(near.key, near.value, place);
   }
-  if (!call.chosen) add_distant(0, distant.counts[token]);
-  for (Index k = 0; k < call.listed; k++) {
-    const Index first = call.chosen[token * call.listed + k] * call.run;
-    add_distant(first, first + call.run);
+  if (!call.chosen.data) add_distant(0, distant.counts[token]);
+  for (Index k = 0; k < call.chosen.width; k++) {
+    const Index first = reinterpret_cast<int32_t*>(call.chosen.at(token))[k] * call.block_size;
+    add_distant(first, first + call.block_size);
   }
   queue.finish();
   softmax.finish();
 }
 
 // A tile is some heads of one token. A decode step has few, so it takes fewer heads to keep all threads busy.
-inline std::vector<Tile> cut_by_token(const SelectedAttention& call) {
-  const Attention& near = call.near;
+inline std::vector<Tile> cut_by_token(const SparseAttentionArgs& call) {
+  const AttentionArgs& near = call.near;
   const Index group = near.heads / near.kv_heads;
   const Index each = near.paging.sequences * near.paging.tokens * near.heads / near.threads;
   const Index most = std::min(QUERY_ROWS, round_up(std::max<Index>(each, 1), 4));
@@ -165,30 +182,32 @@ inline std::vector<Tile> cut_by_token(const SelectedAttention& call) {
 }
 
 template <class T>
-void attend_selected_as(const SelectedAttention& call) {
-  const Attention& near = call.near;
+void attend_sparse_as(const SparseAttentionArgs& call) {
+  const AttentionArgs& near = call.near;
   const std::vector<Tile> tiles = cut_by_token(call);
   const Index count = tiles.size(), keys = call.window + call.distant.counts[0];
   const int threads = team_size(near.threads, count * (keys + count) * near.head_size * tiles[0].rows);
-  const Index own_size = softmax_scratch_size(near) + Totals::size(near, QUERY_ROWS);
+  const Index own_size = softmax_scratch_size(near) + RunningSoftmax::size(near, QUERY_ROWS);
   float* memory = scratch(threads * own_size);
   Queue queue;
   in_parallel(threads, [&](Worker worker) {
     float* own = memory + worker.id * own_size;
-    const Totals totals(near, own + softmax_scratch_size(near));
+    const RunningSoftmax running(near, own + softmax_scratch_size(near));
     for (Index task; (task = queue.take()) < count;) {
       const Tile& tile = tiles[task];
-      totals.clear();
+      running.clear();
       if (tile.rows <= FEW_QUERY_ROWS) {
-        walk_selected(call, tile, FewRows<T>(near, tile, totals, own));
+        walk_sparse(call, tile, FewRows<T>(near, tile, running, own));
       } else {
-        walk_selected(call, tile, ManyRows<T>(near, tile, totals, own));
+        walk_sparse(call, tile, ManyRows<T>(near, tile, running, own));
       }
-      write_output(near, tile, totals);
+      write_output(near, tile, running);
     }
   });
 }
 
-void attend_selected(const SelectedAttention& call) {
-  with_type(call.near.page_dtype, [&](auto type) { attend_selected_as<decltype(type)>(call); });
+void attend_sparse(const SparseAttentionArgs& call) {
+  with_type(call.near.page_dtype, [&](auto type) { attend_sparse_as<decltype(type)>(call); });
 }
+
+}  // namespace

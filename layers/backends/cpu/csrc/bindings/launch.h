@@ -1,83 +1,95 @@
-// What the entry points and the kernels share. Python has checked every address, size and stride.
+// How a kernel declares its arguments, and how the entry points find and run it.
 #pragma once
 
-// Standard headers come before any target pragma, so that their inline functions stay portable.
-#include <algorithm>
-#include <chrono>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <memory>
-#include <numeric>
-#include <type_traits>
-#include <utility>
-#include <vector>
+#include "core/types.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+// Holds the dtypes that a field accepts.
+struct Dtypes {
+  unsigned bits = 0;
 
-using Index = int64_t;
-
-enum class Dtype { float32, bfloat16, float16, e8m0 };  // the last is for scales only
-
-constexpr Index size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : dtype == Dtype::e8m0 ? 1 : 2; }
-
-enum class Code { none, int4, int8, fp4, fp8 };
-
-// A contiguous matrix of floats, or the parts of a `QuantizedTensor`.
-struct Weight {
-  const char* data;
-  Dtype dtype;  // of the floats, or else of the scales
-  Code code;
-  const char *scales, *zeros;
-  Index block_rows, group;
+  constexpr Dtypes(Dtype dtype) : bits(1u << static_cast<int>(dtype)) {}
+  constexpr Dtypes(std::initializer_list<Dtype> dtypes) {
+    for (Dtype dtype : dtypes) bits |= Dtypes(dtype).bits;
+  }
+  constexpr bool has(Dtype dtype) const { return bits & Dtypes(dtype).bits; }
 };
 
-// A [batch, token, head, channel] tensor with adjacent channels. Strides are in bytes.
-struct Heads {
-  char* data;
-  Index batch, token, head;
+constexpr Dtypes FLOATS{Dtype::float32, Dtype::bfloat16, Dtype::float16};
 
-  char* at(Index b, Index t, Index h) const { return data + b * batch + t * token + h * head; }
-};
+template <class T>
+constexpr Dtype dtype_of() {
+  if constexpr (std::is_same_v<T, float>)
+    return Dtype::float32;
+  else if constexpr (std::is_same_v<T, bool>)
+    return Dtype::boolean;
+  else if constexpr (std::is_same_v<T, int32_t>)
+    return Dtype::int32;
+  else
+    return std::enable_if_t<std::is_same_v<T, Index>, Dtype>::int64;
+}
 
-// The keyword arguments of an entry point. They must come in the order in which they are read.
+// Reads the keyword arguments of an entry point, which must come in the order in which they are read.
+//
+// This is the only way from a tensor to an address. Each reader throws unless it is given a CPU tensor with
+// the dtype and the layout that it names, and with at least the given size. Python vouches for the values
+// in index tensors.
 class Arguments {
  public:
-  virtual Index integer(const char* name) = 0;
-  virtual float real(const char* name) = 0;
-  virtual std::vector<Index> integers(const char* name) = 0;
-  // Where these take None, they give null.
-  virtual char* address(const char* name) = 0;
-  virtual std::vector<char*> addresses(const char* name) = 0;
-  virtual std::vector<Weight> weights(const char* name) = 0;  // tuples of the fields, or of the first two
-  virtual Heads heads(const char* name, Dtype dtype) = 0;     // (address, strides in elements)
+  Arguments(void* const* values, void* names);  // They are `PyObject`s.
+  // Throws if an argument is left unread. Afterwards every reader throws.
+  void close();
 
+  // Lets the next argument be None or left out, in which case it reads as zeros.
+  Arguments& optional(bool allowed = true) { return optional_ = allowed, *this; }
+  // Throws with this message, for a condition that relates several arguments.
+  static void require(bool holds, const char* message);
+
+  Index integer(const char* name);  // It saturates.
+  float real(const char* name);
+  std::vector<Index> integers(const char* name);
+  int choice(const char* name, std::initializer_list<const char*> options);  // It finds a string's place.
   bool flag(const char* name) { return integer(name) != 0; }
-  int threads() { return static_cast<int>(integer("threads")); }
-  Dtype dtype(const char* name) { return static_cast<Dtype>(integer(name)); }
+  int threads() { return static_cast<int>(std::max<Index>(1, integer("threads"))); }
+
+  Strided strided(const char* name, Dtypes dtypes);
+  Strided heads(const char* name, Dtypes dtypes, Shape least = {});  // It has 4 axes and adjacent channels.
+  Rows rows(const char* name, Dtypes dtypes, Index least = 0);       // It is contiguous.
+  // A weight has `columns` columns. It is a tensor, or (code, codes, scales, zeros, block_rows, group).
+  Weight weight(const char* name, Index columns);
 
   template <class T>
-  T* array(const char* name) {
-    return reinterpret_cast<T*>(address(name));
+  T* array(const char* name, Index least) {
+    return reinterpret_cast<T*>(rows(name, dtype_of<T>(), least).data);
   }
+
+  // Opens a list and returns its length. The readers take its items in order, under the list's name.
+  Index list(const char* name);
+
+ private:
+  void* take(const char* name);
+
+  void *const *values_, *names_, *list_ = nullptr;
+  Index count_, next_ = 0, items_ = 0, next_item_ = 0;
+  bool optional_ = false;
 };
 
-// The base of a kernel's call, whose fields read themselves from `in`. It is gone once they have.
+// A kernel's arguments derive from this, and their fields read themselves from `in`.
 struct Call {
   Arguments& in;
 };
 
-// A kernel with its arguments, to be run any number of times.
+// Binds a kernel to its arguments, to be run any number of times. It does not keep their tensors alive.
 struct Launch {
+  Arguments in;  // It lives here so that `Call::in` is valid for as long as the call is.
+
+  explicit Launch(const Arguments& arguments) : in(arguments) {}
   virtual ~Launch() = default;
   virtual void run() const = 0;
 };
 
 struct Kernel {
   const char* name;
-  Launch* (*prepare)(Arguments&);
+  Launch* (*prepare)(const Arguments&);
 };
 
 struct InstructionSet {
@@ -86,7 +98,3 @@ struct InstructionSet {
 };
 
 extern const InstructionSet portable_set, avx2_set, avx512_set;
-
-// Working memory of the calling thread, aligned to a cache line and valid until its next request.
-// Ask before a parallel region: an exception cannot leave one.
-float* scratch(Index floats);

@@ -1,10 +1,7 @@
-// The Python entry points. They take addresses and sizes as plain numbers, so no torch header is needed.
-//
-// Each kernel's entry point only reads its arguments into a launch, and `run` runs launches.
-#include <Python.h>
+// The Python entry points. A kernel's entry point only reads its arguments into a launch, which `run` runs.
+#include "bindings/dlpack.h"
 
 #include <stdexcept>
-#include <string>
 
 #include "bindings/launch.h"
 
@@ -36,70 +33,6 @@ std::vector<const InstructionSet*> supported_sets() {
 
 const InstructionSet* current_set = supported_sets().front();
 
-class Keywords final : public Arguments {
- public:
-  Keywords(PyObject* const* values, PyObject* names)
-      : values_(values), names_(names), count_(names ? PyTuple_Size(names) : 0) {}
-
-  bool all_read() const { return next_ == count_; }
-  Index integer(const char* name) override { return PyLong_AsLongLong(take(name)); }
-  float real(const char* name) override { return static_cast<float>(PyFloat_AsDouble(take(name))); }
-  char* address(const char* name) override { return as_address(take(name)); }
-  std::vector<char*> addresses(const char* name) override { return each<char*>(take(name), as_address); }
-  std::vector<Index> integers(const char* name) override {
-    return each<Index>(take(name), PyLong_AsLongLong);
-  }
-  std::vector<Weight> weights(const char* name) override { return each<Weight>(take(name), as_weight); }
-
-  Heads heads(const char* name, Dtype dtype) override {
-    PyObject* pair = take(name);
-    if (pair == Py_None) return {};
-    const auto stride = [&](int axis) -> Index {
-      return PyLong_AsLongLong(item(item(pair, 1), axis)) * size_of(dtype);
-    };
-    return {as_address(item(pair, 0)), stride(0), stride(1), stride(2)};
-  }
-
- private:
-  PyObject* take(const char* name) {
-    if (all_read() || PyUnicode_CompareWithASCIIString(item(names_, next_), name) != 0) {
-      throw std::invalid_argument(std::string("the next argument must be ") + name);
-    }
-    return values_[next_++];
-  }
-
-  static PyObject* item(PyObject* tuple, Py_ssize_t i) {
-    if (PyObject* found = PyTuple_GetItem(tuple, i)) return found;
-    throw std::invalid_argument("expected a longer tuple");
-  }
-
-  static char* as_address(PyObject* number) {
-    if (number == Py_None) return nullptr;
-    if (void* address = PyLong_AsVoidPtr(number)) return static_cast<char*>(address);
-    throw std::invalid_argument("a tensor has no memory; its storage was freed");
-  }
-
-  static Weight as_weight(PyObject* fields) {
-    if (fields == Py_None) return {};
-    const auto address = [&](int i) { return as_address(item(fields, i)); };
-    const auto number = [&](int i) -> Index { return PyLong_AsLongLong(item(fields, i)); };
-    const auto dtype = static_cast<Dtype>(number(1));
-    if (PyTuple_Size(fields) == 2) return {address(0), dtype};
-    return {address(0), dtype, static_cast<Code>(number(2)), address(3), address(4), number(5), number(6)};
-  }
-
-  template <class T, class Convert>
-  static std::vector<T> each(PyObject* list, Convert convert) {
-    if (!PyList_Check(list)) throw std::invalid_argument("expected a list");
-    std::vector<T> values(PyList_Size(list));
-    for (size_t i = 0; i < values.size(); i++) values[i] = convert(PyList_GetItem(list, i));
-    return values;
-  }
-
-  PyObject *const *values_, *names_;
-  Py_ssize_t count_, next_ = 0;
-};
-
 template <class Body>
 PyObject* raising_in_python(Body body) {
   try {
@@ -119,10 +52,10 @@ Launch* launch_in(PyObject* capsule) { return static_cast<Launch*>(PyCapsule_Get
 // `number` is the kernel's place in the table of every instruction set.
 PyObject* prepare(PyObject* number, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
   return raising_in_python([&]() -> PyObject* {
-    Keywords in(values + positional, names);
+    Arguments::require(positional == 0, "a kernel takes only keyword arguments");
+    const Arguments in(reinterpret_cast<void* const*>(values), names);
     std::unique_ptr<Launch> launch(current_set->begin[PyLong_AsLong(number)].prepare(in));
-    if (PyErr_Occurred()) return nullptr;
-    if (positional || !in.all_read()) throw std::invalid_argument("too many arguments");
+    launch->in.close();
     return PyCapsule_New(launch.release(), LAUNCH, [](PyObject* capsule) { delete launch_in(capsule); });
   });
 }
@@ -143,6 +76,13 @@ PyObject* run(PyObject*, PyObject* const* capsules, Py_ssize_t count) {
     }
     Py_RETURN_NONE;
   });
+}
+
+// In Python, asking for a stride takes longer than all of a kernel's checks of that tensor do.
+PyObject* adjacent_channels(PyObject*, PyObject* value) {
+  dlpack::Tensor tensor;
+  if (!dlpack::describe(value, tensor) || dlpack::has_adjacent_channels(tensor)) return Py_NewRef(value);
+  return PyObject_CallMethod(value, "contiguous", nullptr);
 }
 
 // Python could not list these without touching every value, which takes longer than a small layer does.
@@ -190,11 +130,12 @@ PyCFunction as_method(Function function) {
 
 PyMethodDef methods[] = {
     {"run", as_method(run), METH_FASTCALL, "Runs the given launches in order."},
-    {"member_ids", member_ids, METH_O, "The addresses of all keys and values in a list of dicts, as bytes."},
-    {"instruction_set", instruction_set, METH_NOARGS, "The name of the instruction set in use."},
-    {"has_bfloat16_units", has_bfloat16_units, METH_NOARGS, "Whether the CPU multiplies bfloat16 natively."},
+    {"adjacent_channels", adjacent_channels, METH_O, "Copies a tensor if its last axis is strided."},
+    {"member_ids", member_ids, METH_O, "Packs the addresses of all keys and values in a list of dicts."},
+    {"instruction_set", instruction_set, METH_NOARGS, "Names the instruction set in use."},
+    {"has_bfloat16_units", has_bfloat16_units, METH_NOARGS, "Says whether the CPU multiplies bfloat16."},
     {"use_instruction_set", use_instruction_set, METH_O,
-     "Switches to a set, for tests; False if the CPU lacks it."},
+     "Switches to a set, for tests. Returns False if the CPU lacks it."},
     {},
 };
 
@@ -214,7 +155,7 @@ bool add_kernel(PyObject* module, long place) {
 }  // namespace
 
 PyMODINIT_FUNC PyInit__kernels() {
-  PyObject* module = PyModule_Create(&definition);
+  PyObject* module = dlpack::connect() ? PyModule_Create(&definition) : nullptr;
   for (long place = 0; module && place < portable_set.end - portable_set.begin; place++) {
     if (!add_kernel(module, place)) Py_CLEAR(module);
   }

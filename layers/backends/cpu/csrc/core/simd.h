@@ -1,4 +1,19 @@
 // Vectors of LANES floats: loading and storing each dtype, shuffles, and elementary functions.
+#pragma once
+
+#include "core/types.h"
+
+namespace {
+
+// A file in isa/ defines these for its instruction set. Otherwise they describe 128-bit vectors.
+#ifndef LANES
+#define LANES 4
+#ifdef __aarch64__
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+#endif
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
@@ -8,13 +23,10 @@ typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
 typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
 
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
-
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-// Or the compiler would load it again for each use.
+// Keeps a value in a register, where the compiler would load it again for each use.
 INLINE Vec in_register(Vec x) {
 #ifdef __x86_64__
   asm("" : "+v"(x));
@@ -100,7 +112,7 @@ INLINE void with_types(Dtype first, Dtype second, Body body) {
   with_type(first, [&](auto a) { with_type(second, [&](auto b) { body(a, b); }); });
 }
 
-// Elements [at, at + LANES) of an array that ends at `end`; those past the end read as zero.
+// Loads elements [at, at + LANES) of an array that ends at `end`; those past the end read as zero.
 template <class T>
 INLINE Vec load(const void* array, Index at, Index end) {
   const char* from = static_cast<const char*>(array) + at * T::size;
@@ -119,7 +131,7 @@ INLINE void store(void* array, Index at, Index end, Vec x) {
   if (at < end) std::memcpy(to, padded, (end - at) * T::size);
 }
 
-// The vector at an aligned place in scratch memory.
+// Returns the vector at an aligned place in scratch memory.
 INLINE Vec& vec(float* at) { return *reinterpret_cast<Vec*>(at); }
 INLINE Vec vec(const float* at) { return *reinterpret_cast<const Vec*>(at); }
 
@@ -182,7 +194,7 @@ INLINE void transpose(Vec (&rows)[LANES]) {
 
 typedef float Quad __attribute__((vector_size(16)));
 
-// The sum of the lanes of each. Folding in pairs shares the shuffles between them.
+// Sums the lanes of each vector. Folding in pairs shares the shuffles between them.
 INLINE Quad sums_of(Vec a, Vec b, Vec c, Vec d) {
   const auto fold = [](Vec x, Vec y) __attribute__((always_inline)) {
     return shuffle<Pick::near_evens>(x, y) + shuffle<Pick::near_odds>(x, y);
@@ -203,7 +215,8 @@ INLINE float max_of(Vec x) {
   return x[0];
 }
 
-// e^x to about one ulp; 0 below -80, which keeps slow subnormals out of the products. NaN stays NaN.
+// Computes e^x to about one ulp. It is 0 below -80, which keeps slow subnormals out of the products. NaN
+// stays NaN.
 INLINE Vec exp(Vec x) {
   const Vec bounded = x > 88.0f ? splat(88.0f) : x;
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
@@ -226,3 +239,5 @@ INLINE Vec tanh(Vec x) {
 
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+
+}  // namespace

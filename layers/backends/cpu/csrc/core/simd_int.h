@@ -1,4 +1,9 @@
 // The integer operations and shuffles that quantized weights need.
+#pragma once
+
+#include "core/simd.h"
+
+namespace {
 
 template <int... lane>
 INLINE Bits lane_numbers(std::integer_sequence<int, lane...>) {
@@ -22,7 +27,7 @@ INLINE Bits look_up(__m128i table, Bits bytes) {
   return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)bytes);
 }
 
-// In each lane, `factor` times the sum of eight products, of unsigned bytes `a` and signed bytes `b`.
+// Gives in each lane `factor` times the sum of eight products, of unsigned bytes `a` and signed bytes `b`.
 INLINE Ints byte_products(const Bits (&a)[2], const Bits* b, int16_t factor) {
   const auto pairs = [&](int i) { return _mm512_maddubs_epi16((__m512i)a[i], (__m512i)b[i]); };
   return (Ints)_mm512_madd_epi16(_mm512_add_epi16(pairs(0), pairs(1)), _mm512_set1_epi16(factor));
@@ -54,7 +59,7 @@ INLINE Ints byte_products(const Bits (&a)[2], const Bits* b, int16_t factor) {
 INLINE Ints signed_bytes(const char* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
 #endif
 
-// `load` for the last vector of an array. It is quicker if there are elements `before` the array to read.
+// Loads the last vector of an array. It is quicker if there are elements `before` the array to read.
 template <class T>
 INLINE Vec load_last(const char* array, Index at, Index end, Index before) {
 #if LANES > 4
@@ -65,3 +70,5 @@ INLINE Vec load_last(const char* array, Index at, Index end, Index before) {
 #endif
   return load<T>(array, at, end);
 }
+
+}  // namespace

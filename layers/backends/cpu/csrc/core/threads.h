@@ -1,9 +1,14 @@
 // Work sharing on the OpenMP pool, which is torch's own when both load the same runtime.
+#pragma once
+
+#include "core/types.h"
+
+namespace {
 
 // Waking the pool costs about as much as this many elementary steps.
 constexpr Index PARALLEL_WORK = 1 << 15;
 
-// All threads or one: OpenMP rebuilds its pool whenever the size of the team changes.
+// Chooses all threads or one: OpenMP rebuilds its pool whenever the size of the team changes.
 inline int team_size(int threads, Index work) { return work < PARALLEL_WORK ? 1 : threads; }
 
 inline double seconds_now() {
@@ -35,7 +40,7 @@ class Teamwork {
   }
 
  private:
-  // In seconds. The savings let a team ride out the odd stall of an idle machine.
+  // These are seconds. The savings let a team ride out the odd stall of an idle machine.
   static constexpr double MOST_SAVINGS = 0.05, MOST_LOSS = 0.005, SHORTEST_PAUSE = 0.05, LONGEST_PAUSE = 1.6;
   int team_ = 0;
   double savings_ = MOST_SAVINGS, alone_until_ = 0, pause_ = SHORTEST_PAUSE;
@@ -113,3 +118,5 @@ class Shares {
   };
   std::vector<Share> shares_;
 };
+
+}  // namespace

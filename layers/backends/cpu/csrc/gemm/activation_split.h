@@ -3,6 +3,11 @@
 // An input is a 22-bit multiple of its group's unit, which is nearly as fine as a float32 sum would keep it.
 // It is cut into three signed bytes, its limbs. A span is the runs whose codes fill one vector. For each, the
 // vectors lie in the order [limb][low half of a code's byte, high half].
+#pragma once
+
+#include "core/simd_int.h"
+
+namespace {
 
 constexpr int SPAN_RUNS = LANES / 4, LIMBS = 3, LIMB_BITS = 7;
 constexpr Index SPAN = SPAN_RUNS * RUN, SPAN_FLOATS = 2 * LIMBS * LANES;
@@ -38,7 +43,7 @@ inline float cut_into_limbs(const float* x, Index begin, Index end, float* limbs
 }
 
 #if LANES > 4
-// In each lane, the sum of eight codes times their inputs.
+// Sums in each lane eight codes times their inputs.
 template <class Codes>
 INLINE Vec limb_products(Bits packed, const float* limbs) {
   const Bits codes[] = {Codes::to_bytes(packed & 0x0f0f0f0f), Codes::to_bytes(packed >> 4 & 0x0f0f0f0f)};
@@ -56,3 +61,5 @@ INLINE Vec limb_products(Bits packed, const float* limbs) {
   return to_floats(sums);
 }
 #endif
+
+}  // namespace

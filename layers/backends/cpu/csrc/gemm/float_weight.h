@@ -1,8 +1,15 @@
 // Products with the rows of a weight, whether it holds floats or codes. The arithmetic is float32.
+#pragma once
 
-// The rows of a weight of floats from `first`.
+#include "gemm/microkernels.h"
+#include "gemm/quantized_weight.h"
+#include "gemm/workspace.h"
+
+namespace {
+
+// Multiplies by the rows of a weight of floats from `first` on.
 template <class T>
-struct Plain {
+struct FloatWeight {
   const Weight& weight;
   Index first;
   Workspace& space;
@@ -27,6 +34,9 @@ struct Plain {
 template <class Body>
 INLINE void with_rows(const Weight& weight, Index first, Workspace& space, Body body) {
   if (weight.code == Code::none)
-    return with_type(weight.dtype, [&](auto type) { body(Plain<decltype(type)>{weight, first, space}); });
-  with_code(weight.code, [&](auto codes) { body(Coded<decltype(codes)>(weight, first, space)); });
+    return with_type(weight.dtype,
+                     [&](auto type) { body(FloatWeight<decltype(type)>{weight, first, space}); });
+  with_code(weight.code, [&](auto codes) { body(QuantizedWeight<decltype(codes)>(weight, first, space)); });
 }
+
+}  // namespace

@@ -1,4 +1,9 @@
 // The two matrix products that attention and the linear layer are made of.
+#pragma once
+
+#include "core/simd.h"
+
+namespace {
 
 constexpr int TILE_ROWS = 6;
 constexpr int TILE_VECTORS = REGISTERS / 8;
@@ -10,7 +15,7 @@ constexpr Index stream_lead(Index passes, Index row_bytes) {
   return std::max<Index>(512, passes > 1 ? row_bytes : 0);
 }
 
-// A float matrix in scratch memory, with strides in elements.
+// Views a float matrix in scratch memory, with strides in elements.
 struct Floats {
   float* data;
   Index row, column;
@@ -27,10 +32,10 @@ INLINE void prefetch(const char* from, Index bytes = 1) {
   for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, level);
 }
 
-// For a line of a long run that is needed soon. The run comes from memory in two stages.
+// Prefetches a line of a long run that is needed soon. The run comes from memory in two stages.
 INLINE void prefetch_run(const char* line) { prefetch(line + 2048), prefetch<FIRST_CACHE>(line); }
 
-// Rows of adjacent elements of some dtype, `stride` bytes apart.
+// Views rows of adjacent elements of some dtype, `stride` bytes apart.
 struct Stored {
   const char* data;
   Index stride;
@@ -39,7 +44,7 @@ struct Stored {
   Stored from(Index r, Index bytes = 0) const { return {at(r) + bytes, stride}; }
 };
 
-// Such rows, each at an address of its own. The list goes on for LISTED_AHEAD rows, to read ahead by.
+// Views rows that each have an address of their own. The list goes on for LISTED_AHEAD rows, to prefetch by.
 constexpr Index LISTED_AHEAD = 96;
 
 struct Listed {
@@ -50,8 +55,8 @@ struct Listed {
   Listed from(Index r, Index bytes = 0) const { return {rows + r, offset + bytes}; }
 };
 
-template <class Rows>
-constexpr bool is_listed = std::is_same_v<Rows, Listed>;
+template <class Right>
+constexpr bool is_listed = std::is_same_v<Right, Listed>;
 
 inline Stored panel_at(const float* data) { return {reinterpret_cast<const char*>(data), PANEL * 4}; }
 
@@ -234,3 +239,5 @@ void pack_transposed(float* panel, RowAt row_at, Index count, Index begin, Index
     }
   }
 }
+
+}  // namespace

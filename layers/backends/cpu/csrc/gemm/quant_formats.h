@@ -1,9 +1,13 @@
-// The codes of quantized weights, a run at a time. `codes.py` defines them.
+// The codes of quantized weights, a run at a time. `layers/quantization/formats.py` defines them.
+#pragma once
 
-constexpr Index RUN = 32;
+#include "core/simd_int.h"
+
+namespace {
+
 constexpr int RUN_VECTORS = RUN / LANES;
 
-// Vector `v` of a run of 4-bit codes. The higher bits of each lane are those of its neighbours.
+// Returns vector `v` of a run of 4-bit codes. The higher bits of each lane are those of its neighbours.
 INLINE Bits nibbles(const char* run, int v) {
   const auto word = [&](int i) { return Bits{} + read<uint32_t>(run + (v * LANES / 8 + i) * 4); };
   const Bits place = lane_numbers() + v * LANES % 8;
@@ -82,8 +86,18 @@ struct Fp8 : AnyCode {
 
 template <class Body>
 INLINE void with_code(Code code, Body body) {
-  if (code == Code::int4) return body(Int4{});
-  if (code == Code::int8) return body(Int8{});
-  if (code == Code::fp4) return body(Fp4{});
-  body(Fp8{});
+  switch (code) {
+    case Code::int4:
+      return body(Int4{});
+    case Code::int8:
+      return body(Int8{});
+    case Code::fp4:
+      return body(Fp4{});
+    case Code::fp8:
+      return body(Fp8{});
+    case Code::none:
+      return;
+  }
 }
+
+}  // namespace

@@ -1,10 +1,19 @@
 // Products with a quantized weight.
+#pragma once
 
-// The rows of a quantized weight from `first`. Its methods mean what those of `Plain` do.
+#include "gemm/activation_split.h"
+#include "gemm/microkernels.h"
+#include "gemm/quant_formats.h"
+#include "gemm/workspace.h"
+
+namespace {
+
+// Multiplies by the rows of a quantized weight from `first` on. It has the methods of `FloatWeight`.
 template <class Codes>
-class Coded {
+class QuantizedWeight {
  public:
-  Coded(const Weight& weight, Index first, Workspace& space) : weight(weight), first(first), space(space) {}
+  QuantizedWeight(const Weight& weight, Index first, Workspace& space)
+      : weight(weight), first(first), space(space) {}
 
   void multiply_few(Floats a, Floats c, Index rows, Index count) const {
     prepare(a, rows);
@@ -55,15 +64,16 @@ class Coded {
       };
       Index i = 0;
       for (; i + LANES <= count; i += LANES)
-        step(i, [&](auto kind, const char* from) { return kind.load(from + i * kind.size); });
+        step(i, [&](auto format, const char* from) { return format.load(from + i * format.size); });
       if (i < count)
-        step(i,
-             [&](auto kind, const char* from) { return load_last<decltype(kind)>(from, i, count, start); });
+        step(i, [&](auto format, const char* from) {
+          return load_last<decltype(format)>(from, i, count, start);
+        });
     };
-    weight.dtype == Dtype::e8m0 ? read_as(E8M0{}) : with_type(weight.dtype, read_as);
+    weight.dtype == Dtype::uint8 ? read_as(E8M0{}) : with_type(weight.dtype, read_as);
   }
 
-  // Columns [begin, end) of some rows as floats, up to a whole run.
+  // Expands columns [begin, end) of some rows into floats, up to a whole run.
   Stored expanded(Index first_row, Index count, Index begin, Index end, Index row_size) const {
     const Index first_group = begin / weight.group, last_group = ceil_div(end, weight.group);
     float *scales = space.scales(0), *offsets = space.scales(1);
@@ -198,3 +208,5 @@ class Coded {
   const Index spans_each = ceil_div(weight.group, SPAN), groups_each = ceil_div(SPAN, weight.group);
   const bool by_limbs = Codes::BYTES < RUN && takes_limbs(weight.group);
 };
+
+}  // namespace

@@ -1,4 +1,10 @@
 // The memory in which a worker multiplies inputs by a weight.
+#pragma once
+
+#include "gemm/activation_split.h"
+#include "gemm/microkernels.h"
+
+namespace {
 
 constexpr Index FEW_ROWS = 16;  // up to here, transposing the weights costs more than it saves
 // A narrow panel runs best from the first cache. A wide one fits there only if it is too shallow to pay
@@ -11,7 +17,7 @@ constexpr Index padded_row(Index depth) { return round_up(depth, RUN) + 16; }
 
 constexpr int STREAMS = 4, PAIR = 2;  // a tile of quantized products: rows of the weight, and of the input
 
-// One worker's memory for multiplying `rows` inputs by weights of `depth` columns.
+// Lays out one worker's memory for multiplying `rows` inputs by weights of `depth` columns.
 struct Workspace {
   Index rows, depth;
   float* memory;
@@ -19,10 +25,10 @@ struct Workspace {
   const Index limb_size = round_up((depth / SPAN + 1) * SPAN_FLOATS, 16);
   std::pair<Index, bool> prepared_for{};  // the inputs: for which size of group, and whether as limbs
 
-  // For many inputs:
+  // These serve many inputs.
   float* panel() const { return scales(STREAMS * PAIR); }
   float* values() const { return panel() + DEPTH_CHUNK * PANEL; }  // expanded rows of the weight
-  // For each of a few:
+  // These serve each of a few inputs.
   float* sums(Index r) const { return panel() + r * (2 * groups + limb_size); }  // over each group
   float* units(Index r) const { return sums(r) + groups; }
   float* limbs(Index r) const { return units(r) + groups; }
@@ -39,3 +45,5 @@ inline void load_input(Dtype dtype, float* to, const char* from, Index depth) {
   widen(dtype, to, from, depth);
   for (Index k = round_up(depth, LANES); k < round_up(depth, RUN); k += LANES) vec(to + k) = Vec{};
 }
+
+}  // namespace

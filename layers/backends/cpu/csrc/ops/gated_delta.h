@@ -1,7 +1,15 @@
 // The causal convolution and the gated delta rule, over a call's tokens and the earlier ones in a ring.
+#pragma once
+
+#include "attention/paging.h"
+#include "bindings/launch.h"
+#include "core/threads.h"
+#include "gemm/microkernels.h"
+
+namespace {
 
 struct History {
-  Heads recent, ring;
+  Strided recent, ring;
 
   const char* at(const Paging& paging, const Sequence& sequence, Index position) const {
     if (position >= sequence.first_new) return recent.at(sequence.batch, position + sequence.shift, 0);
@@ -10,24 +18,27 @@ struct History {
   }
 };
 
-// The number of a recent token among all of the call's.
-inline Index token_at(const Paging& paging, const Sequence& sequence, Index position) {
-  return sequence.batch * paging.tokens + position + sequence.shift;
+// Reads [batch, tokens, 1, channels] and its ring. Without a ring, the tokens stand for the pages.
+inline History read_history(Arguments& in, const char* name, const char* ring_name, Dtypes dtypes,
+                            Shape least = {}) {
+  const Strided recent = in.heads(name, dtypes, least);
+  const Strided ring = in.optional().heads(ring_name, recent.dtype, {0, 0, 0, recent.shape[3]});
+  return {recent, ring.data ? ring : recent};
 }
 
-struct Convolution : Call {
-  Paging paging{{in}};
-  Dtype dtype = in.dtype("dtype"), weight_dtype = in.dtype("weight_dtype");
-  History input{in.heads("input", dtype), in.heads("ring", dtype)};
-  const char* weight = in.address("weight");  // [channels, taps]
-  char* output = in.address("output");        // contiguous
-  Index channels = in.integer("channels"), taps = in.integer("taps"), dilation = in.integer("dilation");
+struct ConvolutionArgs : Call {
+  History input = read_history(in, "input", "ring", FLOATS);
+  Paging paging{{in}, input.recent.shape, input.ring.shape};
+  Dtype dtype = input.recent.dtype;
+  Index channels = input.recent.shape[3], taps = in.integer("taps"), dilation = in.integer("dilation");
+  Rows weight = in.rows("weight", FLOATS, channels* taps);
+  char* output = in.rows("output", dtype, paging.batch* paging.tokens* channels).data;
   int threads = in.threads();
 };
 
 // `taps` are by distance: row d weighs the token d steps of the dilation back.
 template <class T>
-void convolve_token(const Convolution& call, const Sequence& sequence, Index position, Floats taps,
+void convolve_token(const ConvolutionArgs& call, const Sequence& sequence, Index position, Floats taps,
                     float* sums) {
   const Index channels = call.channels, reach = std::min(call.taps, position / call.dilation + 1);
   char* output = call.output + token_at(call.paging, sequence, position) * channels * T::size;
@@ -39,12 +50,12 @@ void convolve_token(const Convolution& call, const Sequence& sequence, Index pos
   for (Index i = 0; i < channels; i += LANES) store<T>(output, i, channels, silu(vec(sums + i)));
 }
 
-void convolve(const Convolution& call) {
+void convolve(const ConvolutionArgs& call) {
   const Index width = round_up(call.channels, 16), size = call.taps * width;
   const int threads = team_size(call.threads, (call.paging.tokens - 1) * size);
   float* stored = scratch(2 * size + threads * width);
   const Floats taps{stored + size, width, 1};
-  widen(call.weight_dtype, stored, call.weight, call.channels * call.taps);
+  widen(call.weight.dtype, stored, call.weight.data, call.channels * call.taps);
   for (Index d = 0; d < call.taps; d++) {
     for (Index c = 0; c < call.channels; c++) *taps.at(d, c) = stored[(c + 1) * call.taps - 1 - d];
     std::fill(taps.at(d, call.channels), taps.at(d + 1), 0.0f);
@@ -66,32 +77,35 @@ struct Span {
   Index source, target, begin, end;
 };
 
-struct Recurrence : Call {
-  Paging paging{{in}};
-  Dtype dtype = in.dtype("dtype");
-  History input{in.heads("input", dtype), in.heads("ring", dtype)};
-  History gates{in.heads("gates", Dtype::float32), in.heads("gate_ring", Dtype::float32)};
-  char* output = in.address("output");  // contiguous
+struct DeltaRuleArgs : Call {
   Index heads = in.integer("heads"), key_heads = in.integer("key_heads");
   Index key_size = in.integer("key_size"), value_size = in.integer("value_size");
-  float* states = in.array<float>("states");    // [slots, heads, key_size, value_size], or null
-  const Span* spans = in.array<Span>("spans");  // [passes, sequences], or null
+  History input =
+      read_history(in, "input", "ring", FLOATS, {0, 0, 0, 2 * key_heads * key_size + heads * value_size});
+  Paging paging{{in}, input.recent.shape, input.ring.shape};
+  History gates =
+      read_history(in, "gates", "gate_ring", Dtype::float32, {paging.batch, paging.tokens, 0, 2 * heads});
+  Dtype dtype = input.recent.dtype;
+  char* output = in.rows("output", dtype, paging.batch* paging.tokens * heads * value_size).data;
+  float* states = in.optional().array<float>("states", heads * key_size * value_size);  // This is one slot.
   Index passes = in.integer("passes");
+  const Span* spans =
+      reinterpret_cast<Span*>(in.optional(!states).array<Index>("spans", passes* paging.sequences * 4));
   int threads = in.threads();
 };
 
-// One value head of one row. Its state is held as panels of value channels, and a chunk of tokens passes
+// Runs one value head of one row. Its state is held as panels of value channels, and a chunk of tokens passes
 // over each panel while that lies in the first cache.
 class DeltaHead {
  public:
   static constexpr Index CHUNK = 32;
 
-  static Index size(const Recurrence& call) {
+  static Index size(const DeltaRuleArgs& call) {
     const Index keys = round_up(call.key_size, 16), values = round_up(call.value_size, 64);
     return 2 * CHUNK * keys + (CHUNK + call.key_size) * values;
   }
 
-  DeltaHead(const Recurrence& call, const Sequence& sequence, Index head, float* memory)
+  DeltaHead(const DeltaRuleArgs& call, const Sequence& sequence, Index head, float* memory)
       : call_(call),
         sequence_(sequence),
         head_(head),
@@ -183,7 +197,7 @@ class DeltaHead {
     }
   }
 
-  const Recurrence& call_;
+  const DeltaRuleArgs& call_;
   const Sequence& sequence_;
   const Index head_;
   const Floats queries_, keys_, values_;
@@ -191,7 +205,7 @@ class DeltaHead {
   float strengths_[CHUNK], decays_[CHUNK];
 };
 
-void recur(const Recurrence& call) {
+void recur(const DeltaRuleArgs& call) {
   const Index rows = call.paging.sequences, tasks = call.passes * rows * call.heads;
   const int threads = team_size(call.threads, tasks * call.paging.tokens * call.key_size * call.value_size);
   float* memory = scratch(threads * DeltaHead::size(call));
@@ -205,3 +219,5 @@ void recur(const Recurrence& call) {
     }
   });
 }
+
+}  // namespace

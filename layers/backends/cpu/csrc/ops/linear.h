@@ -1,10 +1,17 @@
-// Linear layers over weights of any dtype or code. Several can share an input, and two can make a gate.
+// LinearArgs layers over weights of any dtype or code. Several can share an input, and two can make a gate.
+#pragma once
+
+#include "bindings/launch.h"
+#include "core/threads.h"
+#include "gemm/float_weight.h"
+
+namespace {
 
 struct Projection {
   struct Part {
-    Weight weight, bias;
+    Weight weight;
+    Rows bias;
     char* output;
-    Index width;
   };
   Rows input;
   std::vector<Part> parts;
@@ -12,25 +19,32 @@ struct Projection {
   int threads;
 };
 
-inline std::vector<Projection::Part> read_parts(Arguments& in) {
-  const auto weights = in.weights("weights"), biases = in.weights("biases");
-  const auto outputs = in.addresses("outputs");
-  const auto widths = in.integers("widths");
-  std::vector<Projection::Part> parts;
-  for (size_t i = 0; i < weights.size(); i++)
-    parts.push_back({weights[i], biases.at(i), outputs.at(i), widths.at(i)});
-  return parts;
-}
+struct LinearArgs : Call {
+  Rows input = in.rows("input", FLOATS);
+  bool gated = in.flag("gated");
+  Projection projection{input, read_parts(), gated, in.threads()};
 
-struct Linear : Call {
-  Projection projection{read_rows(in), read_parts(in), in.flag("gated"), in.threads()};
+  std::vector<Projection::Part> read_parts() const {
+    std::vector<Projection::Part> parts(in.list("weights"));
+    const Index count = parts.size();
+    for (auto& part : parts) part.weight = in.weight("weights", input.width);
+    in.require(!gated || (count == 2 && parts[0].weight.rows == parts[1].weight.rows),
+               "a gate needs two weights of one shape");
+    in.require(in.list("biases") == count, "each weight needs a bias or None");
+    for (auto& part : parts) part.bias = in.optional().rows("biases", FLOATS, part.weight.rows);
+    const Index outputs = in.list("outputs");
+    in.require(outputs == (gated ? 1 : count), "each weight or gate needs an output");
+    for (Index i = 0; i < outputs; i++)
+      parts[i].output = in.rows("outputs", input.dtype, input.count * parts[i].weight.rows).data;
+    return parts;
+  }
 };
 
 constexpr Index ROW_CHUNK = 516;  // rows converted at a time; a multiple of TILE_ROWS
-// The outputs in one unit of work when the rows are few. Each width holds whole vectors and whole tiles.
+// With few rows, a unit of work is a strip of outputs. Each width holds whole vectors and whole tiles.
 constexpr Index WIDEST_STRIP = 192, NARROWEST_STRIP = 48;
 
-// One worker's view of a chunk of rows, which it multiplies by one strip of outputs at a time.
+// Multiplies one worker's chunk of rows by one strip of outputs at a time.
 struct Projector {
   const Projection& call;
   Floats input;
@@ -58,14 +72,14 @@ struct Projector {
 
   void run(Index strip) {
     const Projection::Part* part = call.parts.data();
-    for (; strip >= ceil_div(part->width, width); part++) strip -= ceil_div(part->width, width);
-    const Index first = strip * width, count = std::min(width, part->width - first);
+    for (; strip >= ceil_div(part->weight.rows, width); part++) strip -= ceil_div(part->weight.rows, width);
+    const Index first = strip * width, count = std::min(width, part->weight.rows - first);
     multiply_strip(part[0], first, count, products[0]);
     if (call.gated) multiply_strip(part[1], first, count, products[1]);
     with_type(call.input.dtype, [&](auto type) {
       using Output = decltype(type);
       for (Index r = 0; r < rows; r++) {
-        const Index offset = ((first_row + r) * part->width + first) * Output::size;
+        const Index offset = ((first_row + r) * part->weight.rows + first) * Output::size;
         for (Index i = 0; i < count; i += LANES) {
           Vec y = vec(products[0] + r * width + i);
           if (call.gated) y = silu(y) * vec(products[1] + r * width + i);
@@ -78,7 +92,7 @@ struct Projector {
 
 inline Index count_strips(const Projection& call, Index width) {
   Index strips = 0;
-  for (const Projection::Part& part : call.parts) strips += ceil_div(part.width, width);
+  for (const Projection::Part& part : call.parts) strips += ceil_div(part.weight.rows, width);
   return call.gated ? strips / 2 : strips;
 }
 
@@ -125,4 +139,6 @@ void project(const Projection& call) {
     project_rows(call, row, std::min(ROW_CHUNK, call.input.count - row));
 }
 
-void project_linear(const Linear& call) { project(call.projection); }
+void project_linear(const LinearArgs& call) { project(call.projection); }
+
+}  // namespace

@@ -1,11 +1,18 @@
-// The choice of experts for each token, and the weighted sum of what they give.
+// Mixture of experts: routes each token, and sums the weighted outputs of its experts.
+#pragma once
 
-struct Routing : Call {
-  const char* logits = in.address("logits");    // float32 [tokens, experts]
-  const char* bias = in.address("bias");        // float32 [experts]; makes the scores sigmoids. May be null
-  float* weights = in.array<float>("weights");  // [tokens, top_k], and likewise:
-  Index* chosen = in.array<Index>("chosen");
-  Index tokens = in.integer("tokens"), experts = in.integer("experts"), top_k = in.integer("top_k");
+#include "bindings/launch.h"
+#include "core/simd.h"
+#include "ops/linear.h"
+
+namespace {
+
+struct RoutingArgs : Call {
+  Rows logits = in.rows("logits", Dtype::float32);
+  Index tokens = logits.count, experts = logits.width, top_k = in.integer("top_k");
+  const float* bias = in.optional().array<float>("bias", experts);  // It makes the scores sigmoids.
+  float* weights = in.array<float>("weights", tokens* top_k);
+  Index* chosen = in.array<Index>("chosen", tokens* top_k);
   Index groups = in.integer("groups"), top_groups = in.integer("top_groups");
   bool normalize = in.flag("normalize");
   float scale = in.real("scale");
@@ -18,9 +25,9 @@ inline void rank(std::vector<Index>& order, Index count, const float* merit) {
                     [&](Index a, Index b) { return key(a) > key(b); });
 }
 
-inline void score_experts(const Routing& call, Index token, float* scores, float* merit) {
+inline void score_experts(const RoutingArgs& call, Index token, float* scores, float* merit) {
   const Index count = call.experts;
-  widen<Float32>(scores, call.logits + token * count * 4, count);
+  widen<Float32>(scores, call.logits.at(token), count);
   const float peak = *std::max_element(scores, scores + count);
   for (Index i = 0; i < count; i += LANES)
     vec(scores + i) = call.bias ? sigmoid(vec(scores + i)) : exp(vec(scores + i) - peak);
@@ -31,7 +38,7 @@ inline void score_experts(const Routing& call, Index token, float* scores, float
   }
 }
 
-void route(const Routing& call) {
+void route(const RoutingArgs& call) {
   const Index padded = round_up(call.experts, 16), size = call.experts / call.groups;
   float *scores = scratch(3 * padded), *merit = scores + padded, *group_merit = merit + padded;
   std::vector<Index> groups(call.groups), eligible;
@@ -64,18 +71,29 @@ void route(const Routing& call) {
   }
 }
 
-struct Mixture : Call {
-  Dtype dtype = in.dtype("dtype");
-  const char* input = in.address("input");  // [tokens, hidden_size], and likewise:
-  char* output = in.address("output");
-  const float* weights = in.array<float>("weights");  // [tokens, top_k], and likewise:
-  const Index* chosen = in.array<Index>("chosen");
-  Index tokens = in.integer("tokens"), top_k = in.integer("top_k");
-  Index hidden_size = in.integer("hidden_size"), inner_size = in.integer("inner_size");
-  std::vector<Index> numbers = in.integers("numbers");    // of the experts at hand; others add nothing
-  std::vector<Weight> matrices = in.weights("matrices");  // gate, up and down of each in turn
-  float limit = in.real("limit");                         // on what gate and up give; 0 is none
+struct MoEArgs : Call {
+  Rows input = in.rows("input", FLOATS);
+  Dtype dtype = input.dtype;
+  Index tokens = input.count, hidden_size = input.width;
+  Index top_k = in.integer("top_k"), inner_size = in.integer("inner_size");
+  char* output = in.rows("output", dtype, input.size()).data;
+  const float* weights = in.array<float>("weights", tokens* top_k);
+  const Index* chosen = in.array<Index>("chosen", tokens* top_k);
+  std::vector<Index> numbers = in.integers("numbers");  // These experts are at hand; others add nothing.
+  std::vector<Weight> matrices = read_matrices();       // Each expert has a gate, an up and a down weight.
+  float limit = in.optional().real("limit");            // It caps what gate and up give, unless it is 0.
   int threads = in.threads();
+
+  std::vector<Weight> read_matrices() const {
+    std::vector<Weight> found(in.list("matrices"));
+    in.require(found.size() == 3 * numbers.size(), "each expert needs three weights");
+    for (size_t i = 0; i < found.size(); i++) {
+      const bool down = i % 3 == 2;
+      found[i] = in.weight("matrices", down ? inner_size : hidden_size);
+      in.require(found[i].rows == (down ? hidden_size : inner_size), "all experts must have one size");
+    }
+    return found;
+  }
 };
 
 // gates = silu(min(gates, limit)) * clamp(ups, -limit, limit)
@@ -89,20 +107,20 @@ void gate_within(float limit, char* gates, const char* ups, Index count) {
 }
 
 // `inner` has room for the outputs of both gate and up.
-inline void run_expert(const Mixture& call, const Weight* matrices, Index count, char* rows, char* inner) {
+inline void run_expert(const MoEArgs& call, const Weight* matrices, Index count, char* rows, char* inner) {
   const Index hidden = call.hidden_size, width = call.inner_size;
   const bool limited = call.limit > 0;
   char* ups = inner + (limited ? count * width * size_of(call.dtype) : 0);
-  const Projection::Part gate{matrices[0], {}, inner, width}, up{matrices[1], {}, ups, width};
+  const Projection::Part gate{matrices[0], {}, inner}, up{matrices[1], {}, ups};
   project({{call.dtype, rows, count, hidden}, {gate, up}, !limited, call.threads});
   if (limited)
     with_type(call.dtype,
               [&](auto type) { gate_within<decltype(type)>(call.limit, inner, ups, count * width); });
-  const Projection::Part down{matrices[2], {}, rows, hidden};
+  const Projection::Part down{matrices[2], {}, rows};
   project({{call.dtype, inner, count, width}, {down}, false, call.threads});
 }
 
-void mix(const Mixture& call) {
+void moe(const MoEArgs& call) {
   const Index hidden = call.hidden_size, element = size_of(call.dtype), row_bytes = hidden * element;
   std::vector<std::pair<Index, Index>> choices(call.tokens * call.top_k);  // an expert, and where it is named
   for (size_t i = 0; i < choices.size(); i++) choices[i] = {call.chosen[i], i};
@@ -120,7 +138,7 @@ void mix(const Mixture& call) {
     rows.resize(count * row_bytes);
     inner.resize(2 * count * call.inner_size * element);
     for (Index r = 0; r < count; r++)
-      std::memcpy(&rows[r * row_bytes], call.input + own[r].second / call.top_k * row_bytes, row_bytes);
+      std::memcpy(&rows[r * row_bytes], call.input.at(own[r].second / call.top_k), row_bytes);
     run_expert(call, &call.matrices[3 * expert], count, rows.data(), inner.data());
     with_type(call.dtype, [&](auto type) {
       for (Index r = 0; r < count; r++) {
@@ -135,3 +153,5 @@ void mix(const Mixture& call) {
   }
   convert(Dtype::float32, sums.data(), call.dtype, call.output, sums.size());
 }
+
+}  // namespace

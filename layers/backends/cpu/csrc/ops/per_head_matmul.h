@@ -1,18 +1,31 @@
 // One matrix per head, read where it lies in a larger weight: latent attention's absorbed expansions.
+#pragma once
 
-struct HeadProduct : Call {
-  Dtype dtype = in.dtype("dtype");
-  Heads input = in.heads("input", dtype);  // [1, tokens, heads, depth]
-  Weight weight = in.weights("weight").at(0);
-  char* output = in.address("output");  // [tokens, heads, width], contiguous
-  Index tokens = in.integer("tokens"), heads = in.integer("heads");
-  Index depth = in.integer("depth"), width = in.integer("width");
-  Index share = in.integer("share"), first = in.integer("first");  // a head's rows, and its matrix's first
-  bool transposed = in.flag("transposed");  // a matrix is [width, depth] rather than [depth, width]
+#include "bindings/launch.h"
+#include "core/threads.h"
+#include "gemm/float_weight.h"
+
+namespace {
+
+struct HeadProductArgs : Call {
+  Strided input = in.heads("input", FLOATS);  // [1, tokens, heads, depth]
+  Dtype dtype = input.dtype;
+  Index tokens = input.shape[1], heads = input.shape[2], depth = input.shape[3], width = in.integer("width");
+  bool transposed = in.flag("transposed");  // A matrix is [width, depth] rather than [depth, width].
+  Weight weight = in.weight("weight", transposed ? depth : width);
+  Index share = weight.rows / heads, first = read_first();  // A head's matrix starts here in its rows.
+  char* output = in.rows("output", dtype, tokens * heads * width).data;
   int threads = in.threads();
+
+  Index read_first() const {
+    const Index row = in.integer("first");
+    in.require(row >= 0 && row <= share - (transposed ? width : depth),
+               "a matrix must lie in its head's rows");
+    return row;
+  }
 };
 
-void multiply_heads(const HeadProduct& call) {
+void multiply_heads(const HeadProductArgs& call) {
   const Index depth = padded_row(call.depth), width = padded_row(call.width);
   const Index columns = call.transposed ? call.depth : call.width;
   const Index own_size = FEW_ROWS * (depth + width) + Workspace{FEW_ROWS, columns}.size();
@@ -39,3 +52,5 @@ void multiply_heads(const HeadProduct& call) {
     }
   });
 }
+
+}  // namespace

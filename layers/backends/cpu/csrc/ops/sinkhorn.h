@@ -1,14 +1,20 @@
 // Sinkhorn's iteration on many small matrices, one in each lane.
+#pragma once
 
-struct Balancing : Call {
-  const char* logits = in.address("logits");  // float32 [matrices, size, size], and likewise:
-  float* output = in.array<float>("output");
-  Index matrices = in.integer("matrices"), size = in.integer("size"), rounds = in.integer("rounds");
+#include "bindings/launch.h"
+#include "core/simd.h"
+
+namespace {
+
+struct SinkhornArgs : Call {
+  Rows logits = in.rows("logits", Dtype::float32);  // [matrices, size, size]
+  float* output = in.array<float>("output", logits.size());
+  Index size = logits.width, matrices = logits.count / size, rounds = in.integer("rounds");
   float epsilon = in.real("epsilon");
 };
 
 // Divides each line by its sum. Lines are `across` cells apart, and the cells of one are `along` apart.
-inline void normalize_lines(const Balancing& call, Vec* cells, Index across, Index along) {
+inline void normalize_lines(const SinkhornArgs& call, Vec* cells, Index across, Index along) {
   for (Index line = 0; line < call.size; line++) {
     Vec sum{};
     for (Index i = 0; i < call.size; i++) sum += cells[line * across + i * along];
@@ -16,14 +22,14 @@ inline void normalize_lines(const Balancing& call, Vec* cells, Index across, Ind
   }
 }
 
-void balance(const Balancing& call) {
+void sinkhorn(const SinkhornArgs& call) {
   const Index size = call.size, area = size * size;
   Vec* cells = &vec(scratch(area * LANES));
   for (Index first = 0; first < call.matrices; first += LANES) {
     const Index count = std::min<Index>(LANES, call.matrices - first);
     for (Index i = 0; i < area; i++) {
       for (Index m = 0; m < LANES; m++)
-        cells[i][m] = m < count ? read<float>(call.logits + 4 * ((first + m) * area + i)) : 0.0f;
+        cells[i][m] = m < count ? read<float>(call.logits.data + 4 * ((first + m) * area + i)) : 0.0f;
     }
     for (Vec* row = cells; row < cells + area; row += size) {
       Vec peak = row[0], sum{};
@@ -40,3 +46,5 @@ void balance(const Balancing& call) {
     }
   }
 }
+
+}  // namespace
