@@ -173,7 +173,8 @@ void attend_as(const AttentionArgs& call) {
     return RunningSoftmax(call, memory + threads * own_size + i * running_size);
   };
   // Each worker starts on the same keys at every decode step, so a short window stays in its core's cache.
-  Shares shares(count * splits, threads);
+  // Whole tiles make up a single share, which hands them out in order.
+  Shares shares(count * splits, splits > 1 ? threads : 1);
 
   in_parallel(threads, [&](Worker worker) {
     shares.work(worker, [&](Index task) {
