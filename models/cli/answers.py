@@ -14,7 +14,7 @@ from models.cli.engine import Engine
 from models.cli.output import progress
 from models.generation.model_runner import PREFILL_CHUNK, ModelRunner, new_cache
 from models.generation.scheduler import Request, Scheduler, Step, arrived, expected_length
-from models.generation.speculative.drafter import MOST_GUESSES, Drafter
+from models.generation.speculative.drafter import MAX_DRAFT_TOKENS, Drafter
 from models.generation.streaming import drafter_for
 
 _MOST_ROWS_AHEAD = 256  # of the cache, for prompts that have not arrived yet and may never
@@ -37,29 +37,29 @@ class Answer:
 
 @dataclass
 class Rates:
-    """A round of steps counts as reading if any prompt is read in it."""
+    """Counts tokens and seconds. A round counts as prefill if any prompt is prefilled in it."""
 
-    read: int = 0
-    written: int = 0
+    prompt_tokens: int = 0
+    new_tokens: int = 0
     decoded: int = 0  # in the other rounds
-    reading_seconds: float = 0.0
-    decoding_seconds: float = 0.0
-    guessed: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    verified: int = 0
     accepted: int = 0
 
     def __str__(self) -> str:
-        reading = f"{self.read} prompt tokens at {self.read / self.reading_seconds:.1f} tokens/s"
-        decoding = f" at {self.decoded / self.decoding_seconds:.1f} tokens/s" if self.decoded else ""
-        guesses = f", {self.accepted} of {self.guessed} guesses accepted" if self.guessed else ""
-        return f"{reading}, {self.written} new tokens{decoding}{guesses}"
+        prefill = f"prompt tokens at {self.prompt_tokens / self.prefill_seconds:.1f} tokens/s"
+        decoding = f" at {self.decoded / self.decode_seconds:.1f} tokens/s" if self.decoded else ""
+        draft = f", {self.accepted} of {self.verified} draft tokens accepted" if self.verified else ""
+        return f"{self.prompt_tokens} {prefill}, {self.new_tokens} new tokens{decoding}{draft}"
 
 
 class Answering:
-    """One run over some prompts. `show` gets the first one's text as it arrives.
+    """Answers some prompts. `show` gets the first answer's text as it arrives.
 
-    `interrupted` is asked after every token. It ends the answers early, or, while the first prompts are
-    read, raises KeyboardInterrupt between two chunks. Without `keep` the answers hold no tokens and no
-    text, so an endless one takes no memory.
+    `interrupted` is asked after every token. It ends the answers early, or, during the first prefill,
+    raises KeyboardInterrupt between two chunks. Without `keep` the answers hold no tokens and no text,
+    so an endless one takes no memory.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Answering:
         self._engine, self._show, self._interrupted, self._keep = engine, show, interrupted, keep
         self._open: dict[int, tuple[Answer, TextStream, float]] = {}  # with the time that each began
         self._failure: Exception | None = None
-        self._is_reading = self._has_ended = False
+        self._is_prefilling = self._has_ended = False
         self._waited = 0.0  # seconds for prompts, since the last token
         self.rates = Rates()
 
@@ -81,7 +81,7 @@ class Answering:
         drafter: Drafter | None = None,
         ready: Callable[[], bool] = lambda: True,
     ) -> Iterator[Answer]:
-        """Takes a prompt only when there is a place for it.
+        """Yield the answers in order, taking a prompt only when a row is free.
 
         `ready` says whether the next prompt can be had at once. It is waited for only if no other is running.
         With `--compile` the cache starts out with room for a prompt of `longest` tokens.
@@ -98,7 +98,7 @@ class Answering:
                 longest = max(longest, *map(len, first))
                 length = expected_length(longest, engine.budget(longest)) if compile else None
                 drafter = drafter_for(model, engine.draft, engine.sampler, rows, length)
-                cache = new_cache(model, length, MOST_GUESSES if drafter else 0)
+                cache = new_cache(model, length, MAX_DRAFT_TOKENS if drafter else 0)
             scheduler = Scheduler(
                 ModelRunner(model, cache, rows, compile), engine.sampler, engine.stop_tokens,
                 batch_size=rows, recycled=recycled, drafter=drafter,
@@ -112,12 +112,12 @@ class Answering:
                 while self._open and self._open[oldest := next(iter(self._open))][0].finish_reason:
                     yield self._open.pop(oldest)[0]
             if drafter is not None:
-                self.rates.guessed, self.rates.accepted = drafter.pop_counts()
+                self.rates.verified, self.rates.accepted = drafter.pop_counts()
         if self._failure is not None:
             raise self._failure
 
     def _until_one_fails(self, prompts: Iterable[Sequence[int]]) -> Iterator[Sequence[int]]:
-        """So that a bad line in a pipe does not cost the answers before it."""
+        """Hold an error back, so that a bad line in a pipe does not cost the answers before it."""
         try:
             yield from prompts
         except ValueError as error:
@@ -136,28 +136,29 @@ class Answering:
             answer = Answer(tokens[cached:] if cached else tokens)
             text = TextStream(engine.tokenizer, arguments.stop, tokens if arguments.raw else ())
             self._open[number] = answer, text, time.perf_counter()
-            self._is_reading, self.rates.read = True, self.rates.read + len(answer.prompt)
+            self._is_prefilling = True
+            self.rates.prompt_tokens += len(answer.prompt)
             yield Request(answer.prompt, engine.budget(len(tokens)), tokens[:cached])
 
     def _timed(self, steps: Iterator[Step], first_tokens: int) -> Iterator[Step]:
         rates, start = self.rates, time.perf_counter()
         with self._watching_prefill(first_tokens):
             step: Step | None = next(steps)
-        reading, previous_row = True, -1
+        prefilling, previous_row = True, -1
         while step is not None:
-            if self._is_reading or step.row <= previous_row:  # a new round
-                reading, self._is_reading = self._is_reading, False
+            if self._is_prefilling or step.row <= previous_row:  # a new round
+                prefilling, self._is_prefilling = self._is_prefilling, False
             seconds, self._waited = time.perf_counter() - start - self._waited, 0.0
-            rates.written += 1
-            if reading:
-                rates.reading_seconds += seconds
+            rates.new_tokens += 1
+            if prefilling:
+                rates.prefill_seconds += seconds
             else:
-                rates.decoded, rates.decoding_seconds = rates.decoded + 1, rates.decoding_seconds + seconds
+                rates.decoded, rates.decode_seconds = rates.decoded + 1, rates.decode_seconds + seconds
             yield step
             start, previous_row, step = time.perf_counter(), step.row, next(steps, None)
 
     def _take(self, step: Step) -> bool:
-        """Adds a token to its answer. True if that is then finished."""
+        """Add a token to its answer, and say whether that is then finished."""
         answer, text, began = self._open[step.row]
         answer.new_tokens += 1
         if answer.new_tokens == 1:

@@ -1,4 +1,4 @@
-"""An interactive conversation that keeps its cache between turns."""
+"""Runs an interactive conversation, and keeps its cache between turns."""
 
 import contextlib
 import signal
@@ -17,7 +17,7 @@ from models.cli.terminal import turns
 from models.cli.tokenization import PromptTooLong
 from models.generation.model_runner import new_cache
 from models.generation.scheduler import expected_length
-from models.generation.speculative.drafter import MOST_GUESSES, Drafter
+from models.generation.speculative.drafter import MAX_DRAFT_TOKENS, Drafter
 from models.generation.speculative.proposers import shared_length
 from models.generation.streaming import drafter_for
 
@@ -35,7 +35,7 @@ class Conversation:
         self._cached: Sequence[int] = ()
 
     def _cache_for(self, tokens: Sequence[int]) -> DecoderCache:
-        """Rewound to what it shares with `tokens`, since a template may respell or drop earlier text."""
+        """Rewind the cache to what it shares with `tokens`: a template may respell or drop earlier text."""
         engine = self._engine
         if self._cache is not None:
             shared = shared_length(self._cached, tokens[:-1])
@@ -45,12 +45,12 @@ class Conversation:
         needed = expected_length(len(tokens), engine.budget(len(tokens)))
         length = 2 * needed if engine.arguments.compile else None
         self._drafter = drafter_for(engine.model, engine.draft, engine.sampler, 1, length)
-        return new_cache(engine.model, length, MOST_GUESSES if self._drafter else 0, _ROLLBACK)
+        return new_cache(engine.model, length, MAX_DRAFT_TOKENS if self._drafter else 0, _ROLLBACK)
 
     def reply(
         self, text: str, show: Callable[[str], None], interrupted: Callable[[], bool]
     ) -> tuple[Answer | None, str]:
-        """Gives the answer, and a line of statistics."""
+        """Return the answer, and a line of statistics."""
         prompt = Prompt(text).after("" if self._messages else self._documents)
         tokens = self._engine.encoder.encode(prompt, self._messages)
         self._cache = self._cache_for(tokens)
@@ -59,7 +59,7 @@ class Conversation:
             (answer,) = answering.run([tokens], 1, len(tokens), self._cache, self._drafter)
         except KeyboardInterrupt:
             self._cached = tokens[: self._cache.length]
-            return None, "stopped while reading; this turn is dropped"
+            return None, "stopped during prefill; this turn is dropped"
         self._cached = (tokens + array("i", answer.tokens))[: self._cache.length]
         written = set(answer.tokens) - self._engine.stop_tokens
         self._messages += [Message("user", prompt.text), Message("assistant", answer.text, written)]
@@ -68,7 +68,7 @@ class Conversation:
 
 @contextlib.contextmanager
 def _noting_interrupts() -> Iterator[Callable[[], bool]]:
-    """Ctrl-C is only noted, so that all ranks stop at the same step and the answer so far is kept."""
+    """Only note Ctrl-C, so that all ranks stop at the same step and the answer so far is kept."""
     pressed = threading.Event()
     previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
     try:

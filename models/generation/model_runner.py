@@ -84,9 +84,7 @@ class ModelRunner:
         tokens = self._packed(parts)
         with self._step(parts, tokens, verifies=True) as step:
             if not self._is_steady(self._ends(parts, {})):
-                step.following = (
-                    0  # each draft token gets the angles of the decode step that it stands in for
-                )
+                step.following = 0  # each draft token gets the angles of the decode step that it replaces
             self._verified = step
             return self._cache.run_for_stream(_logits, self.model, tokens, step, 0)
 
@@ -100,7 +98,7 @@ class ModelRunner:
         return not self._manager.is_at(self._version)
 
     def _run(self, parts: RowTokens, left: Mapping[int, int], graph: Callable[..., Tensor] | None) -> Tensor:
-        """`left` says, of a row whose prompt goes on in later steps, how many tokens those have."""
+        """Run one step. `left` counts the tokens that each unfinished prompt leaves for later steps."""
         tokens, ends, run = self._packed(parts), self._ends(parts, left), self._cache.run_for_stream
         # A rule that follows the length must go by each row's own prompt, and by the whole of it.
         alike = not left and len(set(ends)) == 1 and (len(ends) == 1 or not self._manager.has_mask())

@@ -20,7 +20,7 @@ NO_TOKEN = -1  # for a row whose logits overflowed
 
 
 class SamplingState(NamedTuple):
-    """A row's own tokens and random stream, so that it chooses as it would if run alone."""
+    """Holds a row's own tokens and random stream, so that it samples as it would alone."""
 
     seen: set[int]
     generator: torch.Generator | None
@@ -31,7 +31,7 @@ class Sampler:
     """Samples as `torch.multinomial` does: the token with the highest probability over exponential noise.
 
     A draft samples with the noise that the model will use at that position. So the two tend to agree, and
-    the model's tokens are those that it would have sampled anyway, whatever was guessed.
+    the model's tokens are those that it would have sampled anyway, whatever was proposed.
     """
 
     def __init__(
@@ -62,34 +62,34 @@ class Sampler:
         self._seed = None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
 
     def start(self, tokens: Iterable[int], own_stream: bool) -> SamplingState:
-        """With `own_stream`, a row without a seed takes one from the global generator, and nothing more."""
+        """Build a row's state. With `own_stream` and no seed, it draws just one from the global generator."""
         seen, seed = set(tokens if self._penalizes else ()), self._seed
         if seed is None and own_stream and not self._greedy:
             seed = int(torch.randint(2**62, (), device="cpu"))
         return SamplingState(seen, None if seed is None else torch.Generator().manual_seed(seed), [])
 
     def choose(
-        self, logits: Tensor, histories: Sequence[SamplingState], ahead: Sequence[Sequence[int]] | None = None
+        self, logits: Tensor, states: Sequence[SamplingState], ahead: Sequence[Sequence[int]] | None = None
     ) -> Tensor:
-        """`[B, vocab]` to `[B]`, with no wait for a device when greedy.
+        """Choose `[B]` tokens from `[B, vocab]` logits, with no wait for a device when greedy.
 
-        A draft gives each row's guesses so far as `ahead`, and leaves the noise for the model.
+        A draft model passes each row's draft tokens so far as `ahead`, and leaves the noise for the model.
         """
         if self._processors:
-            rows = zip(histories, logits.cpu().float().split(1), ahead or repeat(None), strict=False)
+            rows = zip(states, logits.cpu().float().split(1), ahead or repeat(None), strict=False)
             return torch.tensor([self._choose_for(*row) for row in rows], device="cpu")
         best, tokens = logits.max(dim=-1)
         return tokens.where(best > -torch.inf, NO_TOKEN)  # which NaN is not
 
-    def _choose_for(self, history: SamplingState, scores: Tensor, ahead: Sequence[int] | None) -> int:
+    def _choose_for(self, sampling: SamplingState, scores: Tensor, ahead: Sequence[int] | None) -> int:
         # An infinity may be a hook's way to force a token, but it cannot be sampled from.
         if not (scores.max() > -torch.inf if self._greedy else scores.max().isfinite()):
             return NO_TOKEN
-        seen = [*history.seen, *(ahead or ())] if self._penalizes else []
+        seen = [*sampling.seen, *(ahead or ())] if self._penalizes else []
         scores = self._processors(torch.tensor([seen], dtype=torch.long, device="cpu"), scores)  # type: ignore[arg-type]
         if self._greedy:
             return int(scores.argmax())
-        noise = history.noise
+        noise = sampling.noise
         while len(noise) <= len(ahead or ()):
-            noise.append(torch.empty_like(scores).exponential_(generator=history.generator))
+            noise.append(torch.empty_like(scores).exponential_(generator=sampling.generator))
         return int((scores.softmax(dim=-1) / (noise.pop(0) if ahead is None else noise[len(ahead)])).argmax())

@@ -1,4 +1,4 @@
-"""Runs many prompts through the rows of one cache: which prompt has which row, and what each round does."""
+"""Batches continuously: assigns prompts to the rows of one cache, and decides what each round does."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _Item = TypeVar("_Item")
 
 
 class Step(NamedTuple):
-    """One new token of one row. A row's last step has a `finish_reason`, and includes the stop token."""
+    """Holds one new token of one row. A row's last step has a `finish_reason`, and may be its stop token."""
 
     row: int
     token: int
@@ -40,21 +40,21 @@ class _Running:
     row: int  # of the cache
     pending: Sequence[int]  # tokens that the cache lacks
     left: int
-    history: SamplingState
+    sampling: SamplingState
     is_prompt: bool = True
 
 
-# Some requests, and the logits for the next token of each.
-_Turn = tuple[list[_Running], Tensor]
+# The requests that reach one position of a step, and the logits for the next token of each.
+_Position = tuple[list[_Running], Tensor]
 
 
 def expected_length(prompt_tokens: int, max_new_tokens: int) -> int:
-    """How many tokens of a prompt and its answer are worth making room for at once."""
+    """Count the tokens of a prompt and its answer that are worth making room for at once."""
     return prompt_tokens + min(max_new_tokens, _RESERVED_TOKENS)
 
 
 def arrived(waiting: Iterator[_Item], most: int, ready: Callable[[], bool], wait: bool) -> Iterator[_Item]:
-    """Up to `most` items, for as long as `ready` says that the next takes no waiting.
+    """Yield up to `most` items, for as long as `ready` says that the next takes no waiting.
 
     With `wait`, the first one is waited for.
     """
@@ -67,7 +67,7 @@ def arrived(waiting: Iterator[_Item], most: int, ready: Callable[[], bool], wait
 class Scheduler:
     """Each round feeds every running request all its pending tokens, and then chooses one more for each.
 
-    With a `drafter`, a round also feeds guesses, and a request whose guess was right takes another turn.
+    With a `drafter`, a round also verifies draft tokens, and yields one more token for each accepted one.
     If the cache is `recycled`, a finished request's row is emptied for the next. Otherwise request i goes on
     from row i. At most `batch_size` run at once.
     """
@@ -84,12 +84,12 @@ class Scheduler:
         self._lockstep = not recycled  # no row may get ahead where that would show
 
     def finish(self, number: int) -> None:
-        """Ends a request, also from outside and between two of its steps."""
+        """End a request. A caller may do so between two of its steps."""
         if (request := self._running.pop(number, None)) is not None and self._recycled:
             self._finished_rows.append(request.row)
 
     def steps(self, requests: Iterable[Request], ready: Callable[[], bool] = lambda: True) -> Iterator[Step]:
-        """Takes each request only when there is a row for it. `Step.row` counts the requests.
+        """Yield new tokens, taking each request only when a row is free. `Step.row` counts the requests.
 
         `ready` says whether the next request can be had at once. It is waited for only if none is running.
         """
@@ -122,47 +122,47 @@ class Scheduler:
         expected = held + expected_length(len(request.prompt), request.max_new_tokens)
         self._runner.expect(row, expected)
         text = request.earlier, request.prompt
-        history = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
-        self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, history)
+        sampling = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
+        self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, sampling)
         if self._drafter is not None:
-            self._drafter.start(row, chain(*text), history, expected)
+            self._drafter.start(row, chain(*text), sampling, expected)
 
-    def _round(self, running: list[_Running]) -> Iterable[_Turn]:
+    def _round(self, running: list[_Running]) -> Iterable[_Position]:
         runner, parts = self._runner, {request.row: request.pending for request in running}
-        reads = any(request.is_prompt for request in running)
+        prefills = any(request.is_prompt for request in running)
         if self._drafter is not None:
-            most = {request.row: 0 if reads else self._most_guesses(request) for request in running}
-            guesses = self._drafter.guess(most, self._stops, self._lockstep)
-            parts = {row: [*own, *guesses[row]] if guesses[row] else own for row, own in parts.items()}
-            self._drafter.feeding(sum(map(len, parts.values())))
-            if any(guesses.values()):
-                return self._turns(running, parts)
-        return [(running, without_gradients(runner.prefill if reads else runner.decode, parts))]
+            most = {request.row: 0 if prefills else self._max_draft_length(request) for request in running}
+            drafts = self._drafter.propose(most, self._stops, self._lockstep)
+            parts = {row: [*own, *drafts[row]] if drafts[row] else own for row, own in parts.items()}
+            if any(drafts.values()):
+                return self._verify(running, parts)
+        return [(running, without_gradients(runner.prefill if prefills else runner.decode, parts))]
 
-    def _most_guesses(self, request: _Running) -> int:
+    def _max_draft_length(self, request: _Running) -> int:
         room = self._runner.room(request.row)
         return (request.left if room is None else min(request.left, room)) - 1
 
-    def _turns(self, running: list[_Running], parts: dict[int, Sequence[int]]) -> Iterator[_Turn]:
-        """The cache takes each token just before its turn, so it is always as it would be without guesses."""
+    def _verify(self, running: list[_Running], parts: dict[int, Sequence[int]]) -> Iterator[_Position]:
+        """Yield the logits a position at a time, and commit its tokens only then, as a plain run would."""
         logits = without_gradients(self._runner.verify, parts)
         firsts = dict(zip(parts, accumulate(map(len, parts.values()), initial=0), strict=False))
-        for turn in count():
-            places = {request.row: firsts[request.row] + turn for request in running}
+        for depth in count():
+            places = {request.row: firsts[request.row] + depth for request in running}
             self._runner.accept(places)
             yield running, logits[list(places.values())]
-            right = [
+            accepted = [
                 request
                 for request in running
                 if request.number in self._running
-                and request.pending == parts[request.row][turn + 1 : turn + 2]
+                and request.pending == parts[request.row][depth + 1 : depth + 2]
             ]
-            if not right or (self._lockstep and (len(right) < len(running) or self._runner.was_changed())):
+            some_rejected = len(accepted) < len(running)
+            if not accepted or (self._lockstep and (some_rejected or self._runner.was_changed())):
                 return
-            running = right
+            running = accepted
 
     def _choose(self, running: list[_Running], logits: Tensor) -> list[int]:
-        chosen = self._sampler.choose(logits, [request.history for request in running])
+        chosen = self._sampler.choose(logits, [request.sampling for request in running])
         tokens = agree_on(chosen, self._runner.model).tolist()
         if NO_TOKEN in tokens:
             raise _overflow(logits.dtype)
@@ -172,7 +172,7 @@ class Scheduler:
 
     def _advance(self, request: _Running, token: int) -> Step:
         request.pending, request.left, request.is_prompt = [token], request.left - 1, False
-        request.history.seen.add(token)
+        request.sampling.seen.add(token)
         if token not in self._stops and request.left > 0:
             return Step(request.number, token, None)
         self.finish(request.number)

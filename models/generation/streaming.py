@@ -1,4 +1,4 @@
-"""`stream` and `generate`: checks their arguments, and sets up a `Scheduler` with its parts."""
+"""`stream` and `generate` check their arguments, and set up a `Scheduler` with its parts."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
@@ -9,7 +9,7 @@ from models.decoder import CausalLM
 from models.generation.model_runner import ModelRunner, new_cache
 from models.generation.sampler import Sampler
 from models.generation.scheduler import Request, Scheduler, Step, expected_length
-from models.generation.speculative.drafter import MOST_GUESSES, Drafter, check_draft
+from models.generation.speculative.drafter import MAX_DRAFT_TOKENS, Drafter, check_draft
 from models.generation.speculative.proposers import DraftModel, Lookup
 
 Draft = CausalLM | Literal["lookup"] | None
@@ -31,17 +31,17 @@ def stream(
     batch_size: int | None = None,
     draft: Draft = None,
 ) -> Iterator[Step]:
-    """Yields new tokens as they are chosen; greedily unless `temperature` is above 0.
+    """Yield new tokens as they are chosen; greedily unless `temperature` is above 0.
 
     Args:
-        prompts: Lists of token ids, of any lengths.
+        prompts: Each is a list of token ids, of any length.
         seed: Seeds every row alike, so that a row samples as it would alone.
         stop_token_ids: None takes the checkpoint's, and `()` none.
-        cache: Continued by the prompts. It ends up holding all but each row's last new token.
+        cache: The prompts continue it. It ends up holding all but each row's last new token.
         compile: Decodes as one graph. A cache that is passed in must then have a `max_length`.
-        batch_size: The most prompts that run at once; the next takes a finished one's place. None is all.
-        draft: A smaller model with the same vocabulary, or "lookup" for the text so far. It guesses tokens,
-            which `model` checks several to a step. The tokens are the same, and come sooner.
+        batch_size: Limits how many prompts run at once; the next takes a finished one's place. None is all.
+        draft: Proposes tokens, which `model` verifies several to a step, so the same tokens come sooner.
+            It is a smaller model with the same vocabulary, or "lookup" to search the text so far.
     """
     rows = _checked_prompts(prompts, model.config.vocab_size)
     checks.integer("max_new_tokens", max_new_tokens, 0)
@@ -61,7 +61,7 @@ def stream(
     count = batch_size if cache is None else len(rows)
     drafter = drafter_for(model, draft, sampler, count, length)
     runner = ModelRunner(
-        model, cache or new_cache(model, length, MOST_GUESSES if drafter else 0), count, compile
+        model, cache or new_cache(model, length, MAX_DRAFT_TOKENS if drafter else 0), count, compile
     )
     if cache is not None:
         runner.check_prompts(rows)
@@ -76,7 +76,7 @@ def drafter_for(
 ) -> Drafter | None:
     if not isinstance(draft, CausalLM):
         return None if draft is None else Drafter(model, Lookup())
-    cache = new_cache(draft, compiled_length, MOST_GUESSES, MOST_GUESSES)
+    cache = new_cache(draft, compiled_length, MAX_DRAFT_TOKENS, MAX_DRAFT_TOKENS)
     runner = ModelRunner(draft, cache, rows, compiled_length is not None)
     own, whole = (sum(x.numel() for x in each.parameters()) for each in (draft, model))
     return Drafter(model, DraftModel(runner, sampler, model.config.vocab_size, own / whole))
@@ -98,7 +98,7 @@ def generate(
     batch_size: int | None = None,
     draft: Draft = None,
 ) -> list[list[int]]:
-    """Each row's new tokens. See `stream`."""
+    """Return each row's new tokens. See `stream`."""
     steps = stream(
         model,
         prompts,

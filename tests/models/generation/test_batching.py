@@ -198,7 +198,7 @@ def test_hooks_may_change_a_call_in_which_all_rows_are_alike(saved):
     ("name", "hook", "message"),
     [
         ("", lambda args, kwargs: ((args[0].repeat(2, 1),), kwargs), "was planned for"),
-        ("", lambda args, kwargs: (args, {**kwargs, "attention_mask": args[0] > 3}), "no attention_mask"),
+        ("", lambda args, kwargs: (args, {**kwargs, "attention_mask": args[0] > 3}), "planned already"),
         (
             "attention",
             lambda args, kwargs: (tuple(x if x is None else x[:, :2] for x in args), kwargs),

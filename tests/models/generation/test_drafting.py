@@ -1,4 +1,4 @@
-"""Guesses change how many steps an answer takes, and nothing else."""
+"""Draft tokens change how many steps an answer takes, and nothing else."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from layers.cache.manager import CacheManager
 from models.generation import compilation
 from models.generation.sampler import Sampler
 from models.generation.speculative import drafter, proposers
-from models.generation.speculative.draft_length import Pace
+from models.generation.speculative.draft_length import DraftLength
 from tests.support.checkpoints import STATEFUL, VOCAB, assert_same_logits, small_model
 from tests.support.command import (
     pipe,  # noqa: F401
@@ -33,8 +33,8 @@ PROMPTS = [[5, 9], [7, 3, 8, 21, 4, 60, 2, 33, 90, 7, 3, 8, 21, 4, 60, 2, 33, 90
 SAMPLING = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 3}
 
 
-class Restless(Pace):
-    """Guesses whether it pays or not, as on these tiny models it never does."""
+class Restless(DraftLength):
+    """Proposes whether it pays or not, as on these tiny models it never does."""
 
     most = 5
 
@@ -42,37 +42,37 @@ class Restless(Pace):
         super().__init__(relative_cost)
         self.random = random.Random(0)
 
-    def opens(self, rows, unread, left, chance):
+    def starts(self, rows, chance):
         self.wanted = self.random.choice([0, 1, 2, *[self.most] * 5])
         return self.wanted > 0
 
-    def goes_on(self, tokens, rows, alive, chance):
+    def goes_on(self, rows, chance):
         self.wanted -= 1
         return self.wanted > 0
 
-    def worth_feeding(self, chances):
-        return len(chances) - (self.random.random() < 0.2)
+    def worth_verifying(self, rows, chances):
+        return len(chances) - (self.random.random() < 0.2) if chances else 0
 
 
 @pytest.fixture
 def accepted(monkeypatch):
-    """Makes every run guess. Lists how many guesses each row of each trial had accepted."""
-    trials, accept = [], CacheManager.accept
-    monkeypatch.setattr(drafter, "Pace", Restless)
+    """Make every run propose. List how many draft tokens each row accepted in each verify step."""
+    steps, accept = [], CacheManager.accept
+    monkeypatch.setattr(drafter, "DraftLength", Restless)
 
-    def noting(manager, trial, places):
-        if not hasattr(trial, "taken"):
-            trial.taken = dict.fromkeys(places, -1)
-            trials.append(trial.taken)
-        trial.taken.update({row: trial.taken[row] + 1 for row in places})
-        accept(manager, trial, places)
+    def noting(manager, plan, places):
+        if not hasattr(plan, "taken"):
+            plan.taken = dict.fromkeys(places, -1)
+            steps.append(plan.taken)
+        plan.taken.update({row: plan.taken[row] + 1 for row in places})
+        return accept(manager, plan, places)
 
     monkeypatch.setattr(CacheManager, "accept", noting)
-    return trials
+    return steps
 
 
-def counts(trials):
-    return {count for trial in trials for count in trial.values()}
+def counts(steps):
+    return {count for step in steps for count in step.values()}
 
 
 def pair(folder, error=0.2, **options):
@@ -110,7 +110,7 @@ def test_rows_accept_their_own_numbers_and_take_each_others_places(saved, accept
 
 @pytest.mark.parametrize(("family", "options"), MODELS)
 def test_a_callers_cache_is_that_of_a_plain_run_at_every_step(saved, accepted, monkeypatch, family, options):
-    """No ring has room for 15 guesses, and a recurrent state has no copy to go back to."""
+    """No ring has room for 15 draft tokens, and a recurrent state has no copy to go back to."""
     monkeypatch.setattr(Restless, "most", 15)
     model, draft = pair(saved(family)[1], 0.05, **options)
     cache, plain = model.new_cache(), model.new_cache()
@@ -123,13 +123,13 @@ def test_a_callers_cache_is_that_of_a_plain_run_at_every_step(saved, accepted, m
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5", "qwen4"])
-def test_replayed_trials_leave_all_of_a_rollback(saved, accepted, monkeypatch, family):
+def test_replayed_verify_steps_leave_all_of_a_rollback(saved, accepted, monkeypatch, family):
     monkeypatch.setattr(Restless, "most", 2)
     model, draft = pair(saved(family)[1])
     cache, plain = model.new_cache(rollback=3), model.new_cache(rollback=3)
     run = functools.partial(models.generate, model, PROMPTS[:1], max_new_tokens=40)
     assert run(cache=cache, draft=draft) == run(cache=plain)
-    assert cache.replayer.replays > 39 - sum(sum(trial.values()) + 1 for trial in accepted)  # the plain steps
+    assert cache.replayer.replays > 39 - sum(sum(step.values()) + 1 for step in accepted)  # the plain steps
     assert_alike(model, cache, plain, rewind=3)
 
 
@@ -160,7 +160,7 @@ def test_any_call_gives_the_plain_tokens(
     assert_alike(model, cache, plain, rewind=min(4, plain.length))
 
 
-def test_a_full_cache_gives_as_many_tokens_as_without_guesses(saved, accepted):
+def test_a_full_cache_gives_as_many_tokens_as_without_a_draft(saved, accepted):
     model, tokens = models.load(saved("llama")[1]), []
     with pytest.raises(ValueError, match="past the cache's max_length 12"):
         cache = model.new_cache(max_length=12)
@@ -223,7 +223,7 @@ def test_a_rule_that_follows_the_length(tmp_path, accepted, rule):
     assert run(draft=draft) == run() and max(counts(accepted)) > 2
 
 
-def test_hooks_see_every_guess_and_may_change_its_logits(saved, accepted):
+def test_hooks_see_every_draft_token_and_may_change_its_logits(saved, accepted):
     model, draft = pair(saved("llama")[1])
     model.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.arange(0, VOCAB, 2), -torch.inf))
     model.model.layers[1].mlp.register_forward_hook(lambda *call: 1.1 * call[2])
@@ -243,14 +243,12 @@ def test_both_models_decode_as_graphs(tmp_path, accepted, monkeypatch):
     assert run(draft=draft, compile=True) == run() and len(calls) > 20 and max(counts(accepted)) > 1
 
 
-def with_clocks_that_disagree(mesh, folder):
-    clock = itertools.accumulate(iter(functools.partial(random.Random(mesh.get_rank()).randrange, 10**9), -1))
-    drafter.perf_counter_ns = clock.__next__
+def drafting_on_a_rank(mesh, folder):
     whole, part, widths = models.load(folder), models.load(folder, device_mesh=mesh), []
     part.register_forward_pre_hook(lambda module, inputs: widths.append(inputs[0].numel()))
     sampled = {"prompts": [list(range(VOCAB))], "max_new_tokens": 20, **SAMPLING}
-    looping = {"prompts": [[5, 9]], "max_new_tokens": 80}  # long enough for the true pace to see lookup pay
-    for draft, drafter.Pace, call in (("lookup", Pace, looping), (whole, Restless, sampled)):
+    looping = {"prompts": [[5, 9]], "max_new_tokens": 80}  # long enough for the real rule to see lookup pay
+    for draft, drafter.DraftLength, call in (("lookup", DraftLength, looping), (whole, Restless, sampled)):
         widths.clear()
         assert models.generate(part, draft=draft, **call) == models.generate(whole, **call)
         assert max(widths[1:]) > 1
@@ -259,10 +257,10 @@ def with_clocks_that_disagree(mesh, folder):
 
 
 def test_ranks_take_the_same_steps(saved, tmp_path):
-    on_ranks(with_clocks_that_disagree, 2, tmp_path, saved("llama")[1])
+    on_ranks(drafting_on_a_rank, 2, tmp_path, saved("llama")[1])
 
 
-def test_the_draft_replays_its_steps_and_reads_each_token_once(saved, accepted, monkeypatch):
+def test_the_draft_replays_its_steps_and_runs_each_token_once(saved, accepted, monkeypatch):
     model, draft, fed = *pair(saved("llama")[1], 0), []
     cache = draft.new_cache(rollback=15)
     monkeypatch.setattr(draft, "new_cache", lambda **options: cache)
@@ -322,17 +320,19 @@ def exact_chances(model, prompt, count, temperature, top_k, top_p, repetition_pe
 
 @pytest.mark.parametrize("honest", [True, False])
 def test_sampled_answers_have_their_exact_chances(saved, accepted, monkeypatch, honest):
-    """Pearson's test, at one in a thousand. It fails a rule that draws afresh after a wrong guess."""
+    """Pearson's test, at one in a thousand. It fails a rule that draws afresh after a rejection."""
     (model, draft), rows = pair(saved("llama")[1], 0.6), 500
     options = {"temperature": 0.7, "top_k": 3, "top_p": 0.8, "repetition_penalty": 1.4}
-    monkeypatch.setattr(Restless, "opens", lambda self, *_: setattr(self, "wanted", 2) or True)
-    choose, guessed = Sampler._choose_for, {}
+    monkeypatch.setattr(Restless, "starts", lambda self, *_: setattr(self, "wanted", 2) or True)
+    choose, proposed = Sampler._choose_for, {}
 
-    def drawing_again(sampler, history, scores, ahead):
-        token = choose(sampler, history, scores.clone(), ahead)
+    def drawing_again(sampler, sampling, scores, ahead):
+        token = choose(sampler, sampling, scores.clone(), ahead)
         if ahead is not None:
-            return guessed.setdefault(id(history), token)
-        return token if guessed.pop(id(history), token) == token else choose(sampler, history, scores, None)
+            return proposed.setdefault(id(sampling), token)
+        return (
+            token if proposed.pop(id(sampling), token) == token else choose(sampler, sampling, scores, None)
+        )
 
     if not honest:
         monkeypatch.setattr(Sampler, "_choose_for", drawing_again)
@@ -346,7 +346,7 @@ def test_sampled_answers_have_their_exact_chances(saved, accepted, monkeypatch, 
     assert seen.sum() == rows and (chance > 1e-3 if honest else chance < 1e-5), chance
 
 
-def test_the_global_seed_repeats_a_run_however_it_is_paced(saved, accepted, monkeypatch):
+def test_the_global_seed_repeats_a_run_whatever_the_draft_length(saved, accepted, monkeypatch):
     (model, draft), answers = pair(saved("llama")[1]), []
     for most in (1, 6):
         monkeypatch.setattr(Restless, "most", most)
@@ -357,16 +357,17 @@ def test_the_global_seed_repeats_a_run_however_it_is_paced(saved, accepted, monk
 
 @pytest.mark.parametrize("window", [(), ("--window", 9)])
 def test_a_chat_keeps_the_drafts_cache(in_process, random_model, pipe, accepted, monkeypatch, window):
-    flags, runs, unread = ("--model", random_model, "--chat", "--max-new-tokens", 12, *window), [], []
+    flags, runs, fed = ("--model", random_model, "--chat", "--max-new-tokens", 12, *window), [], []
     (random_model / "chat_template.jinja").write_text(
         "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}:"
     )
-    monkeypatch.setattr(Restless, "guessed", lambda self, tokens, seconds: unread.append(tokens))
+    lacking = proposers.DraftModel._lacking
+    monkeypatch.setattr(proposers.DraftModel, "_lacking", lambda *call: fed.append(lacking(*call)) or fed[-1])
     for draft in ((), ("--draft", random_model)):
         pipe(b"Why is a rope made of many twisted fibres\nand not of one?\nWhy?\n")
         runs.append(in_process(*flags, *draft))
-    assert runs[0].out == runs[1].out and runs[1].err.count("guesses accepted") >= 2
-    assert sum(tokens > 40 for tokens in unread) == 1
+    assert runs[0].out == runs[1].out and runs[1].err.count("draft tokens accepted") >= 2
+    assert sum(len(tokens) > 40 for tokens in fed) == 1
 
 
 def test_check_explain_and_stop_texts(in_process, random_model, accepted):
@@ -391,7 +392,7 @@ def test_quantize_applies_to_the_draft_too(in_process, random_model, accepted):
     )
     out, err = in_process(*flags, "--draft", random_model)
     assert out == in_process(*flags).out != in_process(*flags[:-2]).out
-    assert re.search(r", (\d+) of \1 guesses accepted", err)
+    assert re.search(r", (\d+) of \1 draft tokens accepted", err)
 
 
 def test_the_command_compares_the_tokenizers(in_process, random_model, tmp_path):
