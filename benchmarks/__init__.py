@@ -1,1 +1,1 @@
-"""The rows of `scripts/benchmark.py`. Not installed with the package."""
+"""Holds the rows of `scripts/benchmark.py`. It is not installed with the package."""

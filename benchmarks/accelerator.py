@@ -1,4 +1,4 @@
-"""Batches and contexts large enough for an accelerator, in bfloat16. On a CPU there are no rows."""
+"""Times batches and contexts large enough for an accelerator, in bfloat16. On a CPU there are no rows."""
 
 import tempfile
 from collections.abc import Iterator

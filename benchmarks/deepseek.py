@@ -1,4 +1,4 @@
-"""Latent attention at DeepSeek-V2-Lite's sizes, and an expert layer at Qwen3-30B-A3B's, in float32."""
+"""Times latent attention at DeepSeek-V2-Lite's sizes, and an expert layer at Qwen3-30B-A3B's, in float32."""
 
 from collections.abc import Iterator
 from itertools import cycle

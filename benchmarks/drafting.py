@@ -1,4 +1,4 @@
-"""Decoding with guesses against plain decoding, on a model whose steps are bound by reading its weights."""
+"""Times speculative against plain decoding, on a model whose steps are bound by reading its weights."""
 
 import time
 from collections.abc import Iterator
@@ -64,13 +64,13 @@ def _row(work: str, seconds: list[float], target: float | None) -> Row:
 
 
 def _seconds_a_token(model: CausalLM, prompt: list[int], drafts: list[Any]) -> list[float]:
-    """After the first token, so a draft's reading of the prompt counts. The runs take turns at each token."""
-    runs = [models.stream(model, [prompt], max_new_tokens=NEW_TOKENS, draft=draft) for draft in drafts]
-    steps, count, seconds = [next(run) for run in runs], 0, [0.0] * len(runs)
+    """Time from the first token on, so a draft's prefill counts. The streams alternate at each token."""
+    streams = [models.stream(model, [prompt], max_new_tokens=NEW_TOKENS, draft=draft) for draft in drafts]
+    steps, count, seconds = [next(stream) for stream in streams], 0, [0.0] * len(streams)
     while steps[0].finish_reason is None:
-        for number, run in enumerate(runs):
+        for number, stream in enumerate(streams):
             start = time.perf_counter()
-            steps[number] = next(run)
+            steps[number] = next(stream)
             seconds[number] += time.perf_counter() - start
         count += 1
         if len(set(steps)) > 1:

@@ -1,4 +1,4 @@
-"""DeepSeek-V4, DeepSeek-V3.2 and Qwen3.5 on random weights, against transformers on the same ones."""
+"""Times DeepSeek-V4, DeepSeek-V3.2 and Qwen3.5 on random weights, against transformers on the same ones."""
 
 import copy
 import sys

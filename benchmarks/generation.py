@@ -1,4 +1,4 @@
-"""The default model against transformers and, if it is installed, llama.cpp."""
+"""Times the default model against transformers and, if it is installed, llama.cpp."""
 
 import importlib.util
 import multiprocessing
@@ -44,7 +44,7 @@ def generate(
 def decoder(
     model: CausalLM, prompt: list[int], batch: int = 1, dtype: torch.dtype | None = None, steps: int = STEPS
 ) -> Any:
-    """Work that decodes `steps` tokens after `prompt`, which is prefilled only once."""
+    """Build work that decodes `steps` tokens after `prompt`, which is prefilled only once."""
     cache = model.new_cache(dtype=dtype)
     first = generate(model, [prompt] * batch, 1, cache)
 
@@ -130,7 +130,7 @@ def _on_a_busy_machine(model: CausalLM, prompt: list[int], others: int) -> Row:
 
 
 def _memory(text: list[int]) -> Row:
-    """In a new process, which has done nothing but import."""
+    """Measure in a new process, which has done nothing but import."""
     logging.disable_progress_bar()
     load, needed = models.load, []
 

@@ -1,4 +1,4 @@
-"""Work whose memory or time could outgrow its size: many rows, large reservations, and long chats."""
+"""Measures work whose memory or time could outgrow its size: many rows, large reservations, long chats."""
 
 import contextlib
 import statistics
@@ -42,7 +42,7 @@ def rows() -> Iterator[Row]:
 
 @contextlib.contextmanager
 def _saved(**sizes: int) -> Iterator[str]:
-    """Gives the folder of a small random Llama."""
+    """Save a small random Llama, and yield its folder."""
     peer: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **{**_TOY, **sizes}))
     with tempfile.TemporaryDirectory() as folder:
         peer.save_pretrained(folder)
@@ -50,7 +50,7 @@ def _saved(**sizes: int) -> Iterator[str]:
 
 
 def _toy(window: int | None = None, **sizes: int) -> CausalLM:
-    """It has run once, so that what a first call sets up is not measured."""
+    """Load a model and run it once, so that what a first call sets up is not measured."""
     with _saved(**sizes) as folder:
         model = models.load(folder, window=window, device=torch.get_default_device())
     models.generate(model, [[3, 4]], max_new_tokens=5, stop_token_ids=())

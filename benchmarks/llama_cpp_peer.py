@@ -1,4 +1,4 @@
-"""The same weights in llama.cpp, as F16 or through its own quantizer. Needs the `llama-cpp` extra."""
+"""Runs our weights in llama.cpp, as F16 or through its own quantizer. It needs the `llama-cpp` extra."""
 
 import ctypes
 import re
@@ -39,15 +39,15 @@ def write_gguf(model: CausalLM, path: Path) -> None:
     writer.close()
 
 
-def quantized(whole: Path, kind: str) -> Path:
+def quantized(whole: Path, ftype: str) -> Path:
     """Q4_0 gets an 8-bit embedding, as ours has."""
-    path, settings = whole.with_stem(kind), llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    if kind == "Q4_0":
+    path, settings = whole.with_stem(ftype), llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{ftype}")
+    if ftype == "Q4_0":
         settings.token_embedding_type = llama_cpp.GGML_TYPE_Q8_0
     with llama_cpp.llama.suppress_stdout_stderr(disable=False):
         if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(settings)):
-            raise RuntimeError(f"llama.cpp could not quantize to {kind}")
+            raise RuntimeError(f"llama.cpp could not quantize to {ftype}")
     return path
 
 
@@ -70,7 +70,7 @@ class LlamaCpp:
         self._vocab_size = self._llama.n_vocab()
 
     def feed(self, tokens: list[int], after: int) -> Tensor:
-        """Goes on from the first `after` tokens of its cache, and gives the last logits."""
+        """Continue from the first `after` cached tokens, and return the last logits."""
         self._llama.n_tokens = after
         self._llama.eval(tokens)
         return torch.from_numpy(

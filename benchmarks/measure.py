@@ -1,4 +1,4 @@
-"""Timing in turns, peak memory, and the limits of the machine."""
+"""Measures interleaved times, peak memory, and the limits of the machine."""
 
 import ctypes
 import math
@@ -19,7 +19,7 @@ Work = Callable[[], object]
 
 @dataclass
 class Row:
-    """One comparison. `ratio` is in our favour above 1, unless `at_most` makes the target a ceiling."""
+    """Holds one comparison. `ratio` is in our favour above 1, unless `at_most` makes the target a ceiling."""
 
     work: str
     ours: str
@@ -50,7 +50,7 @@ def seconds_of(work: Work, repeats: int = 1) -> float:
 
 
 def best_times(*works: Work, rounds: int = 7, repeats: int = 1) -> list[float]:
-    """Each work's best time, taken in turns so that a noisy spell hits all of them."""
+    """Return each work's best time. They alternate, so that a noisy spell hits all of them."""
     return best_of(*(partial(seconds_of, work, repeats) for work in works), rounds=rounds)
 
 
@@ -79,14 +79,14 @@ def race(
     moved: float = 0,
     at_most: bool = False,
 ) -> Row:
-    """The row for two times. `flops` and `moved` are the least arithmetic and bytes that the work needs."""
+    """Build the row for two times. `flops` and `moved` are the least arithmetic and bytes needed."""
     rates = flops / ours or None, moved / ours or None
     ratio = ours / theirs if at_most else theirs / ours
     return Row(work, duration(ours), f"{peer}: {duration(theirs)}", ratio, target, at_most, *rates)
 
 
 def agree(ours: Tensor, theirs: Tensor) -> None:
-    """Stops the run unless two results are equal but for rounding."""
+    """Stop the benchmark unless two results are equal but for rounding."""
     tolerance = max(1e-4, 4 * torch.finfo(ours.dtype).eps) * theirs.abs().max().item()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
@@ -98,7 +98,7 @@ def _resident(field: str) -> int:
 
 
 def peak_bytes(work: Work) -> int:
-    """How far memory rises while `work` runs: allocated on a device, resident on a Linux host."""
+    """Measure how far memory rises during `work`: allocated on a device, resident on a Linux host."""
     if torch.get_default_device().type != "cpu":
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
@@ -112,7 +112,7 @@ def peak_bytes(work: Work) -> int:
 
 
 def machine_limits() -> tuple[float, float]:
-    """The best float32 FLOP/s and bytes read per second that any kernel at hand reaches."""
+    """Measure the best float32 FLOP/s and bytes read per second that any kernel at hand reaches."""
     square, large = Linear(2048, 2048), Linear(2048, 2**17)
     x, products = torch.randn(2048, 2048), 2 * 2048**3
     compute = min(best_times(lambda: x @ square.weight, lambda: square(x)))

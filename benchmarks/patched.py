@@ -1,4 +1,4 @@
-"""transformers models, patched against unpatched with SDPA.
+"""Times transformers models, patched against unpatched with SDPA.
 
 A Mistral with random weights in float32 shows the attention, and SmolLM2 in bfloat16 the linear layers.
 """

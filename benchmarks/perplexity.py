@@ -1,4 +1,4 @@
-"""Perplexity of the default model far past its context, over Python's reference text."""
+"""Measures the perplexity of the default model far past its context, over Python's reference text."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def reference_tokens(count: int) -> list[int]:
 
 
 def curve(spans: int, **options: Any) -> list[float]:
-    """The perplexity of each consecutive span of tokens, read through one cache."""
+    """Return the perplexity of each consecutive span of tokens, prefilled into one cache."""
     model = models.load(DEFAULT_MODEL, device=torch.get_default_device(), **options)
     tokens, cache = torch.tensor(reference_tokens(spans * SPAN + 1)), model.new_cache()
     losses: list[Tensor] = []

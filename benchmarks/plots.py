@@ -1,4 +1,4 @@
-"""The manual's plots. Needs the `benchmark` extra."""
+"""Draws the manual's plots. It needs the `benchmark` extra."""
 
 from functools import partial
 from pathlib import Path

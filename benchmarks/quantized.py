@@ -1,4 +1,4 @@
-"""The 1.7B model in 8 and 4 bits against llama.cpp's, in speed, size and fidelity."""
+"""Compares the 1.7B model in 8 and 4 bits against llama.cpp's, in speed, size and fidelity."""
 
 import tempfile
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from benchmarks.perplexity import reference_tokens
 
 
 class Peer(NamedTuple):
-    """One of llama.cpp's formats, with our targets against it."""
+    """Names one of llama.cpp's formats, with our targets against it."""
 
     name: str
     decode: float | None = None
@@ -48,7 +48,7 @@ def rows() -> Iterator[Row]:
 
 
 def _divergence(logits: Tensor, truth: Tensor) -> float:
-    """The mean Kullback-Leibler divergence of a token's distribution from the true one."""
+    """Return the mean Kullback-Leibler divergence of a token's distribution from the true one."""
     return float(
         F.kl_div(logits.log_softmax(-1), truth.log_softmax(-1), log_target=True, reduction="batchmean")
     )

@@ -81,7 +81,7 @@ def _line(row: Row, flops_limit: float, bytes_limit: float) -> str:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description="Time ropewalk against its peers, in turns in one run.", allow_abbrev=False
+        description="Time ropewalk against its peers, alternating in one process.", allow_abbrev=False
     )
     parser.add_argument(
         "--only", nargs="*", choices=GROUPS, default=list(GROUPS), help="groups of rows (default: all)"

@@ -1,4 +1,4 @@
-"""The rotation, at Llama-3-8B's head counts."""
+"""Times the rotation, at Llama-3-8B's head counts."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Attention's forward and backward passes together, in float32."""
+"""Times attention's forward and backward passes together, in float32."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ def _step(forward: Callable[[], Tensor], leaves: Sequence[Tensor], gradient: Ten
 
 
 def _inputs(*tokens: int, heads: int = 8) -> tuple[list[Tensor], Tensor]:
-    """A query, a key and a value, and the gradient of the output."""
+    """Draw a query, a key and a value, and the gradient of the output."""
     tensors = [torch.randn(*tokens, count, 128, requires_grad=True) for count in (heads, 2, 2)]
     return tensors, torch.randn(*tokens, heads, 128)
 

@@ -1,4 +1,4 @@
-"""Qwen and DeepSeek decoders built on `layers`: load a checkpoint, then generate from it."""
+"""Loads Qwen and DeepSeek checkpoints into decoders built on `layers`, and generates from them."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

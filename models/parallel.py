@@ -1,4 +1,4 @@
-"""The parallel plan: which part of each weight a rank holds, and where the ranks add up their results.
+"""Plans tensor parallelism: which part of each weight a rank holds, and where ranks add up their results.
 
 Attention and the delta rule are split by heads, MLPs by their inner channels, and routed experts and the
 shards of n-gram tables whole. Indexers are not split, so all ranks choose the same keys. Each block then
@@ -62,7 +62,7 @@ def _blocks(module: nn.Module, classes: Collection[type]) -> Iterator[nn.Module]
 
 
 def agree_on(tokens: Tensor, model: CausalLM) -> Tensor:
-    """The first rank's choice, since ranks draw different random numbers."""
+    """Broadcast the first rank's choice, since ranks draw different random numbers."""
     if model.process_group is not None:
         tokens = tokens.to(model.device)
         dist.broadcast(tokens, group=model.process_group, group_src=0)
@@ -93,7 +93,7 @@ class ShardPlan:
         self._replace(module, name, lambda x: selected(x, axis, indices))
 
     def split_rows(self, module: nn.Module, name: str, sections: list[int] | None = None) -> None:
-        """Takes this rank's share of each of the `sections` that the tensor consists of."""
+        """Take this rank's share of each of the `sections` that the tensor consists of."""
         rows = _indices(len(getattr(module, name)))
         shares = [section.chunk(self.ranks)[self.rank] for section in rows.split(sections or len(rows))]
         self._keep(module, name, 0, torch.cat(shares))
@@ -111,7 +111,7 @@ class ShardPlan:
         self._replace(linear, "bias", lambda x: x if self.rank == 0 else torch.zeros_like(x))
 
     def split_heads(self, attention: Any) -> int:
-        """Gives the number of distinct parts that the KV heads make."""
+        """Split the heads, and return the number of distinct parts that the KV heads make."""
         attention.num_heads = self.share("attention heads", attention.num_heads)
         replicated = self.ranks % attention.num_kv_heads == 0
         parts = attention.num_kv_heads if replicated else self.ranks

@@ -1,4 +1,4 @@
-"""`ropewalk-generate`, run from a checkout."""
+"""Runs `ropewalk-generate` from a checkout."""
 
 import sys
 from pathlib import Path

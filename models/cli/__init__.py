@@ -1,4 +1,4 @@
-"""The `ropewalk-generate` command."""
+"""Implements the `ropewalk-generate` command."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command and gives its exit status."""
+    """Run the command and return its exit status."""
     if sys.stderr is None:  # it was closed, and `print` would then write to stdout
         sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     arguments = parse_arguments(argv)

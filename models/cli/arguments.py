@@ -1,4 +1,4 @@
-"""The command's flags. Nothing here imports torch."""
+"""Parses the command's flags. Nothing here imports torch."""
 
 import argparse
 import json
@@ -122,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         "--draft",
         type=_TEXT,
         metavar="NAME",
-        help="a small model, or lookup for the text so far, that guesses tokens: the same answer, sooner",
+        help="a small model that proposes tokens, or lookup to search the text: the same answer, sooner",
     )
     group.add_argument("--revision", metavar="NAME", help="branch, tag or commit on the Hub")
     group.add_argument(

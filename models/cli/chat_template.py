@@ -1,4 +1,4 @@
-"""Conversations to tokens, through the chat template, with what users typed kept as text."""
+"""Encodes conversations through the chat template, and keeps what users typed as text."""
 
 import contextlib
 import functools
@@ -12,9 +12,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from models.cli.chunked_encode import Reencoder, encode_pieces
 
-_BARRED = re.compile(
-    "<[|\N{FULLWIDTH VERTICAL LINE}].+>"
-)  # as in <|user|>, which templates may piece together
+# Matches tokens such as <|user|>, which templates may piece together.
+_BARRED = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+>")
 
 
 class Message(NamedTuple):
@@ -38,7 +37,7 @@ class ChatTemplate:
         self._conversation: Reencoder | None = None
 
     def _find_controls(self) -> dict[str, int]:
-        """The added tokens that give a conversation its structure. Not all are marked as special."""
+        """Find the added tokens that give a conversation its structure. Not all are marked as special."""
         frames = [self._source]
         for roles in (("system", "user"), ("user", "assistant", "user")):
             with contextlib.suppress(ValueError):
@@ -54,12 +53,12 @@ class ChatTemplate:
         return {token.content: number for number, token in added.items() if controls(token)}
 
     def spelt_in(self, text: str) -> str | None:
-        """The first control token that `text` spells."""
+        """Return the first control token that `text` spells."""
         found = self._spelt.search(text)
         return found[0] if found else None
 
     def encode(self, messages: Sequence[Message]) -> Iterator[Sequence[int]]:
-        """In pieces. A message that spells a control token gets its letters, not the token."""
+        """Yield the tokens in pieces. A message that spells a control token gets its letters instead."""
         rendered = self._render([self._hide(message) for message in messages])
         tokenizer, real = self._tokenizer.backend_tokenizer, dict[int, int]()
         if self._marker in rendered:
@@ -74,8 +73,8 @@ class ChatTemplate:
             self._conversation = Reencoder(tokenizer, real)
         return self._conversation.encode(rendered)
 
-    def accidents(self, has_system: bool, stops: Collection[int | str]) -> Iterator[str]:
-        """What is wrong with the rendered prompts, short of an error. `stops` are what ends an answer."""
+    def warnings(self, has_system: bool, stops: Collection[int | str]) -> Iterator[str]:
+        """Yield what is wrong with the rendered prompts, short of an error. `stops` end an answer."""
         roles = ("system", "user") if has_system else ("user",)
         rendered = self._render([Message(role, role + self._marker) for role in roles])
         for role, what in (("system", "--system"), ("user", "the prompt")):
@@ -127,7 +126,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
-        """A copy of the tokenizer that knows control tokens only by their aliases, and each alias's token."""
+        """Copy the tokenizer so that it knows control tokens only by aliases, and map those to tokens."""
         tokenizer = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         added = tokenizer.get_added_tokens_decoder()
         aliases = {self._alias(name): added[number] for name, number in self._controls.items()}

@@ -1,4 +1,4 @@
-"""`--check`: the same prompts through transformers, compared in logits, tokens and speed."""
+"""`--check` runs the same prompts through transformers, and compares logits, tokens and speed."""
 
 import contextlib
 import copy
@@ -40,7 +40,7 @@ _PROMPT_TOKENS, _LEAST_TOKENS = 256, 32
 
 
 def _peer_for(engine: Engine, with_tower: bool = False) -> tuple[Any, Any]:
-    """The class that transformers runs this model's text with, and its config."""
+    """Return the class that transformers runs this model's text with, and its config."""
     text = engine.model.config
     if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING and not with_tower:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], text
@@ -59,9 +59,10 @@ def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
     if lora is not None and not is_peft_available():
         raise ValueError("--check needs the peft package to compare a model with an adapter")
     # PEFT finds an adapter's modules only in the class that it was trained on.
-    kind, config = _peer_for(engine, lora is not None and any("language_model." in x for x in lora.stored()))
+    with_tower = lora is not None and any("language_model." in name for name in lora.stored())
+    model_class, config = _peer_for(engine, with_tower)
     with _without_adapter(base) as folder:
-        peer = kind.from_pretrained(
+        peer = model_class.from_pretrained(
             folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
     if lora is not None:
@@ -71,7 +72,7 @@ def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
 
 @contextlib.contextmanager
 def _without_adapter(source: Source) -> Iterator[Path]:
-    """Yields a folder of the checkpoint. transformers would apply any adapter that lies beside weights."""
+    """Yield a folder of the checkpoint. transformers would apply any adapter that lies beside weights."""
     folder = source.fetch([CONFIG])
     if not any((folder / file).exists() for file in ADAPTER_FILES):
         yield folder
@@ -84,9 +85,9 @@ def _without_adapter(source: Source) -> Iterator[Path]:
 
 
 def _from_our_weights(engine: Engine, dtype: torch.dtype) -> Any:
-    """transformers knows nothing of our rounding, and needs another package for each published format."""
+    """Expand our weights: transformers lacks our rounding, and needs a package for each published format."""
     model = engine.model
-    kind, config = copy.deepcopy(_peer_for(engine))
+    model_class, config = copy.deepcopy(_peer_for(engine))
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     if model.process_group is not None:  # this rank holds only a part
@@ -94,12 +95,12 @@ def _from_our_weights(engine: Engine, dtype: torch.dtype) -> Any:
     decoder = "model." if config is config.get_text_config() else "model.language_model."
     weights = {re.sub(r"^model\.", decoder, name): x for name, x in model.state_dict().items()}
     with torch.device("meta"):
-        needed = kind(config).state_dict()
+        needed = model_class(config).state_dict()
     for name in filter(FUSED_EXPERTS.fullmatch, needed):
         weights[name] = torch.empty(needed[name].shape, dtype=dtype)
         for own, matrix in per_expert(name, weights[name]).items():
             matrix.copy_(weights.pop(own))
-    peer, outcome = kind.from_pretrained(
+    peer, outcome = model_class.from_pretrained(
         None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
     )
     if lacking := [name for name in outcome["missing_keys"] if name.startswith((decoder, "lm_head."))]:
@@ -147,7 +148,7 @@ class Checker:
         return difference <= allowed and first is None and is_faithful
 
     def _is_near_unrounded(self, tokens: Tensor, count: int) -> bool:
-        """Compares the last `count` of `tokens`, `[1, S]`. transformers has our rounding, and cannot tell."""
+        """Compare the last `count` of `tokens`, `[1, S]`. transformers has our rounding, and cannot tell."""
         if self._unrounded is None:
             return True
         if (lacking := _LEAST_TOKENS - tokens.shape[1]) > 0:

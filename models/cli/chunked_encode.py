@@ -1,4 +1,4 @@
-"""Text to tokens, a piece at a time, since a tokenizer takes some 200 bytes for each character."""
+"""Encodes text a piece at a time, since a tokenizer takes some 200 bytes for each character."""
 
 from array import array
 from bisect import bisect_left
@@ -11,12 +11,12 @@ _MARGIN = 2**9  # characters beside a cut, which may change the tokens on its ot
 
 
 def encode_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
-    """The tokens of `text`, with none added. Pieces overlap, so the cuts do not show in the tokens."""
+    """Yield the tokens of `text`, with none added. Pieces overlap, so the cuts do not show in the tokens."""
     return (tokens for tokens, _ in _pieces(tokenizer, text, 0, 0))
 
 
 class Reencoder:
-    """`encode_pieces` for a text that changes mostly at its end. It encodes only from the change on."""
+    """Encodes a text that changes mostly at its end, in pieces, and only from the change on."""
 
     def __init__(self, tokenizer: Tokenizer, renumbered: Mapping[int, int]) -> None:
         """The tokens that are keys of `renumbered` come out as its values."""
@@ -44,7 +44,7 @@ class Reencoder:
 
 
 def _pieces(tokenizer: Tokenizer, text: str, start: int, done: int) -> Iterator[tuple[list[int], list[int]]]:
-    """The tokens from the character `done` on, and where each starts. The first piece begins at `start`."""
+    """Yield the tokens from character `done` on, and their starts. The first piece begins at `start`."""
     while True:
         encoding = tokenizer.encode(text[start : start + PIECE], add_special_tokens=False)
         starts = [start + offsets[0] for offsets in encoding.offsets]
@@ -65,7 +65,7 @@ def _pieces(tokenizer: Tokenizer, text: str, start: int, done: int) -> Iterator[
 
 
 def encode_raw(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
-    """The same, between the tokens that the tokenizer puts round any text."""
+    """Yield the pieces of `text`, between the tokens that the tokenizer puts round any text."""
     sample = tokenizer.encode("a")
     own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
     before, after = (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])

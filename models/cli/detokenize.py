@@ -37,7 +37,7 @@ class TextStream:
         return self._release(piece or "", final=False)
 
     def finish(self) -> str:
-        """Whatever was being held back."""
+        """Return the text that was being held back."""
         if self.stopped:
             return ""
         return self._release(self._decode(self._pending), final=True)

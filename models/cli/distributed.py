@@ -20,7 +20,7 @@ def is_first() -> bool:
 
 
 def from_first(value: Value) -> Value:
-    """The first rank's `value`, on every rank."""
+    """Return the first rank's `value`, on every rank."""
     box = [value]
     if dist.is_initialized():
         dist.broadcast_object_list(box, src=0)
@@ -29,19 +29,19 @@ def from_first(value: Value) -> Value:
 
 @contextlib.contextmanager
 def joined(device: str) -> Iterator[DeviceMesh | None]:
-    """A mesh over all ranks, on the collective library of the device. Only the first rank has a stdout."""
+    """Yield a mesh over all ranks, on the device's collective library. Only rank 0 has a stdout."""
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if ranks == 1:
         yield None
         return
-    kind = available_device(device).type
-    if kind != device:
-        raise ValueError(f"each rank takes its own device, so give --device {kind}, not {device}")
-    if kind != "cpu":
+    device_type = available_device(device).type
+    if device_type != device:
+        raise ValueError(f"each rank takes its own device, so give --device {device_type}, not {device}")
+    if device_type != "cpu":
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
     with _stdout_on_stderr():  # where gloo in torch 2.10 announces each connection
-        dist.init_process_group(dist.get_default_backend_for_device(kind))
-        mesh = init_device_mesh(kind, (ranks,))
+        dist.init_process_group(dist.get_default_backend_for_device(device_type))
+        mesh = init_device_mesh(device_type, (ranks,))
     try:
         with contextlib.nullcontext() if is_first() else contextlib.redirect_stdout(io.StringIO()):
             yield mesh

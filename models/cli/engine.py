@@ -1,4 +1,4 @@
-"""The loaded model and tokenizer, with the settings that the flags give them."""
+"""Holds the loaded model and tokenizer, with the settings that the flags give them."""
 
 import argparse
 from typing import Any
@@ -47,18 +47,18 @@ class Engine:
         self.sampler = Sampler(**sampling_settings(arguments, stored, self.note))
 
     def load_whole(self, **changes: Any) -> CausalLM:
-        """Loads the model once more, not cut into ranks, with `changes` to the arguments of `load`."""
+        """Load the model once more, unsharded, with `changes` to the arguments of `load`."""
         return models.load(self.arguments.model, **{**self._options, **changes})
 
     def _load_draft(self, options: dict[str, Any]) -> CausalLM:
-        """Each rank holds all of it: a small model gains little from shards, and its heads may not divide."""
+        """Load it whole on each rank: a small model gains little from shards, and may not divide."""
         name, keep_first = self.arguments.draft, options["keep_first"] if options["window"] else 0
         try:
             draft = models.load(name, **{**options, "device": self.model.device, "keep_first": keep_first})
             tokenizer = load_tokenizer(find_origin(Source(name, None)).sources())
         except (ValueError, OSError) as error:
             raise ValueError(f"--draft {name}: {error}") from error
-        # Sister models differ in their added tokens, which at worst costs a few guesses.
+        # Sister models differ in their added tokens, which at worst costs a few draft tokens.
         own, needed = (
             each.backend_tokenizer.get_vocab(with_added_tokens=False) for each in (tokenizer, self.tokenizer)
         )
@@ -71,6 +71,6 @@ class Engine:
         return draft
 
     def budget(self, prompt_tokens: int) -> int:
-        """How many tokens an answer may have before it would outrun the context."""
+        """Count the tokens that an answer may have before it would outrun the context."""
         wanted = self.arguments.max_new_tokens
         return wanted if self.context is None else min(wanted, self.context - prompt_tokens + 1)

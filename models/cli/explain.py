@@ -1,4 +1,4 @@
-"""`--explain`: the operator that each kind of layer uses in prefill and in decode, and the cache size."""
+"""`--explain` reports the operator that each layer type uses in prefill and decode, and the cache size."""
 
 import contextlib
 import textwrap
@@ -55,7 +55,7 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
 
 @torch.no_grad()
 def explain(model: CausalLM, tokens: int) -> str:
-    """Runs a short sample to see the real calls. The cache size is for one row of `tokens`."""
+    """Run a short sample to see the real calls. The cache size is for one row of `tokens`."""
     lines, cache = [], model.new_cache()
     for phase, length in (("prefill", _SAMPLE_TOKENS), ("decode", 1)):
         found: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""What the command prints: text on stdout, and rates, warnings and progress on stderr."""
+"""Prints text on stdout, and rates, warnings and progress on stderr."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ class Stdout:
             self._closed = True
 
     def is_closed(self) -> bool:
-        """Every rank must ask together."""
+        """Say whether the first rank's pipe is closed. Every rank must ask together."""
         return distributed.from_first(self._closed)
 
 
@@ -38,17 +38,17 @@ def report(text: str) -> None:
 
 
 def notes() -> Callable[[str], None]:
-    """A function that reports each note only once."""
+    """Build a function that reports each warning only once."""
     return functools.cache(lambda text: report(f"warning: {text}"))
 
 
 def _discard(stream: TextIO) -> None:
-    """Or the flush at exit would complain, and change the exit status."""
+    """Point a stream at the null device, or the flush at exit would fail and change the exit status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def progress(total: int | None, unit: str, wanted: bool) -> Any:
-    """A bar on stderr, if that is a terminal."""
+    """Show a bar on stderr, if that is a terminal."""
     return tqdm(
         total=total, unit=unit, leave=False, disable=None if wanted and distributed.is_first() else True
     )

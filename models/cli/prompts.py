@@ -37,8 +37,8 @@ class Prompts:
     """Iterates over the prompts, holding only a few lines of a `--prompt-file` at a time.
 
     Attributes:
-        documents: What `--file` puts before each prompt.
-        count: None for the lines of a pipe, which can be iterated only once.
+        documents: `--file` puts this text before each prompt.
+        count: It is None for the lines of a pipe, which can be iterated only once.
     """
 
     def __init__(self, arguments: argparse.Namespace) -> None:
@@ -67,11 +67,11 @@ class Prompts:
         return self._lines
 
     def is_ready(self) -> bool:
-        """Whether the latest iterator can give its next prompt, or its end, without waiting for a pipe."""
+        """Say whether the latest iterator can give its next prompt, or end, without waiting for a pipe."""
         return self._lines is None or self._lines.is_ready()
 
     def leave_stdin_unread(self) -> bool:
-        """Whether standard input is a pipe or file that may hold text. Nothing is taken from it."""
+        """Say whether standard input is a pipe or file that may hold text. Nothing is taken from it."""
         if self._reads_stdin or sys.stdin is None:
             return False
         with contextlib.suppress(OSError, ValueError):
@@ -85,7 +85,7 @@ class Prompts:
 
 
 class _Lines(Iterator[Prompt]):
-    """The lines of a file that are not blank. It splits them itself, since `readline` can only wait."""
+    """Yields the lines of a file that are not blank. It splits them itself: `readline` can only wait."""
 
     def __init__(self, path: Path, limit: int) -> None:
         self._path, self._limit = path, limit
@@ -114,7 +114,7 @@ class _Lines(Iterator[Prompt]):
         return True
 
     def _read(self) -> None:
-        """Takes what has arrived, and waits only if nothing has."""
+        """Take what has arrived, and wait only if nothing has."""
         data = self._file.read(_LINES_BLOCK)
         text = self._decoder.decode(data, final=not data)
         # A CR ends its line at once, so the LF of a pair may come with the next block.
@@ -150,7 +150,7 @@ def limit_for(arguments: argparse.Namespace) -> int:
 
 
 def standard_input() -> TextIO:
-    """Call it once, before anything is read."""
+    """Set standard input to UTF-8. Call this once, before anything is read."""
     if not isinstance(sys.stdin, io.TextIOWrapper):
         raise ValueError("standard input is closed")
     sys.stdin.reconfigure(**_DECODING)
@@ -158,7 +158,7 @@ def standard_input() -> TextIO:
 
 
 def read_text(stream: TextIO, origin: str, limit: int, *, line: bool) -> str | None:
-    """The next line or all the rest, without a BOM or the last line end. None at the end of the stream."""
+    """Read a line or all the rest, without a BOM or the last line end. Return None at the stream's end."""
     blocks, size = [], 0
     while block := stream.readline(_BLOCK) if line else stream.read(_BLOCK):
         blocks.append(checked_text(block, origin))

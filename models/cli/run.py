@@ -1,4 +1,4 @@
-"""What the command does once its flags are read."""
+"""Runs the command once its flags are parsed."""
 
 import argparse
 import io
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
 
 
 def _check_ahead(engine: Engine, prompts: Prompts) -> int:
-    """Refuses a prompt that is too long before any is answered. Gives the most tokens, if a flag needs it."""
+    """Refuse a too long prompt before any is answered. Return the longest's length, if a flag needs it."""
     if prompts.count is None:
         return 0
     if engine.arguments.explain or engine.arguments.compile:
@@ -63,12 +63,12 @@ def _check_ahead(engine: Engine, prompts: Prompts) -> int:
 
 
 def _encoded(engine: Engine, prompts: Prompts) -> Iterator[tuple[Prompt, Sequence[int]]]:
-    """Each prompt with its tokens, read and encoded only when it is asked for."""
+    """Yield each prompt with its tokens, read and encoded only when it is asked for."""
     return ((prompt, engine.encoder.encode(prompt.after(prompts.documents))) for prompt in prompts)
 
 
 def _answer_all(engine: Engine, prompts: Prompts, longest: int) -> bool:
-    """False if `--check` found a mismatch."""
+    """Print every answer, and return False if `--check` found a mismatch."""
     arguments, stdout, agreed = engine.arguments, Stdout(), True
     checker = Checker(engine) if arguments.check else None
     size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else prompts.count or 1)

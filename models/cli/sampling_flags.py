@@ -1,4 +1,4 @@
-"""The arguments of the `Sampler`, from the flags and, with `--sample`, from the checkpoint."""
+"""Gathers the `Sampler`'s arguments from the flags and, with `--sample`, from the checkpoint."""
 
 import argparse
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""The checkpoint's tokenizer, and the encoding of prompts within the model's context."""
+"""Loads the checkpoint's tokenizer, and encodes prompts within the model's context."""
 
 import argparse
 import functools
@@ -17,11 +17,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class PromptTooLong(ValueError):
-    """A chat outlives this error, and no other."""
+    """Says that a prompt is past the model's context. A chat outlives this error, and no other."""
 
 
 def load_tokenizer(sources: Sequence[Source]) -> Any:
-    """Loads the tokenizer of the first source that has one, such as an adapter, or else that of the last."""
+    """Load the tokenizer of the first source that has one, such as an adapter, or else that of the last."""
     source = next((each for each in sources[:-1] if _has_tokenizer(each)), sources[-1])
     try:
         # It reads the config itself: the class depends on the model_type and the name, and ours differ.
@@ -59,13 +59,13 @@ class Encoder:
         self._template = None
         if not arguments.raw:
             self._template = ChatTemplate(tokenizer, arguments.chat_template_kwargs or {})
-            for accident in self._template.accidents(
+            for warning in self._template.warnings(
                 arguments.system is not None, {*stop_tokens, *arguments.stop}
             ):
-                note(accident)
+                note(warning)
 
     def encode(self, prompt: Prompt, history: Sequence[Message] = ()) -> "array[int]":
-        """Refuses a prompt as soon as it leaves the model's context no room for an answer."""
+        """Refuse a prompt as soon as it leaves the model's context no room for an answer."""
         pieces: Iterator[Sequence[int]]
         if self._template is None:
             pieces = encode_raw(self._tokenizer.backend_tokenizer, prompt.text)
@@ -88,7 +88,7 @@ class Encoder:
         return tokens
 
     def check_length(self, prompt: Prompt) -> None:
-        """Refuses what `encode` would, but passes over a prompt that has too few bytes to be too long."""
+        """Refuse what `encode` would, but pass over a prompt that has too few bytes to be too long."""
         if self._context is not None and self._frame + 2 * len(prompt.text.encode()) > self._context:
             self.encode(prompt)
 

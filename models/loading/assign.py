@@ -30,7 +30,7 @@ _SMALL_BYTES = 2**24
 
 @dataclass
 class Weights:
-    """All that a checkpoint says about each weight, by the model's names, and what `load` was asked for."""
+    """Holds what a checkpoint says about each weight, by the model's names, and the options of `load`."""
 
     tensors: dict[str, Tensor | Packed]
     updates: dict[str, Update]
@@ -40,7 +40,7 @@ class Weights:
     family: Family
 
     def assign_to(self, model: CausalLM, cuts: dict[str, Cut]) -> None:
-        """One tensor at a time, so that a conversion never holds a second copy of the weights."""
+        """Assign one tensor at a time, so that a conversion never holds a second copy of the weights."""
         for path, module in model.named_modules():
             if isinstance(module, IndexHolder):
                 module.check_state(self.tensors, f"{path}.")
@@ -84,7 +84,7 @@ class Weights:
         return not (embedding is head or torch.equal(embedding, head))
 
     def _code(self, name: str) -> str | None:
-        """What `quantize` makes of a weight. Tokens and values lose too much in 4 bits."""
+        """Choose a weight's format under `quantize`. Embeddings and values lose too much in 4 bits."""
         if self.quantize is None or name.removesuffix(".weight").endswith(
             (*_NEVER_QUANTIZE, *self.family.never_quantize)
         ):
@@ -119,7 +119,7 @@ class Weights:
         return torch.promote_types(dtype, torch.float32) if exact else dtype
 
     def _progress(self, weights: int) -> Any:
-        """transformers' bar, so that its switch serves for ours. Only the first rank's terminal shows it."""
+        """Use transformers' bar, so that its switch serves for ours. Only rank 0's terminal shows it."""
         slow = self.quantize or any(isinstance(x, Packed) for x in self.tensors.values())
         shown = slow and not (dist.is_available() and dist.is_initialized() and dist.get_rank())
         return logging.tqdm(

@@ -89,7 +89,7 @@ def read_config(source: Source, rope_scaling: Mapping[str, Any] | None) -> Any:
 
 
 def _language_model(path: Path, whole: dict[str, Any]) -> dict[str, Any]:
-    """The values of its config, with what the multimodal config says for it."""
+    """Return the text config's values, completed from the multimodal config."""
     text = whole.get("text_config")
     if text is None:  # some are published with one flat config
         text = {name: value for name, value in whole.items() if name not in ("text_config", "vision_config")}
@@ -111,7 +111,7 @@ def _check_transformers_has(model_type: str) -> None:
 
 
 def _settle_rope(path: Path, values: dict[str, Any]) -> None:
-    """Joins the old spelling, which model cards tell people to paste, with the new one that files have.
+    """Join the old spelling, which model cards tell people to paste, with the new one that files have.
 
     transformers would let `rope_scaling` replace all of `rope_parameters`, the model's base included.
     """
@@ -157,7 +157,7 @@ def _with_scaling(config: Any, own: Mapping[str, Any], scaling: Mapping[str, Any
 
 
 def read_generation_config(*sources: Source) -> dict[str, Any]:
-    """The settings of the first source that has some."""
+    """Return the settings of the first source that has some."""
     for source in dict.fromkeys(sources):
         path = source.fetch([GENERATION_CONFIG]) / GENERATION_CONFIG
         if path.is_file():
@@ -166,7 +166,7 @@ def read_generation_config(*sources: Source) -> dict[str, Any]:
 
 
 def stop_tokens(config: Any, generation_config: Mapping[str, Any]) -> tuple[int, ...]:
-    """All end tokens that either names."""
+    """Return all end tokens that either config names."""
     found: list[int] = []
     for ids in (getattr(config, "eos_token_id", None), generation_config.get("eos_token_id")):
         found += [] if ids is None else ids if isinstance(ids, list) else [ids]

@@ -28,12 +28,12 @@ _LEFTOVERS = re.compile(
 
 
 def renamed(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -> dict[str, Tensor]:
-    """`stored` in the spelling of `names`, which are the model's, and without harmless leftovers."""
+    """Return `stored` under the model's `names`, and without harmless leftovers."""
     return {name: stored[origin] for name, origin in stored_names(stored, names, config).items()}
 
 
 def stored_names(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -> dict[str, str]:
-    """Maps the model's name for each tensor that is no leftover to the name that it has in `stored`."""
+    """Map the model's name for each tensor that is no leftover to the name that it has in `stored`."""
     modules = {_module_of(name) for name in names}
     origins: dict[str, str] = {}
     for origin, tensor in stored.items():
@@ -47,12 +47,12 @@ def stored_names(stored: Mapping[str, Tensor], names: Collection[str], config: A
 
 
 def unwrapped(name: str) -> str:
-    """Removes what the wrappers of a training run add to a tensor's name."""
+    """Remove what training wrappers add to a tensor's name."""
     return _WRAPPERS.sub("", _WRAPPERS.sub("", name))  # twice, since either may hold the other
 
 
 def _module_of(name: str) -> str:
-    """Such as `model.layers`, `model.norm` or `lm_head`."""
+    """Return the top of a tensor's path, such as `model.layers`, `model.norm` or `lm_head`."""
     return ".".join(name.split(".")[: 2 if name.startswith("model.") else 1])
 
 
@@ -87,7 +87,7 @@ def share_tied(tensors: dict[str, Any], config: Any) -> None:
 
 
 def check(tensors: Mapping[str, torch.Size], shapes: Mapping[str, torch.Size]) -> None:
-    """The shapes of the stored `tensors`, against the model's."""
+    """Check the names and shapes of the stored `tensors` against the model's."""
     missing = [name for name in shapes if name not in tensors]
     unused = [name for name in tensors if name not in shapes]
     if missing == [HEAD] and not unused:

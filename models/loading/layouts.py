@@ -1,4 +1,4 @@
-"""How the makers' checkpoints differ from the models here: in some names, and in how tensors are cut."""
+"""Adapts published checkpoints, which differ from our models in some names and in how tensors are cut."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _TABLE = re.compile(r"(.+\.ngram_embedding)\.(shard_(\d+)\.)?weight")
 
 
 def respelled(name: str, model_type: str) -> str:
-    """With the language model of a multimodal checkpoint as the whole model."""
+    """Apply the family's renames, and take a multimodal checkpoint's language model as the whole."""
     name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name)
     for pattern, replacement in FAMILIES[model_type].renames:
         name = re.sub(pattern, replacement, name)
@@ -39,7 +39,7 @@ def _is_transposed(stored: Mapping[str, Tensor], experts: str, hidden_size: int)
 
 
 def reshard_tables(tensors: dict[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
-    """Cuts each n-gram table as the config says, if it is stored whole or in other pieces."""
+    """Cut each n-gram table as the config says, if it is stored whole or in other pieces."""
     wanted, found = _shards(shapes), _shards(tensors)
     for table, names in wanted.items():
         rows = [shapes[name][0] for name in names]
@@ -55,7 +55,7 @@ def reshard_tables(tensors: dict[str, Tensor], shapes: Mapping[str, torch.Size])
 
 
 def _shards(names: Mapping[str, object]) -> dict[str, list[str]]:
-    """The names of each table's pieces, in order."""
+    """List the names of each table's shards, in order."""
     tables: dict[str, list[str]] = {}
     for match in sorted(filter(None, map(_TABLE.fullmatch, names)), key=lambda match: int(match[3] or 0)):
         tables.setdefault(match[1], []).append(match[0])

@@ -1,4 +1,4 @@
-"""`load`: builds a decoder without memory, then reads, reconciles, checks and assigns its tensors."""
+"""`load` builds a decoder without memory, then reads, reconciles, checks and assigns its tensors."""
 
 import os
 from collections.abc import Mapping
@@ -41,26 +41,26 @@ def load(
     quantize: str | None = None,
     adapter: AdapterChoice = None,
 ) -> CausalLM:
-    """A decoder in eval mode with frozen weights, from a Hub name or a folder of safetensors.
+    """Load a decoder in eval mode with frozen weights, from a Hub name or a folder of safetensors.
 
     A LoRA adapter there is merged into the base model that it names. A folder's weights are read into
     memory if they fit in half of what is free. Larger ones, and those in the Hub's cache, are memory-mapped.
 
     Args:
-        dtype: Of weights and activations. With None, weights stay as stored, and activations on a CPU
-            are float32.
+        dtype: Weights and activations get it. With None, weights stay as stored, and activations on a
+            CPU are float32.
         device: Defaults to the CPU, or to the mesh's device. "meta" builds the model and reads no weights.
-        backend: Of every layer. The default follows the device.
-        rotary: "ascend" for `AscendRotaryEmbedding`, "torchair" for `TorchairRotaryEmbedding`.
-        rope_scaling: A rule in the form of `rope_parameters`, in place of the checkpoint's.
-        window: A window for every layer that has no shorter one.
-        keep_first: Tokens that windowed layers keep, and see as if they stood just before the window.
-        revision: A branch, tag or commit on the Hub.
-        device_mesh: A one-dimensional mesh to shard heads, MLPs and experts over.
-        cache_dtype: Of the keys and values in the model's caches. With None, that of the activations.
-        quantize: "int8" or "int4", to round the matrices to that many bits as they are read.
-        adapter: A folder or Hub name with a LoRA adapter to merge into the weights. False leaves out the
-            one in `name_or_folder`. A folder with both weights and an adapter needs one of the two.
+        backend: Every layer uses it. The default follows the device.
+        rotary: "ascend" chooses `AscendRotaryEmbedding`, and "torchair" `TorchairRotaryEmbedding`.
+        rope_scaling: Replaces the checkpoint's rule, and has the form of `rope_parameters`.
+        window: Applies to every layer that has no shorter one.
+        keep_first: Windowed layers keep this many first tokens, as if they stood just before the window.
+        revision: Names a branch, tag or commit on the Hub.
+        device_mesh: Heads, MLPs and experts are sharded over this one-dimensional mesh.
+        cache_dtype: Cached keys and values get it. None takes the activations' dtype.
+        quantize: "int8" or "int4" rounds the matrices to that many bits as they are read.
+        adapter: Names a folder or Hub model with a LoRA adapter to merge. False leaves out the one in
+            `name_or_folder`. A folder with both weights and an adapter needs one of the two.
     """
     checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
     checks.one_of("cache_dtype", cache_dtype, (None, *checks.FLOAT_DTYPES))

@@ -1,4 +1,4 @@
-"""LoRA adapters as PEFT saves them: which base they belong to, and what they add to its weights."""
+"""Reads LoRA adapters as PEFT saves them: which base they belong to, and what they add to its weights."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its 
 
 
 class Update(NamedTuple):
-    """`scale * left @ right`, from `[rows, rank]` and `[rank, columns]`."""
+    """Adds `scale * left @ right`, from `[rows, rank]` and `[rank, columns]`."""
 
     left: Tensor
     right: Tensor
@@ -46,7 +46,7 @@ class Adapter:
     settings: dict[str, Any]
 
     def stored(self) -> dict[str, Tensor]:
-        """Its tensors, under the names that they had in the model that it was trained on."""
+        """Return the adapter's tensors, under their names in the model that it was trained on."""
         path = self.source.fetch([_WEIGHTS]) / _WEIGHTS
         if not path.is_file():
             pickled = "pickled weights such as adapter_model.bin are never read"
@@ -59,7 +59,7 @@ class Adapter:
     def read(
         self, tensors: dict[str, Any], shapes: Mapping[str, torch.Size], config: Any
     ) -> dict[str, Update]:
-        """The update of each weight. Tensors that the adapter stores whole replace those in `tensors`."""
+        """Return each weight's update. Tensors that the adapter stores whole replace those in `tensors`."""
         stored, file = self.stored(), f"{_WEIGHTS} of {self.source.name}"
         factors: dict[str, dict[str, Tensor]] = {}
         trained_as: dict[str, str] = {}
@@ -110,7 +110,7 @@ class Adapter:
 
 
 class Origin(NamedTuple):
-    """Where a model comes from: the checkpoint with its weights, and the adapter to merge into them."""
+    """Names a model's base checkpoint, and the adapter to merge into its weights."""
 
     base: Source
     adapter: Adapter | None
@@ -121,7 +121,7 @@ class Origin(NamedTuple):
 
 
 def find_origin(source: Source, adapter: AdapterChoice = None) -> Origin:
-    """Settles what `source` and `load`'s `adapter` stand for together. No weights are fetched."""
+    """Settle what `source` and `load`'s `adapter` stand for together. No weights are fetched."""
     if adapter is None:
         return _default_origin(source)
     if adapter is not False and (not isinstance(adapter, str | os.PathLike) or not os.fspath(adapter)):
@@ -170,7 +170,7 @@ def _settings(source: Source) -> dict[str, Any]:
 
 
 def _plain_settings(source: Source) -> dict[str, Any]:
-    """Refuses the settings of anything but plain LoRA."""
+    """Refuse the settings of anything but plain LoRA."""
     settings, file = _settings(source), f"{_SETTINGS} of {source.name}"
     checks.one_of(f"peft_type in {file}", settings.get("peft_type"), ("LORA",))
     refused = [name for name, value in settings.items() if value and _VARIANTS.fullmatch(name)]

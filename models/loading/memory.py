@@ -20,7 +20,7 @@ _CGROUP_VERSIONS = (
 
 
 def unmap_if_room(model: nn.Module, mapped: Iterable[Tensor], ranks: int) -> None:
-    """Gives each weight that is a view of `mapped` memory of its own, if they fit in half of what is free.
+    """Copy the weights that are views of `mapped`, if they fit in half of the free memory.
 
     A mapped weight changes when its file is overwritten, and ends the process when the file is truncated.
     The `ranks` load at the same time and see the same free memory, so each counts on its share of it.
@@ -49,7 +49,7 @@ def _copy(weight: Tensor, views: dict[str, Tensor]) -> Tensor:
 
 
 def free_bytes() -> int:
-    """How much this process may still take. Cached files count as free, since the system gives them up."""
+    """Count the bytes that this process may still take. The system gives cached files up, so they count."""
     with contextlib.suppress(OSError, KeyError):
         return min([1024 * _counters(_PROC / "meminfo")["MemAvailable"], *_room_in_cgroups()])
     if not hasattr(os, "sysconf"):  # Windows, which lets nobody truncate a mapped file
@@ -58,7 +58,7 @@ def free_bytes() -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """Yields the room below each limit on this process. In a container, meminfo describes the host."""
+    """Yield the room below each limit on this process. In a container, meminfo describes the host."""
     for line, folder, limit, usage, prefix in _CGROUP_VERSIONS:
         groups: list[Path] = []
         with contextlib.suppress(OSError):

@@ -35,7 +35,7 @@ def check_dtypes(device: torch.device, backend: str | None, **dtypes: torch.dtyp
 
 
 def placed(tensor: Tensor, dtype: torch.dtype, device: torch.device, backend: str | None) -> Tensor:
-    """`tensor.to(device, dtype)`, but in float16 on a chip without bfloat16, which never sees that dtype."""
+    """Move and convert a tensor. A device without bfloat16 gets float16, and never sees bfloat16."""
     dtype = torch.float16 if _lacks(dtype, device, backend) else dtype
     return (tensor.to(dtype) if _lacks(tensor.dtype, device, backend) else tensor).to(device, dtype)
 
@@ -47,13 +47,13 @@ def release_freed_memory() -> None:
 
 
 def stack_experts(model: nn.Module, device: torch.device, backend: str | None) -> None:
-    """On CUDA, makes each kind of expert weight views of one tensor, which a grouped product can take."""
+    """On CUDA, make each projection's expert weights views of one tensor, for a grouped product."""
     if (backend or device.type) != "cuda":
         return
     for layer in model.modules():
         if isinstance(layer, MixtureOfExperts):
-            for kind in ("gate_proj", "up_proj", "down_proj"):
-                weights = [getattr(expert, kind).weight for expert in layer.experts.values()]
+            for projection in ("gate_proj", "up_proj", "down_proj"):
+                weights = [getattr(expert, projection).weight for expert in layer.experts.values()]
                 if {type(x) for x in weights} == {nn.Parameter} and len({x.dtype for x in weights}) == 1:
                     for weight, view in zip(weights, torch.stack([x.data for x in weights]), strict=True):
                         weight.data = view

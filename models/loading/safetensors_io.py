@@ -16,7 +16,7 @@ FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(_scale_inv)
 
 
 def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
-    """No data is read until a tensor is used. `file` is weights or an index under a name of its own."""
+    """Map the tensors, reading no data yet. `file` names weights or an index with an unusual name."""
     candidates = [SINGLE, INDEX] if file is None else [_inside("config.json", str(file))]
     folder = source.fetch(candidates)
     found = [folder / name for name in candidates if (folder / name).is_file()]
@@ -31,14 +31,14 @@ def read_tensors(source: Source, file: str | None = None) -> dict[str, Tensor]:
 
 
 def weight_files(source: Source) -> list[str]:
-    """Every name under which `read_tensors` might find the weights, or their index."""
+    """List every name under which `read_tensors` might find the weights, or their index."""
     path = source.fetch([CONFIG]) / CONFIG
     own = read_json(path).get("transformers_weights") if path.is_file() else None
     return [str(name) for name in (SINGLE, INDEX, own, _named_by_autogptq(source)) if name]
 
 
 def _named_by_autogptq(source: Source) -> str | None:
-    """Such as `gptq_model-4bit-128g.safetensors`."""
+    """Return AutoGPTQ's own name for the weights, such as `gptq_model-4bit-128g.safetensors`."""
     path = source.fetch([GPTQ_CONFIG]) / GPTQ_CONFIG
     stem = read_json(path).get("model_file_base_name") if path.is_file() else None
     return _inside(GPTQ_CONFIG, f"{stem}.safetensors") if stem else None
@@ -101,12 +101,12 @@ def _check_same_shards(source: Source, index: Path, single: Mapping[str, Tensor]
 
 
 def per_expert(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Views of each expert's matrices, if `tensor` stacks those of all experts."""
+    """Return views of each expert's matrices, if `tensor` stacks those of all experts."""
     match = FUSED_EXPERTS.fullmatch(name)
     if match is None or tensor.dim() != 3:
         return {name: tensor}
-    prefix, kind, suffix = match.groups("")
-    parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
+    prefix, stack, suffix = match.groups("")
+    parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else ("down_proj",)
     if suffix and tensor.shape[1] == 1:  # one row of scales for both parts
         tensor = tensor.expand(-1, len(parts), -1)
     return {

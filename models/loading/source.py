@@ -1,4 +1,4 @@
-"""Where a checkpoint's files are: a folder, or a model on the Hugging Face Hub."""
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import contextlib
 import glob
@@ -38,7 +38,7 @@ class Source:
             raise ValueError(f"revision={revision!r} applies to a Hub name, but {self.name} is a folder")
 
     def fetch(self, files: Sequence[str]) -> Path:
-        """The folder that holds those of `files` that exist, downloaded first if need be."""
+        """Return the folder that holds those of `files` that exist, downloaded first if need be."""
         if self._folder is not None:
             return self._folder
         try:
@@ -52,18 +52,18 @@ class Source:
         return folder
 
     def is_same_as(self, other: "Source") -> bool:
-        """Whether both name one folder, or one model on the Hub at any revision."""
+        """Say whether both name one folder, or one model on the Hub at any revision."""
         if self._folder is None or not other.is_folder:
             return self.name == other.name
         return self._folder.samefile(other.location)
 
     def may_be_overwritten(self) -> bool:
-        """Whether a save may change its files. The Hub's cache names each by its content, and keeps it."""
+        """Say whether a save may change the files. The Hub's cache names each by content, and keeps it."""
         cache = Path(constants.HF_HUB_CACHE).resolve()
         return self._folder is not None and not self._folder.resolve().is_relative_to(cache)
 
     def holds_any(self, files: Sequence[str]) -> bool:
-        """Whether one of `files` exists. None of them is downloaded."""
+        """Say whether one of `files` exists. None of them is downloaded."""
         folder = self.fetch(["config.json"])
         is_here = any((folder / file).is_file() for file in files)
         if is_here or self.is_folder:
@@ -73,7 +73,7 @@ class Source:
         return not set(files).isdisjoint(listed)
 
     def instead(self) -> str:
-        """The end of a message about a missing file: what there is in its place, and what to do about it."""
+        """End a message about a missing file with what there is in its place, and what to do about it."""
         files = sorted(self._files())
         for endings, advice in _ADVICE.items():
             if found := [file for file in files if file.lower().endswith(endings)]:

@@ -1,4 +1,4 @@
-"""All that a recorded step took for granted about a model and a cache, and a quick check that it holds."""
+"""Notes all that a recorded step assumed about a model and a cache, and checks quickly that it holds."""
 
 import sys
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def _settings() -> tuple[object, ...]:
 
 
 class Guards:
-    """The check runs no Python per module, and compares identities, never values."""
+    """Checks a model for changes by identities, never values, and runs no Python per module."""
 
     def __init__(self, modules: list[nn.Module], storages: Sequence[Storage]) -> None:
         self._modules, self._types = modules, list(map(type, modules))

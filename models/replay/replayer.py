@@ -1,4 +1,4 @@
-"""Decode steps on the CPU, replayed from a recording for as long as nothing about the model changes.
+"""Replays decode steps on the CPU from a recording, for as long as nothing about the model changes.
 
 A small model's step spends as long in Python as in its kernels. A replay fills the recording's own copies
 of the step's tensors, and launches again. Only modules that are as we wrote them are ever recorded.
@@ -55,7 +55,7 @@ class Replayer:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the recordings keep alive."""
+        """Count the bytes that the recordings keep alive."""
         return sum(each.recording.nbytes for each in self._recorded.values())
 
     def _forget(self, owners: object) -> None:

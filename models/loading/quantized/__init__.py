@@ -1,4 +1,4 @@
-"""Published quantized formats. The config names the reader, and the tensors say which matrices it reads."""
+"""Reads published quantized formats. The config names the reader, and the tensors its matrices."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ _ACTIVATION_SCALES = re.compile(
 
 
 class Packed(NamedTuple):
-    """A quantized matrix whose parts fit together, and whose codes are not read yet."""
+    """Stands for a quantized matrix whose parts fit together, and whose codes are not read yet."""
 
     shape: torch.Size
     dtype: torch.dtype  # that of the checkpoint's other weights
@@ -39,7 +39,7 @@ class Packed(NamedTuple):
 
 
 def declared_reader(config: Any, source: Source) -> Reader | None:
-    """Refuses a scheme that is not supported. No weights are fetched."""
+    """Build the config's reader, or refuse an unsupported scheme. No weights are fetched."""
     settings = getattr(config, "quantization_config", None)
     if settings is None:
         return None
@@ -93,7 +93,7 @@ def gathered(
     stored: Mapping[str, Tensor], shapes: Mapping[str, torch.Size], reader: Reader | None, config: Any,
     source: Source,
 ) -> dict[str, Tensor | Packed]:  # fmt: skip
-    """`stored`, with one `Packed` in place of the parts of each of the model's quantized matrices."""
+    """Return `stored`, with one `Packed` in place of the parts of each quantized matrix."""
     tensors = dict(stored)
     reader = reader or _undeclared_reader(tensors, config, source)
     if reader is None:

@@ -1,4 +1,4 @@
-"""AWQ in its GEMM layout, as AutoAWQ and GPTQModel save it.
+"""Reads AWQ in its GEMM layout, as AutoAWQ and GPTQModel save it.
 
 It is GPTQ's, except that `qweight` is `[columns, words of rows]` and a word's eight rows are shuffled. The
 channel scales that give AWQ its name are folded into the stored weights and norms.
@@ -45,7 +45,7 @@ class AWQReader:
 
 
 def _transposed(words: Tensor) -> Tensor:
-    """From `[columns, words of rows]` to `[8 places * words of rows, words of columns]`.
+    """Transpose `[columns, words of rows]` to `[8 places * words of rows, words of columns]`.
 
     Eight columns' words are a square of 8 x 8 codes. Swapping the corners of its squares of 8, of 4 and
     of 2 transposes it without unpacking a code.

@@ -1,4 +1,4 @@
-"""Unsigned integers of 1 to 8 bits, packed into int32 words from the lowest bit on, without gaps."""
+"""Unpacks unsigned integers of 1 to 8 bits, which fill int32 words from the lowest bit on, without gaps."""
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,7 @@ def as_bytes(words: Tensor) -> Tensor:
 
 
 def fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` integers of each row, as uint8. Every eight of them fill `bits` bytes."""
+    """Return the first `count` integers of each row, as uint8. Every eight of them fill `bits` bytes."""
     stream = as_bytes(words)
     stream = F.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))
     eight = []
@@ -32,7 +32,7 @@ def fields(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def checked_groups(name: str, groups: Tensor, size: int) -> Tensor | None:
-    """A `g_idx`, which names each column's group, or None if the groups lie in order."""
+    """Check a `g_idx`, which names each column's group. Return None if the groups lie in order."""
     groups, in_order = groups.long(), torch.arange(len(groups), device=groups.device) // size
     if torch.equal(groups, in_order):
         return None
@@ -49,10 +49,10 @@ def from_words(
     words: Tensor, bits: int, scales: Tensor, zeros: Tensor, block: Block, columns: int,
     groups: Tensor | None = None,
 ) -> QuantizedTensor:  # fmt: skip
-    """`(integer - zero) * scale`, with `zeros` as uint8. Rows of 4-bit words are used as they lie."""
+    """Build `(integer - zero) * scale`, with `zeros` as uint8. Rows of 4-bit words are used as they lie."""
     code = "int4" if bits <= 4 else "int8"
     packed = as_bytes(words) if bits in (4, 8) else pack(code, fields(words, bits, columns + columns % 2))
-    if bits == 8:  # the record's codes are signed
+    if bits == 8:  # a `QuantizedTensor`'s codes are signed
         packed, zeros = packed ^ 128, zeros ^ 128
     signed = zeros.view(torch.int8) if code == "int4" or zeros.any() else None
     return from_packed(code, packed, as_scales(scales), signed, block, columns, groups)
@@ -62,7 +62,7 @@ def from_packed(
     code: str, packed: Tensor, scales: Tensor, zeros: Tensor | None, block: Block, columns: int,
     groups: Tensor | None,
 ) -> QuantizedTensor:  # fmt: skip
-    """From codes in the record's own form, whose groups may be scattered."""
+    """Build a `QuantizedTensor` from codes in its own packing, whose groups may be scattered."""
     if groups is None:
         return from_blocks(code, packed, scales, zeros, block, columns)
     return from_groups(code, unpack(code, packed)[:, :columns], scales, zeros, groups, block[0])

@@ -1,4 +1,4 @@
-"""compressed-tensors, as LLM Compressor saves it.
+"""Reads compressed-tensors, as LLM Compressor saves it.
 
 A matrix is `weight` in int8 or FP8, or `weight_packed`: words of integers, or bytes of two FP4 values.
 Its `weight_scale` and `weight_zero_point` are `[blocks of rows, blocks of columns]`. The config may declare
@@ -45,14 +45,14 @@ _ZEROS = "weight_zero_point"
 
 
 class _Scheme(NamedTuple):
-    kind: str
+    number_type: str
     bits: int
     block: Block
     needs: frozenset[str]  # the parts that not every scheme has
 
     def widths(self, columns: int) -> dict[tuple[str, torch.dtype | None], int]:
-        """The length of a row of codes, for each name and dtype that they may be stored under."""
-        if self.kind == "int":
+        """Give the length of a row of codes, for each name and dtype that they may be stored under."""
+        if self.number_type == "int":
             return {
                 ("weight", torch.int8): columns,
                 ("weight_packed", torch.int32): words_for(columns, self.bits),
@@ -80,22 +80,22 @@ class CompressedReader:
         if not has_codes and not (parts.dtype("weight") and parts.dtype("weight_scale")):
             return None
         stored, schemes = self._take_codes(parts)
-        kind, bits = schemes[0].kind, schemes[0].bits
-        dtypes = SCALE_DTYPES + EXPONENT_DTYPES if kind == "float" else checks.FLOAT_DTYPES
+        number_type, bits = schemes[0].number_type, schemes[0].bits
+        dtypes = SCALE_DTYPES + EXPONENT_DTYPES if number_type == "float" else checks.FLOAT_DTYPES
         scales, block = parts.choose("weight_scale", dtypes, parts.grids(x.block for x in schemes))
         needs = frozenset.intersection(*(x.needs for x in schemes if parts.clipped(x.block) == block))
         divisor = zeros = groups = None
         if "weight_global_scale" in needs and scales.dtype not in EXPONENT_DTYPES:
             divisor = parts.take("weight_global_scale", checks.FLOAT_DTYPES, (1, 1))
         if _ZEROS in needs or parts.dtype(_ZEROS):
-            zeros = _take_zeros(parts, kind, bits if stored.dtype in WORDS else 8, scales.shape)
+            zeros = _take_zeros(parts, number_type, bits if stored.dtype in WORDS else 8, scales.shape)
         if "weight_g_idx" in needs or parts.dtype("weight_g_idx"):
             groups = _take_groups(parts, block)
 
         def unpack() -> QuantizedTensor:
             factors = as_scales(scales) if divisor is None else scales.float() / divisor.float()
             if stored.dtype not in WORDS:
-                code = "int8" if kind == "int" else f"fp{bits}"
+                code = "int8" if number_type == "int" else f"fp{bits}"
                 return from_packed(
                     code, stored.view(torch.uint8), factors, zeros, block, parts.columns, groups
                 )
@@ -106,7 +106,7 @@ class CompressedReader:
         return unpack
 
     def _take_codes(self, parts: Parts) -> tuple[Tensor, list[_Scheme]]:
-        """With the schemes that would store them so."""
+        """Take the codes, with the schemes that would store them so."""
         part = "weight_packed" if parts.dtype("weight_packed") else "weight"
         dtype, rows, columns = parts.dtype(part), parts.rows, parts.columns
         widths = {x: width for x in self._schemes if (width := x.widths(columns).get((part, dtype)))}
@@ -129,10 +129,11 @@ def _object(name: str, value: object) -> dict[str, Any]:
 
 
 def _scheme(weights: Mapping[str, Any]) -> _Scheme:
-    """With the library's defaults."""
-    kind, bits, size = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
-    checks.one_of("the type of quantized weights", kind, _BITS)
-    checks.one_of(f"num_bits of {kind} weights", bits, _BITS[kind])
+    """Parse a scheme, with the defaults of compressed-tensors."""
+    number_type, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    size = weights.get("group_size")
+    checks.one_of("the type of quantized weights", number_type, _BITS)
+    checks.one_of(f"num_bits of {number_type} weights", bits, _BITS[number_type])
     strategy = weights.get("strategy") or ("tensor" if size is None else "group")
     checks.one_of("the strategy of weights", strategy, _STRATEGIES)
     if strategy == "block":
@@ -144,16 +145,16 @@ def _scheme(weights: Mapping[str, Any]) -> _Scheme:
         "weight_g_idx": strategy == "group" and weights.get("actorder") in (True, "group", "dynamic"),
         "weight_global_scale": strategy == "tensor_group",
     }
-    return _Scheme(kind, int(bits), block, frozenset(part for part in needs if needs[part]))
+    return _Scheme(number_type, int(bits), block, frozenset(part for part in needs if needs[part]))
 
 
-def _take_zeros(parts: Parts, kind: str, bits: int, grid: torch.Size) -> Tensor | None:
-    """As int8. Early releases store them unpacked, also where all are 0."""
-    if kind == "int" and parts.dtype(_ZEROS) in WORDS:
+def _take_zeros(parts: Parts, number_type: str, bits: int, grid: torch.Size) -> Tensor | None:
+    """Take the zero points as int8. Early releases store them unpacked, also where all are 0."""
+    if number_type == "int" and parts.dtype(_ZEROS) in WORDS:
         words = parts.take(_ZEROS, WORDS, (words_for(grid[0], bits), grid[1]))
         return (fields(words.t(), bits, grid[0]).t() - 2 ** (bits - 1)).view(torch.int8)
-    zeros = parts.take(_ZEROS, [torch.int8] if kind == "int" else [*SCALE_DTYPES, torch.uint8], grid)
-    low, high = (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if kind == "int" else (0, 0)
+    zeros = parts.take(_ZEROS, [torch.int8] if number_type == "int" else [*SCALE_DTYPES, torch.uint8], grid)
+    low, high = (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if number_type == "int" else (0, 0)
     least, most = zeros.float().aminmax()
     if not low <= least <= most <= high:
         raise ValueError(f"{parts.name(_ZEROS)} must lie in {low} to {high}, got {least:g} to {most:g}")

@@ -1,4 +1,4 @@
-"""The method "fp8": E4M3 matrices with a scale for each block or for all, and DeepSeek-V4's FP4 experts."""
+"""Reads "fp8": E4M3 matrices with a scale for each block or for all, and DeepSeek-V4's FP4 experts."""
 
 from collections.abc import Mapping
 from typing import Any

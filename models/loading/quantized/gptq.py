@@ -1,4 +1,4 @@
-"""GPTQ, as AutoGPTQ, optimum and GPTQModel save it.
+"""Reads GPTQ, as AutoGPTQ, optimum and GPTQModel save it.
 
 `qweight` is `[words of columns, rows]`, `scales` is `[groups, rows]`, and `qzeros` `[groups, words of rows]`.
 With `desc_act` the groups are scattered, and `g_idx` names that of each column.
@@ -19,7 +19,7 @@ _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
 class Settings:
-    """What GPTQ and AWQ declare alike. Each of `places` is the config's block or a file beside it."""
+    """Holds what GPTQ and AWQ declare alike. Each of `places` is the config's block or a file beside it."""
 
     def __init__(self, method: str, places: tuple[Mapping[str, Any], ...], layouts: tuple[str, ...]) -> None:
         for settings in places:
@@ -37,7 +37,7 @@ class Settings:
         self.groups = [group_of(size) for size in _values(places, "group_size", "q_group_size") or [128]]
 
     def take_scales(self, parts: Parts, bits: int) -> tuple[Tensor, Tensor, Block]:
-        """The scales as `[rows, groups]`, the zeros as they are stored, and the group."""
+        """Take the scales as `[rows, groups]`, the zeros as they are stored, and the group."""
         shapes = {block: grid[::-1] for block, grid in parts.grids(self.groups).items()}
         scales, block = parts.choose("scales", checks.FLOAT_DTYPES, shapes)
         return scales.t(), parts.take("qzeros", WORDS, (len(scales), words_for(parts.rows, bits))), block

@@ -1,4 +1,4 @@
-"""The stored tensors of one quantized matrix, each checked against the model's shape as it is taken."""
+"""Hands out the stored tensors of one quantized matrix, each checked against the model's shape."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -17,7 +17,7 @@ _Choice = TypeVar("_Choice")
 
 
 class Parts:
-    """A part is named as within its module, such as `qweight` or `weight_scale`."""
+    """Holds one matrix's tensors, each named as within its module, such as `qweight` or `weight_scale`."""
 
     def __init__(self, tensors: dict[str, Tensor], name: str, shape: Sequence[int]) -> None:
         self._tensors, self._name = tensors, name
@@ -28,7 +28,7 @@ class Parts:
         return f"{module}.{part.replace('weight', attribute)}"
 
     def dtype(self, part: str) -> torch.dtype | None:
-        """None if the part is not stored."""
+        """Return a part's dtype, or None if it is not stored."""
         tensor = self._tensors.get(self.name(part))
         return None if tensor is None else tensor.dtype
 
@@ -38,16 +38,16 @@ class Parts:
     def choose(
         self, part: str, dtypes: Collection[torch.dtype], shapes: Mapping[_Choice, Sequence[int]]
     ) -> tuple[Tensor, _Choice]:
-        """Takes a part, with that one of the config's settings which gives its shape."""
+        """Take a part, with that one of the config's settings which gives its shape."""
         name = self.name(part)
         tensor = self._tensors.pop(name, None)
         found = None if tensor is None else [1, 1] if tensor.numel() == 1 else list(tensor.shape)
         fits = [choice for choice, shape in shapes.items() if list(shape) == found]
         if tensor is None or not fits or tensor.dtype not in dtypes:
             needed = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes.values()))
-            kinds = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+            allowed = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             got = "no such tensor" if tensor is None else f"{tensor.dtype} of shape {list(tensor.shape)}"
-            raise ValueError(f"{name} must have shape {needed} and dtype {kinds}, got {got}")
+            raise ValueError(f"{name} must have shape {needed} and dtype {allowed}, got {got}")
         if len(fits) > 1:
             raise ValueError(f"{name} fits several of the config's settings alike: {fits}")
         return tensor.view(shapes[fits[0]]), fits[0]
@@ -56,14 +56,14 @@ class Parts:
         return min(block[0], self.rows), min(block[1], self.columns)
 
     def grids(self, blocks: Iterable[Block]) -> dict[Block, tuple[int, int]]:
-        """The shape of the scales for each block."""
+        """Return the shape of the scales for each block."""
         return {
             block: (-(-self.rows // block[0]), -(-self.columns // block[1]))
             for block in map(self.clipped, blocks)
         }
 
     def check_unscaled(self, scales: str) -> None:
-        """Of a weight that is stored as floats, nothing says whether its scales are applied."""
+        """Refuse a float weight with scales, since nothing says whether they are applied."""
         if self.dtype("weight") in checks.FLOAT_DTYPES and self.dtype(scales):
             raise ValueError(
                 f"{self._name} is stored as {self.dtype('weight')}, yet has the scales {self.name(scales)}; "
@@ -72,10 +72,10 @@ class Parts:
 
 
 class Reader(Protocol):
-    """Made from a format's settings, which it refuses if it cannot honour them."""
+    """Reads one format. Its constructor refuses settings that it cannot honour."""
 
     def take(self, parts: Parts) -> Unpack | None:
-        """Takes the parts without reading the codes. None for a matrix that is not in this format."""
+        """Take the parts without reading the codes. Return None for a matrix that is not in this format."""
 
 
 SCALE_DTYPES = (*checks.FLOAT_DTYPES, FP8)
@@ -83,7 +83,7 @@ EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)  # the second from writers
 
 
 def as_scales(stored: Tensor) -> Tensor:
-    """In a dtype that the kernels read."""
+    """Convert scales to a dtype that the kernels read."""
     if stored.dtype in EXPONENT_DTYPES:
         return stored.view(torch.uint8)
     return stored if stored.dtype in (torch.float16, torch.bfloat16) else stored.float()
@@ -100,7 +100,7 @@ def group_of(size: object) -> Block:
 
 
 def refuse_any(settings: Mapping[str, object], *names: str) -> None:
-    """Each of these changes what the stored tensors mean."""
+    """Refuse the settings in `names`, each of which changes what the stored tensors mean."""
     for name in names:
         if settings.get(name):
             raise ValueError(f"the checkpoint is quantized with {name}, which is not supported")

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import models
-from models.loading import config, loader
+from models.loading import loader
 from tests.support.checkpoints import padded_batch, small_model
 from tests.support.folders import CONFIG, INDEX, UP, WEIGHTS, assert_loads_as, edit_json, edit_tensors
 
@@ -142,8 +142,8 @@ def test_a_pasted_yarn_block_keeps_the_base(copy_of, own, spelling):
 def test_a_family_that_transformers_lacks_names_the_version(copy_of, monkeypatch):
     folder = copy_of("llama")
     edit_json(folder / CONFIG, model_type="llama_9")
-    monkeypatch.setitem(loader.FAMILIES, "llama_9", loader.FAMILIES["llama"])
-    monkeypatch.setitem(config.TRANSFORMERS_NEEDED, "llama_9", "5.99")
+    family = loader.FAMILIES["llama"]._replace(min_transformers="5.99")
+    monkeypatch.setitem(loader.FAMILIES, "llama_9", family)
     with pytest.raises(ValueError, match=r"llama_9 models need transformers 5\.99 or later, but 5\.\d+"):
         models.load(folder)
 
