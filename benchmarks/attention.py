@@ -161,11 +161,9 @@ def _small_decode() -> Iterator[Row]:
     times = best_times(ours, peer, rounds=100, repeats=50)
     work = "Decode step with cache write, window 512, 9 / 3 heads of 64, float32"
     yield race(work, times[0], "SDPA with each KV group as queries", times[1], 1.2)
-    modules: list[str] = []
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and modules.append(frame.f_globals.get("__name__", ""))
-    )
+    events: list[tuple[str, str]] = []
+    sys.setprofile(lambda frame, event, _: events.append((event, frame.f_globals.get("__name__", ""))))
     ours()
     sys.setprofile(None)
-    calls = sum(name.startswith("layers.") for name in modules)
+    calls = sum(event == "call" and name.startswith("layers.") for event, name in events)
     yield Row("Its Python calls in `layers`", str(calls), "60", calls / 60, 1, at_most=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# In the order of the native kernels' `Code`. int4 counts from 0 to 15 and int8 is signed; fp4 is E2M1, and
+# The native kernels know these by name. int4 counts from 0 to 15 and int8 is signed; fp4 is E2M1, and
 # fp8 is E4M3.
 BITS = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 RUN = 32  # a run is the codes that a kernel takes at a time; rows and groups hold whole runs

@@ -51,8 +51,8 @@ class Layer:
         slots = torch.nn.functional.pad(slots, (0, len(query) - len(slots)), value=-1)
         lengths = torch.tensor([length for _, length in rows], dtype=torch.int32)
         batch = CommonAttentionMetadata(
-            cu_seqlens, cu_seqlens, lengths, len(rows), len(query), int(cu_seqlens.diff().max()), int(lengths.max()),
-            table, slots, **batch_options,
+            cu_seqlens, cu_seqlens, lengths, len(rows), len(query), int(cu_seqlens.diff().max()),
+            int(lengths.max()), table, slots, **batch_options,
         )  # fmt: skip
         context = ForwardContext(
             no_compile_layers={self.name: self.module},

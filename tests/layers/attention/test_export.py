@@ -73,7 +73,7 @@ def test_any_packing():
 
     tokens = {0: length()}
     shapes = dict.fromkeys(("query", "key", "value", "key_mask", "kept_query"), tokens)
-    shapes["cu_seqlens"] = {0: Dim("cu_seqlens_k")}
+    shapes["cu_seqlens"] = {0: Dim("boundaries")}
     program = export(layer, *case(layer, 0, 3, 9, 20).arguments(), dynamic_shapes=shapes)
     assert_standard(program)
     for bounds in ((0, 2), (0, 0, 10, 30, 30, 31, 100, 131, 131)):
@@ -114,7 +114,7 @@ def test_onnxruntime_takes_every_length(tmp_path):
     onnxruntime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("onnxscript")
     model, path = Model(**EVERYTHING).eval(), tmp_path / "model.onnx"
     nn.init.normal_(model.attention.sinks)
-    shapes = [{0: "tokens"}] * 3 + [{0: "cu_seqlens_k"}]
+    shapes = [{0: "tokens"}] * 3 + [{0: "boundaries"}]
     program = torch.onnx.export(model, inputs(20), path, dynamic_shapes=shapes, verbose=False)
     assert {node.domain for node in program.model_proto.graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
