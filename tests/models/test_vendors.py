@@ -61,7 +61,7 @@ def test_generation_never_comes_to_the_reference(folder_of, vendors, monkeypatch
     batch_size = 3 if (name, family) == ("cuda", "deepseek_v3") else 2
     with monkeypatch.context() as patch:
         patch.delattr(reference.attention, "_blocks")
-        patch.delattr(reference.experts, "one_by_one")
+        patch.delattr(reference.moe, "one_by_one")
         answers = models.generate(model, PROMPTS, max_new_tokens=4, batch_size=batch_size)
     check_tokens(folder_of(family), options, answers)
 

@@ -14,7 +14,7 @@ def register(monkeypatch):
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     target = re.search(r'entry-points\."vllm\.general_plugins"\]\nropewalk = "(.*)"', project)[1]
     function = EntryPoint("ropewalk", target, "vllm.general_plugins").load()
-    for name in ("rotary", "selection"):
+    for name in ("rotary", "default_backend"):
         monkeypatch.delattr(f"layers.vllm.{name}", raising=False)
         monkeypatch.setitem(sys.modules, f"layers.vllm.{name}", None)
     return function
@@ -27,7 +27,7 @@ def test_only_the_switch_turns_it_on(register, monkeypatch):
         monkeypatch.setenv("ROPEWALK_VLLM", off)
         register()
     monkeypatch.setenv("ROPEWALK_VLLM", "1")
-    with pytest.raises(ImportError, match=r"layers\.vllm\.rotary"):
+    with pytest.raises(ImportError, match=r"layers\.vllm\.default_backend"):
         register()
 
 

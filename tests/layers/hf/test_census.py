@@ -18,7 +18,7 @@ DESCRIBES_THIS_VERSION = f"transformers {transformers.__version__}" in PAGE
 
 
 def runs_our_attention(left):
-    return not left.startswith(("AttentionCall", "Everything", "Unknown"))
+    return not left.startswith(("Attention", "Everything", "Unknown"))
 
 
 @pytest.mark.parametrize("family", rotary_families())
@@ -28,7 +28,7 @@ def test_family(family):
         assert left == LISTED[family]
     elif left.startswith("Unknown"):
         pytest.skip("the rule does not shrink it in this release of transformers")
-    elif left.startswith("AttentionCall") and family in LISTED:
+    elif left.startswith("Attention") and family in LISTED:
         assert not runs_our_attention(LISTED[family])
 
 
