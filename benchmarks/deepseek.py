@@ -14,12 +14,7 @@ from transformers.models.deepseek_v2.modeling_deepseek_v2 import (
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from benchmarks.measure import Row, agree, best_times, race
-from layers import AscendRotaryEmbedding, KVCache
-from layers.moe import MixtureOfExperts, Router
-from layers.rotary.angles import Angles
-from models.decoder import Options
-from models.families import deepseek_v3
-from models.loading.safetensors_io import per_expert
+from layers import KVCache, LatentAttention, MixtureOfExperts
 
 
 def rows() -> Iterator[Row]:
@@ -32,16 +27,12 @@ def _latent_attention() -> Iterator[Row]:
         "deepseek_v2", hidden_size=2048, num_attention_heads=16, q_lora_rank=None, attn_implementation="sdpa"
     )
     peer, peer_rotary = DeepseekV2Attention(config, 0).eval(), DeepseekV2RotaryEmbedding(config)
-    layer, rotary = (
-        deepseek_v3.attention(config, Options(AscendRotaryEmbedding)),
-        AscendRotaryEmbedding.from_config(config),
-    )
+    layer = LatentAttention.from_config(config, 0)
     layer.load_state_dict(peer.state_dict())
     prompt, token = torch.randn(1, 4096, 2048), torch.randn(1, 1, 2048)
 
     def ours(hidden: Tensor, cache: KVCache) -> Tensor:
-        positions = cache.length + torch.arange(hidden.shape[1])[None]
-        return layer(hidden, Angles.gather(rotary, positions, None, 0), cache)
+        return layer(hidden, cache=cache)
 
     def theirs(hidden: Tensor, cache: DynamicCache) -> Tensor:
         positions = cache.get_seq_length() + torch.arange(hidden.shape[1])[None]
@@ -71,14 +62,10 @@ def _latent_attention() -> Iterator[Row]:
 def _experts() -> Row:
     config: Any = AutoConfig.for_model("qwen3_moe", norm_topk_prob=True)  # its defaults are these sizes
     peer = Qwen3MoeSparseMoeBlock(config)
-    tensors = {}
-    for name, parameter in peer.state_dict(prefix="mlp.").items():
-        tensors.update(per_expert(name, parameter.uniform_(-0.03, 0.03)))
-    with torch.device("meta"):
-        layer = MixtureOfExperts(Router(2048, 128, 8, normalize=True), 768)
-    layer.load_state_dict(
-        {name.removeprefix("mlp."): tensor for name, tensor in tensors.items()}, assign=True
-    )
+    for parameter in peer.state_dict().values():
+        parameter.uniform_(-0.03, 0.03)
+    layer = MixtureOfExperts.from_config(config, 0, device="meta")
+    layer.load_state_dict(peer.state_dict(), assign=True)
     tokens = cycle(torch.randn(97, 1, 1, 2048))  # new experts every step, so that none is still in a cache
 
     def theirs(implementation: str, token: Tensor) -> Tensor:

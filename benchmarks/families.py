@@ -13,11 +13,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, Dynam
 
 import models
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race, seconds_of
-from layers import AscendRotaryEmbedding
+from layers import SparseLatentAttention
 from layers.cache.protocol import open_step
-from layers.rotary.angles import Angles
-from models.decoder import CausalLM, Options
-from models.families.deepseek_v32 import SparseLatentAttention
+from models.decoder import CausalLM
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _V4 = {
@@ -75,10 +73,9 @@ def v32() -> Iterator[Row]:
         modeling.DeepseekV32Attention(config, 0).eval(),
         modeling.DeepseekV32RotaryEmbedding(config),
     )
-    with torch.device("meta"):
-        layer = SparseLatentAttention(config, Options(AscendRotaryEmbedding))
+    layer = SparseLatentAttention.from_config(config, 0, device="meta")
     layer.load_state_dict(peer.state_dict(), assign=True)
-    rotary, length = AscendRotaryEmbedding.from_config(config), 16_384
+    length = 16_384
     latents, keys, token = (
         torch.randn(1, length, 1, 576),
         torch.randn(1, length, 1, 128),
@@ -97,7 +94,7 @@ def v32() -> Iterator[Row]:
     cache.update_compressed_states(keys[:, :, 0], 0, counts, length)
 
     def ours() -> Tensor:
-        return layer(token, Angles.gather(rotary, torch.tensor([[own.length]])), own)
+        return layer(token, cache=own)
 
     def theirs() -> Tensor:
         angles = peer_rotary(token, torch.tensor([[cache.get_seq_length()]]))

@@ -13,6 +13,7 @@ from benchmarks import (
     accelerator,
     attention,
     batching,
+    blocks,
     deepseek,
     drafting,
     families,
@@ -41,6 +42,7 @@ GROUPS = {
     "drafting": drafting.rows,
     "accelerator": accelerator.rows,
     "training": training.rows,
+    "blocks": blocks.rows,
     "perplexity": perplexity.rows,
 }
 

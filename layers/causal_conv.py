@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers.backends.ops import ConvolutionCall
 from layers.cache.protocol import OpenStep
 from layers.cache.spec import RingSpec
+from layers.linear import reset_like_linear
 from layers.operation import Operation
 from layers.settings import Configured
 
@@ -20,11 +20,13 @@ class CausalConvolution(Configured):
 
     def __init__(self, channels: int, taps: int, dilation: int = 1, backend: str | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(
-            torch.zeros(channels, 1, checks.integer("a kernel size", taps, most=2**16))
-        )
+        self.weight = nn.Parameter(torch.empty(channels, 1, taps))
         self.dilation = dilation
         self.operation = Operation(f"convolution (taps={taps}, dilation={dilation})", backend)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_like_linear(self.weight)
 
     def ring_spec(self) -> RingSpec:
         return RingSpec(self.operation.backend, (self.weight.shape[2] - 1) * self.dilation + 1)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from layers import backends
 from layers._support.fast_path import is_plain, replay_safe
 from layers._support.torch_state import without_autocast
-from layers.backends.common.moe import gate_within
 from layers.backends.ops import HeadMatrices, HeadProductCall, LinearCall
 from layers.settings import Configured
 
@@ -43,7 +42,7 @@ def checked_projection(x: Tensor, linears: Sequence[Any], gated: bool = False) -
     biases: list[Tensor | None] = [linear.bias for linear in linears]
     for weight, bias in zip(weights, biases, strict=True):
         width, depth = weight.shape
-        if depth != x.shape[-1] or (bias is not None and bias.shape != (width,)):
+        if x.shape[-1:] != (depth,) or (bias is not None and bias.shape != (width,)):
             raise ValueError(
                 f"a weight of {[width, depth]} with a bias of {bias if bias is None else list(bias.shape)} "
                 f"does not fit an input of shape {list(x.shape)}"
@@ -76,23 +75,10 @@ def project(x: Tensor, *linears: Linear, gated: bool = False) -> list[Tensor]:
     return backends.run(checked_projection(x, linears, gated), linears[0].backend)
 
 
-@replay_safe
-class GatedMLP(Configured):
-    """Computes `down(silu(gate(x)) * up(x))`. A `limit` caps the gate from above, and `up` on both sides."""
-
-    def __init__(
-        self, hidden_size: int, inner_size: int, bias: bool = False, backend: str | None = None,
-        limit: float | None = None,
-    ) -> None:  # fmt: skip
-        super().__init__()
-        self.limit = limit
-        self.gate_proj = Linear(hidden_size, inner_size, bias, backend)
-        self.up_proj = Linear(hidden_size, inner_size, bias, backend)
-        self.down_proj = Linear(inner_size, hidden_size, bias, backend)
-
-    def forward(self, x: Tensor) -> Tensor:
-        inner = project(x, self.gate_proj, self.up_proj, gated=self.limit is None)
-        return self.down_proj(inner[0] if self.limit is None else gate_within(self.limit, *inner))
+def reset_like_linear(weight: Tensor) -> None:
+    """Draw `weight` as `nn.Linear` and `nn.Conv1d` draw theirs."""
+    bound = weight.shape[1:].numel() ** -0.5
+    nn.init.uniform_(weight, -bound, bound)
 
 
 @replay_safe
@@ -101,8 +87,12 @@ class GroupedLinear(Configured):
 
     def __init__(self, groups: int, in_features: int, out_features: int, backend: str | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(groups * out_features, in_features))
+        self.weight = nn.Parameter(torch.empty(groups * out_features, in_features))
         self.backend = backend
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_like_linear(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         (rows, depth), groups = self.weight.shape, x.shape[-2]

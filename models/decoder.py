@@ -1,4 +1,4 @@
-"""What every decoder shares: the embedding, pre-norm residual layers, positions and the output head."""
+"""What every decoder shares: the embedding, the loop over the layers, positions and the output head."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from layers._support import checks
-from layers._support.fast_path import is_as_written, replay_safe
+from layers._support.fast_path import is_as_written
 from layers._support.torch_state import readable
+from layers.blocks.mixer import Mixer
+from layers.blocks.moe import feed_forward
+from layers.blocks.norm import RMSNorm
 from layers.cache.planned_step import PlannedStep
 from layers.cache.protocol import Cache, OpenStep, open_step
 from layers.cached_layer import cache_spec_of, takes_masks
 from layers.linear import Linear
-from layers.norm import RMSNorm
 from layers.rotary.angles import Angles
 from layers.rotary.base import RotaryBase
 from models.cache import DecoderCache
@@ -27,79 +29,74 @@ class Options(NamedTuple):
     window: int | None = None
     keep_first: int = 0
 
-    def window_within(self, own: int | None) -> int | None:
-        """A layer that the config gives a shorter window keeps it."""
-        return min((window for window in (own, self.window) if window is not None), default=None)
+    def attention(self, rotary: RotaryBase, own_window: int | None = None) -> dict[str, Any]:
+        """Collect the options of an attention block. A layer whose own window is shorter keeps it."""
+        window = min((window for window in (own_window, self.window) if window is not None), default=None)
+        return {"rotary": rotary, "window": window, "keep_first": self.keep_first, "backend": self.backend}
 
     def refuse_window(self, reason: str) -> None:
         for name, value in (("window", self.window), ("keep_first", self.keep_first)):
             if value:
                 raise ValueError(f"{name}={value} has no meaning for this model: {reason}")
 
+    def rotary_emb(self, config: Any, layer_type: str | None = None) -> RotaryBase:
+        return self.rotary.from_config(config, layer_type=layer_type, backend=self.backend)
+
     def norm(self, config: Any) -> RMSNorm:
         """Build the RMS norm that is applied to the hidden states."""
-        return RMSNorm(config.hidden_size, config.rms_norm_eps, self.backend)
+        return RMSNorm.from_config(config, backend=self.backend)
 
-
-@replay_safe
-class DecoderLayer(nn.Module):
-    """Adds attention and then an MLP to the hidden states, each after a norm.
-
-    Every layer of a `Decoder` has this `forward`, and the two attributes that choose its angles.
-
-    Attributes:
-        window: The window of its attention, or None.
-        rate: The tokens in a group, if it rotates one key for each group.
-    """
-
-    rate = None
-
-    def __init__(self, config: Any, options: Options, self_attn: Any, mlp: nn.Module) -> None:
-        super().__init__()
-        self.input_layernorm = options.norm(config)
-        self.self_attn = self_attn
-        self.post_attention_layernorm = options.norm(config)
-        self.mlp = mlp
-        self.window: int | None = self_attn.attention.window
-
-    def forward(self, hidden: Tensor, angles: Angles, cache: Cache, token_ids: Tensor) -> Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), angles, cache)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+    def mlp(self, config: Any, index: int) -> nn.Module:
+        """Build a layer's `GatedMLP` or `MixtureOfExperts`."""
+        return feed_forward(config, index, backend=self.backend)
 
 
 class Decoder(nn.Module):
-    """Embeds the tokens and runs the layers.
+    """Embeds the tokens and runs the layers, each as `layer(hidden, angles, cache, token_ids)`.
 
-    `rotary_block` names one of the config's `rope_parameters`, where it has several.
+    Each layer has one block that mixes tokens. `rotaries` names the rotary modules that those blocks share.
     """
 
     def __init__(
-        self, config: Any, options: Options, layers: Sequence[Any], norm: nn.Module | None,
-        rotary_block: str | None = None,
-    ) -> None:  # fmt: skip
+        self, config: Any, layers: Sequence[nn.Module], norm: nn.Module | None, **rotaries: RotaryBase
+    ) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        for name, rotary in rotaries.items():  # before the layers, so that `named_modules` gives these names
+            self.add_module(name, rotary)
         self.layers = nn.ModuleList(layers)
         self.norm = norm
-        self.rotary_emb = options.rotary.from_config(config, layer_type=rotary_block, backend=options.backend)
-        self.windows: list[int | None] = [layer.window for layer in layers]
-        self.keep_first, self.takes_masks = options.keep_first, takes_masks(self.layers)
-        # Layers with equal keys share their angles. Only those for kept tokens depend on the window.
-        self.angle_keys = [(layer.window if self.keep_first else None, layer.rate) for layer in layers]
+        mixers = [next(x for x in layer.modules() if isinstance(x, Mixer)) for layer in layers]
+        self.windows: list[int | None] = [getattr(mixer, "window", None) for mixer in mixers]
+        self.takes_masks, self._rotary_names = takes_masks(self.layers), list(rotaries)
+        # Layers with equal keys share their angles. One that does not rotate gets those of the first module.
+        names = {rotary: name for name, rotary in rotaries.items()}
+        self._angle_keys = [
+            (names.get(getattr(mixer, "rotary", None), self._rotary_names[0]), mixer.angle_spec())  # type: ignore[arg-type]
+            for mixer in mixers
+        ]
         self.streams: int | None = None  # if the residual is several, `[B, S, streams, hidden_size]`
         self.float32_on_cpu = False  # set for weights that were loaded as stored
 
-    def forward(self, input_ids: Tensor, positions: Tensor, step: OpenStep) -> Tensor:
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Hand a new rotary module on to the blocks that shared the old one."""
+        if name in vars(self).get("_rotary_names", ()):
+            for block in [x for x in self.layers.modules() if isinstance(x, Mixer)]:
+                if getattr(block, "rotary", None) is getattr(self, name):
+                    block.rotary = value
+        super().__setattr__(name, value)
+
+    def forward(self, input_ids: Tensor, step: OpenStep) -> Tensor:
         """Map `[B, S]` token ids to normalized hidden states."""
         hidden = self.embed_tokens(input_ids)
         hidden = hidden.to(self.activation_dtype(hidden))
         if self.streams is not None:
             hidden = hidden[:, :, None].repeat(1, 1, self.streams, 1)
-        keys = list(dict.fromkeys(self.angle_keys))
-        angles = [self.angles(*key, input_ids, positions, step) for key in keys]
+        keys = list(dict.fromkeys(self._angle_keys))
+        angles = [Angles.gather(getattr(self, name), spec, input_ids, step) for name, spec in keys]
 
         def run_layers(hidden: Tensor, token_ids: Tensor, angles: list[Angles]) -> Tensor:
-            for index, (layer, key) in enumerate(zip(self.layers, self.angle_keys, strict=True)):
+            for index, (layer, key) in enumerate(zip(self.layers, self._angle_keys, strict=True)):
                 hidden = layer(hidden, angles[keys.index(key)], step[str(index)], token_ids)
             return hidden
 
@@ -110,33 +107,15 @@ class Decoder(nn.Module):
         roots = [self.layers, *self.rotaries()]
         return self.finish(step.owner.replayer.run(roots, step.plan, hidden, input_ids, angles, run_layers))
 
-    def angles(
-        self, window: int | None, rate: int | None, token_ids: Tensor, positions: Tensor, step: OpenStep
-    ) -> Angles:
-        angles = Angles.gather(self.rotary_for(rate), positions, window, self.keep_first, step.following)
-        return angles if rate is None else angles.with_groups(step.places(token_ids, rate).positions * rate)
-
-    def rotary_for(self, rate: int | None) -> RotaryBase:
-        return self.rotary_emb
-
     def finish(self, hidden: Tensor) -> Tensor:
         return hidden if self.norm is None else self.norm(hidden)
 
     def rotaries(self) -> list[Any]:
-        return [module for name, module in self.named_children() if name.endswith("rotary_emb")]
+        return [getattr(self, name) for name in self._rotary_names]
 
     def activation_dtype(self, embeddings: Tensor) -> torch.dtype:
         widen = self.float32_on_cpu and embeddings.is_cpu
         return torch.promote_types(embeddings.dtype, torch.float32) if widen else embeddings.dtype
-
-    def check_steady(self) -> None:
-        """Refuse a rotary rule that follows the length, in a model that pools keys."""
-        for rotary in self.rotaries():
-            if rotary.scaling.steady_length is not None:
-                raise ValueError(
-                    f"the rope_type {rotary.scaling.rope_type!r} follows the length of each call, "
-                    "but this model pools keys across calls; use a rule such as 'yarn'"
-                )
 
 
 class CausalLM(nn.Module):
@@ -189,7 +168,7 @@ class CausalLM(nn.Module):
         unpad = not self.model.takes_masks
         with open_step(cache, input_ids, attention_mask, unpad=unpad, mask_name="attention_mask") as step:
             tokens = step.padding.remove(input_ids.long())
-            hidden = step.padding.restore(self.model(tokens, step.positions(tokens), step))
+            hidden = step.padding.restore(self.model(tokens, step))
             logits = self.lm_head(step.last_tokens(hidden, logits_to_keep))
             return (
                 self._overflow_as_nan(logits)

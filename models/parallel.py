@@ -13,12 +13,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from layers import (
+    CompressedAttention,
+    GatedDeltaNet,
+    GatedMLP,
+    GroupedQueryAttention,
+    LatentAttention,
+    MixtureOfExperts,
+    SparseLatentAttention,
+)
 from layers._support.fast_path import replayable
-from layers.attention.latent import LatentAttention
 from layers.backends.cpu.replay.recording import run_and_record
-from layers.gated_delta import GatedDeltaNet
-from layers.linear import GatedMLP, Linear
-from layers.moe import MixtureOfExperts
+from layers.linear import Linear
 from layers.ngram_embedding import ShardedEmbedding
 from layers.quantization.quantize import selected
 from models.decoder import CausalLM
@@ -126,11 +132,25 @@ def split_attention(plan: ShardPlan, block: Any) -> None:
     plan.split_inputs(block.o_proj)
 
 
-def split_latent_attention(plan: ShardPlan, block: LatentAttention) -> None:
+def _split_latent(plan: ShardPlan, block: LatentAttention) -> None:
     plan.split_heads(block.attention)
     plan.split_heads(block.absorbed)
     plan.split_outputs(block.q_b_proj if block.compresses_queries else block.q_proj, block.kv_b_proj)
     plan.split_inputs(block.o_proj)
+
+
+def _split_sparse_latent(plan: ShardPlan, block: SparseLatentAttention) -> None:
+    _split_latent(plan, block)
+    plan.split_heads(block.selected)
+
+
+def _split_compressed(plan: ShardPlan, block: CompressedAttention) -> None:
+    plan.split_heads(block.attention)
+    block.groups = plan.share("output groups", block.groups)
+    plan.split_outputs(block.q_b_proj)
+    plan.split_rows(block, "sinks")
+    plan.split_rows(block.o_a_proj, "weight")
+    plan.split_inputs(block.o_b_proj)
 
 
 def _split_delta_rule(plan: ShardPlan, block: GatedDeltaNet) -> None:
@@ -171,7 +191,10 @@ def _split_experts(plan: ShardPlan, block: MixtureOfExperts) -> None:
 
 
 _SPLITTERS: dict[type, Splitter] = {
-    LatentAttention: split_latent_attention,
+    GroupedQueryAttention: split_attention,
+    LatentAttention: _split_latent,
+    SparseLatentAttention: _split_sparse_latent,
+    CompressedAttention: _split_compressed,
     GatedDeltaNet: _split_delta_rule,
     ShardedEmbedding: _split_table,
     GatedMLP: _split_mlp,

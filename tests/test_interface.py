@@ -27,7 +27,33 @@ GENERATE = (
     "model, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, repetition_penalty=None, "
     "seed=None, stop_token_ids=None, cache=None, compile=False, batch_size=None, draft=None"
 )
+PLACE = "backend=None, device=None, dtype=None"
+BLOCKS = {
+    layers.GroupedQueryAttention: "hidden_size, num_heads, *, num_kv_heads=None, head_size=None, "
+    "window=None, keep_first=0, rotary=None, qkv_bias=False, output_bias=False, qk_norm=False, "
+    f"centered_norm=False, eps=1e-06, output_gate=False, dropout=0.0, {PLACE}",
+    layers.LatentAttention: "hidden_size, num_heads, *, kv_lora_rank, q_lora_rank=None, "
+    "qk_nope_head_dim=None, qk_rope_head_dim=None, v_head_dim=None, rotary=None, scale=None, bias=False, "
+    f"window=None, keep_first=0, dropout=0.0, {PLACE}",
+    layers.SparseLatentAttention: "hidden_size, num_heads, *, kv_lora_rank, top_k, rotary=None, "
+    f"index_heads=8, index_head_size=None, {PLACE}, **options",
+    layers.CompressedAttention: "hidden_size, num_heads, *, window, compress_rate, top_k=None, "
+    "head_size=None, rotary=None, q_lora_rank=None, o_groups=1, o_lora_rank=None, index_heads=8, "
+    f"index_head_size=None, eps=1e-06, dropout=0.0, {PLACE}",
+    layers.GatedDeltaNet: "hidden_size, num_heads, *, head_size=None, num_key_heads=None, value_size=None, "
+    f"conv_size=4, eps=1e-06, fused=False, output_gate='silu', {PLACE}",
+    layers.MixtureOfExperts: "hidden_size, intermediate_size, num_experts, top_k, *, scoring='softmax', "
+    "normalize=None, scale=1.0, groups=1, top_groups=1, vocab_size=None, shared_size=0, shared_bias=False, "
+    f"gate_shared=False, limit=None, {PLACE}",
+    layers.GatedMLP: f"hidden_size, intermediate_size, *, bias=False, limit=None, {PLACE}",
+    layers.RMSNorm: f"size, eps=1e-06, *, centered=False, {PLACE}",
+}  # fmt: skip
 SIGNATURES = [
+    *BLOCKS.items(),
+    (layers.GatedDeltaNet.forward, "hidden, *, positions=None, cache=None, key_mask=None, cu_seqlens=None"),
+    (layers.CompressedAttention.indexer_loss, "hidden, *, positions=None, key_mask=None, cu_seqlens=None"),
+    (layers.MixtureOfExperts.forward, "hidden, token_ids=None"),
+    (layers.MixtureOfExperts.balance_loss, "hidden, token_ids=None, *, key_mask=None"),
     (layers.AscendRotaryEmbedding, ROTARY),
     (layers.AscendRotaryEmbedding.forward, EAGER),
     (layers.AscendRotaryEmbedding.explain, EAGER),
@@ -90,7 +116,13 @@ def test_signature(function, expected):
 
 def test_nothing_else_is_exported():
     rotaries = ["AscendDeepseekScalingRotaryEmbedding", "AscendRotaryEmbedding", "TorchairRotaryEmbedding"]
-    assert set(layers.__all__) == {*rotaries, "KVCache", "PagedKV", "SlidingWindowAttention"}
+    assert set(layers.__all__) == {
+        *rotaries,
+        *(block.__name__ for block in BLOCKS),
+        "KVCache",
+        "PagedKV",
+        "SlidingWindowAttention",
+    }
     assert set(layers.hf.__all__) == {"RotaryEmbedding", "patch", "unpatch"}
     assert set(models.__all__) == {"load", "stream", "generate", "Step"}
     for cache in (layers.KVCache, DecoderCache):

@@ -80,6 +80,10 @@ class SlidingWindowAttention(CachedLayer):
         self.dropout, self.backend = dropout, backend
         self.sinks = nn.Parameter(torch.zeros(self.num_heads)) if learned_sinks else None
 
+    def reset_parameters(self) -> None:
+        if self.sinks is not None:
+            nn.init.zeros_(self.sinks)
+
     def cache_spec(self) -> CacheSpec:
         """Declare `window + rollback` tokens, rounded up to a page, plus `keep_first`."""
         _check_causal(self)
@@ -167,9 +171,9 @@ def _run(
         query = query[None]
         key, value, kept_query = (x if x is None else x[None] for x in (key, value, kept_query))
         mask = mask[None] if isinstance(mask, Tensor) and mask.dim() == 1 else mask
-    elif cu_seqlens is not None:
+    elif cu_seqlens is not None and query.shape[0] != 1:
         raise ValueError(
-            f"cu_seqlens needs packed [T, N, D] tensors, got a query of shape {list(query.shape)}"
+            f"cu_seqlens needs packed [T, N, D] tensors or a batch of one row, got {list(query.shape)}"
         )
 
     with open_step(cache, query if key is None else key, mask, cu_seqlens) as step:

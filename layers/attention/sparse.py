@@ -81,16 +81,21 @@ class Selector(Operation):
         super().__init__(f"selection (budget={budget})", backend)
         self.budget = checks.integer("the indexer's budget", budget)
 
-    def choose(
+    def call(
         self, query: Tensor, weights: Tensor | None, keys: Keys, places: Places, rate: int = 1
-    ) -> Tensor:
-        seen = distant(keys._replace(key=keys.key.detach(), value=keys.value.detach()), places, rate)
+    ) -> ops.IndexerCall:
+        seen = distant(keys, places, rate)
         _check_queries(query, keys, seen.counts)
         _check_reach(keys, query.shape[0], query.shape[1] // rate)
         if weights is not None and weights.shape != query.shape[:3]:
             raise ValueError(f"the heads' weights must be {list(query.shape[:3])}, got {list(weights.shape)}")
+        return ops.IndexerCall(query, weights, seen, min(self.budget, seen.capacity()))
+
+    def choose(self, call: ops.IndexerCall) -> Tensor:
+        query, weights, seen, budget = call
+        keys = seen.keys._replace(key=seen.keys.key.detach(), value=seen.keys.value.detach())
         weights = None if weights is None else weights.detach()
-        return self(ops.IndexerCall(query.detach(), weights, seen, min(self.budget, seen.capacity())))
+        return self(ops.IndexerCall(query.detach(), weights, seen._replace(keys=keys), budget))
 
 
 @replay_safe
@@ -114,11 +119,11 @@ class SparseAttention(Operation):
         self.num_heads, self.num_kv_heads, self.scale = num_heads, num_kv_heads, scale
         self.window, self.rate, self.block, self.dropout = window, rate, block, dropout
 
-    def attend(
+    def call(
         self, query: Tensor, keys: Keys, places: Places, chosen: Tensor | None, near: Keys | None = None,
         sinks: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        """Attend `query`, `[B, S, N, D]`. A `chosen` of None takes all `keys`; `near` holds the window."""
+    ) -> ops.SparseAttentionCall:  # fmt: skip
+        """Check a call of `query`, `[B, S, N, D]`. A `chosen` of None takes all; `near` holds the window."""
         seen, near = distant(keys, places, self.rate), near or keys
         batch, tokens, heads, _ = query.shape
         _check_queries(query, keys, seen.counts)
@@ -139,8 +144,6 @@ class SparseAttention(Operation):
         if sinks is not None and sinks.shape != (heads,):
             raise ValueError(f"sinks must be [{heads}], got {list(sinks.shape)}")
         dropout = self.dropout if self.training else 0.0
-        return self(
-            ops.SparseAttentionCall(
-                query, near, self.window, seen, chosen, self.block, self.scale, dropout, sinks
-            )
+        return ops.SparseAttentionCall(
+            query, near, self.window, seen, chosen, self.block, self.scale, dropout, sinks
         )

@@ -1,5 +1,9 @@
 """Each backend has an ordered list of operators for each call, and the first that accepts the call runs."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+from threading import get_ident
 from typing import Any
 
 from layers._support import checks
@@ -17,6 +21,7 @@ _OPERATORS = {
     name: {call: (*operators.get(call, ()), *last) for call, last in reference.OPERATORS.items()}
     for name, operators in _BACKENDS.items()
 }
+_EXPLAINING: dict[int, list[str]] = {}  # by thread
 
 
 def check_name(backend: str | None) -> str | None:
@@ -30,6 +35,9 @@ def _operators(call: Call, backend: str | None) -> tuple[Operator, ...]:
 
 
 def run(call: Call, backend: str | None) -> Any:
+    if _EXPLAINING and (lines := _EXPLAINING.get(get_ident())) is not None:
+        title = re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", type(call).__name__.removesuffix("Call"))
+        lines.append(f"{title.lower()}: {explain(call, backend)}")
     # A small step on the CPU is mostly Python, so it is spared a function call.
     on_cpu = backend is None and call[0].is_cpu
     for operator in _OPERATORS["cpu"][type(call)] if on_cpu else _operators(call, backend):
@@ -47,3 +55,12 @@ def explain(call: Call, backend: str | None) -> str:
             break
         reasons.append(f"  not {operator.name}: {reason}")
     return "\n".join([f"uses {operator.name}", *reasons])
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[list[str]]:
+    """Collect the explanation of each call that this thread runs meanwhile."""
+    try:
+        yield _EXPLAINING.setdefault(get_ident(), [])
+    finally:
+        _EXPLAINING.pop(get_ident(), None)

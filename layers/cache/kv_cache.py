@@ -28,6 +28,7 @@ class KVCache(Cache):
         max_length: int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        self.spec = spec
         self.manager = CacheManager(spec, rollback, max_length, dtype)
 
     @property

@@ -1,5 +1,7 @@
 """Ways to keep padding from the layers that can take no mask, such as recurrent ones."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -53,6 +55,13 @@ class TakenOut(Padding):
 def positions_under(mask: Tensor) -> Tensor:
     """Number the real tokens of each row of `[B, S]` from 0. Padding takes no position."""
     return (mask.cumsum(dim=1) - 1).clamp(min=0)
+
+
+def packed_places(cu_seqlens: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the sequence of each packed token, `[T]`, and its position among the `real` ones there."""
+    cu_seqlens, before = cu_seqlens.to(real.device), F.pad(real.cumsum(dim=0), (1, 0))
+    sequence = torch.searchsorted(cu_seqlens[1:], torch.arange(len(real), device=real.device), right=True)
+    return sequence, before[:-1] - before[cu_seqlens[sequence]]
 
 
 def _gathered(x: Tensor, order: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from layers._support import checks
 from layers._support.cu_seqlens import checked_cu_seqlens
 from layers.backends.ops import DeltaRuleCall, History, Keys, Places
 from layers.cache.keep_first import find_kept
-from layers.cache.padding import NO_PADDING, MovedToTheEnd, Padding, positions_under
+from layers.cache.padding import NO_PADDING, MovedToTheEnd, Padding, packed_places, positions_under
 from layers.cache.spec import Retention
 
 _Step = TypeVar("_Step", bound="OpenStep")
@@ -116,6 +116,13 @@ class OpenStep(Cache):
 
     def positions(self, tokens: Tensor) -> Tensor:
         """Return the rotary positions of the step's `tokens`, `[B or 1, S]`."""
+        if self.cu_seqlens is not None:
+            real = (
+                self.cu_seqlens.new_ones(tokens.shape[1], dtype=torch.bool)
+                if self.mask is None
+                else self.mask[0]
+            )
+            return packed_places(self.cu_seqlens, real)[1][None]
         if self.mask is not None:
             return positions_under(self.mask)
         # Positions that are known on the host stay there, where the rotary table can check them for free.

@@ -53,6 +53,12 @@ def has_flat_axes(positions: Tensor, query: Tensor, key: Tensor | None, head_siz
     return not (all(x.dim() > 2 and x.shape[1] == axes for x in operands) and query.shape[0] == axes)
 
 
+def is_batch(query: Tensor, head_size: int) -> bool:
+    """Tell whether `query` is `[B, S, ...]`. With one head's size last, three axes are `[T, N, D]`."""
+    axes = query.dim() if isinstance(query, Tensor) else 0
+    return axes == 4 or (axes == 3 and query.shape[2] != head_size)
+
+
 def highest_position(positions: Tensor) -> int | None:
     """Return the highest position and refuse negative ones, or return None if reading is not free."""
     if not readable(positions):

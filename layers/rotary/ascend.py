@@ -14,6 +14,7 @@ from layers.rotary.arguments import (
     check_operands,
     has_flat_axes,
     highest_position,
+    is_batch,
     shifted_positions,
 )
 from layers.rotary.base import RotaryBase
@@ -60,7 +61,8 @@ class AscendRotaryEmbedding(RotaryBase):
         """Rotate `query` and `key` by `positions + offsets`, overwriting them only if `inplace`.
 
         `positions` is `[T]` or `[B, S]`. `query` and `key` add `[N * D]` or `[N, D]` to that, and come
-        back in the shape and dtype given. With sections, `positions` may have a leading axis more.
+        back in the shape and dtype given. `[S]` also serves a batch `[B, S, N, D]`. With sections,
+        `positions` may have a leading axis more.
         """
         plain = offsets is None and is_neox_style_override is None and not inplace
         if (
@@ -110,6 +112,8 @@ class AscendRotaryEmbedding(RotaryBase):
         # dtypes and devices.
         shapes = tokens, query.shape, key.shape, self.head_size
         if shapes not in self._token_shapes:
+            if len(tokens) == 1 and is_batch(query, self.head_size):
+                return None
             check_head_size(self.head_size, cos.shape[1])
             if check_operands(query, key, tokens, self.head_size, _CPU) != 1:
                 return None
@@ -138,6 +142,8 @@ class AscendRotaryEmbedding(RotaryBase):
         covered = highest is not None and highest < cos.shape[0]
         if not self.scaling.is_steady(highest) or (positions.is_cpu and not covered):
             return self._rotation(query, key, *self.cos_sin(positions), neox, inplace)
+        if positions.dim() == 1 and is_batch(query, self.head_size):
+            positions = positions[None]
         # Leave the lookup to the operator, which may fuse it with the rotation.
         check_operands(query, key, positions.shape, self.head_size, cos.device)
         interleaved = self._interleaved(neox)

@@ -21,6 +21,7 @@ from layers.rotary.arguments import (
     has_axes,
     has_flat_axes,
     highest_position,
+    is_batch,
     shifted_positions,
 )
 from layers.rotary.cos_sin_cache import assigned_rows, check_cache, is_cast_of
@@ -254,6 +255,8 @@ class RotaryBase(Configured):
         self, query: Tensor, key: Tensor | None, cos: Tensor, sin: Tensor, neox: bool | None, inplace: bool
     ) -> RotaryCall:
         tokens = check_rows(cos, sin, self.rotary_dim)
+        if len(tokens) == 1 and is_batch(query, self.head_size):
+            tokens, cos, sin = (1, *tokens), cos[None], sin[None]
         check_operands(query, key, tokens, self.head_size, cos.device)
         interleaved = self._interleaved(neox)
         return RotaryCall(query, key, self.head_size, interleaved, inplace, cos, sin, None, self)

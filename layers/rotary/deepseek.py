@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layers._support import checks
 from layers._support.torch_state import outside_inference_mode
-from layers.rotary.arguments import check_max_seq_len
+from layers.rotary.arguments import check_max_seq_len, is_batch
 from layers.rotary.ascend import AscendRotaryEmbedding
 from layers.rotary.base import MOST_ROWS
 from layers.rotary.cos_sin_cache import full_width
@@ -97,7 +97,8 @@ class AscendDeepseekScalingRotaryEmbedding(AscendRotaryEmbedding):
         if max_seq_len is not None and not torch.compiler.is_compiling():
             self._grow(check_max_seq_len(max_seq_len, MOST_ROWS))
         query, key = super().forward(positions, query, key, offsets, inplace=inplace)
-        if key is not None and key.dim() == positions.dim() + 1:
+        token_axes = 2 if is_batch(query, self.head_size) else positions.dim()
+        if key is not None and key.dim() == token_axes + 1:
             key = key.unflatten(-1, (key.shape[-1] // self.head_size, self.head_size))
         return self._regrouped(query, key, inplace)
 

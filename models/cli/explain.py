@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from layers import SlidingWindowAttention, backends
-from layers.attention.latent import LatentAttention
+from layers import LatentAttention, SlidingWindowAttention, backends
 from layers.linear import checked_projection
 from layers.operation import Operation
 from models.decoder import CausalLM
@@ -24,8 +23,8 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
     def on_operation(operation: Any, args: Any) -> None:
         found[operation.title] = operation.explain(*args)
 
-    def on_block(block: Any, args: Any) -> None:
-        hidden, angles = args[:2]
+    def on_block(block: Any, args: Any, kwargs: Any) -> None:
+        hidden, angles = args[0], kwargs["positions"]
         rotary, attention = angles.rotary, block.attention
         key_heads = 1 if isinstance(block, LatentAttention) else attention.num_kv_heads
         query, key = (
@@ -49,7 +48,7 @@ def _watching(model: CausalLM, found: dict[str, str]) -> Iterator[None]:
             layer.get_submodule("self_attn") for layer in model.model.layers if hasattr(layer, "self_attn")
         )
         if (block := next(blocks, None)) is not None:
-            hooks.enter_context(block.register_forward_pre_hook(on_block))
+            hooks.enter_context(block.register_forward_pre_hook(on_block, with_kwargs=True))
         yield
 
 

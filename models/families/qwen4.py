@@ -14,21 +14,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layers import GatedDeltaNet, GroupedQueryAttention, RMSNorm
 from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers.attention.sparse import Groups, Selector, SparseAttention, stored_keys
-from layers.cache.protocol import Cache, OpenStep, open_step
+from layers.blocks.configs import LayerConfig
+from layers.blocks.grouped_query import grouped_query_arguments
+from layers.blocks.indexed import tied_to
+from layers.blocks.norm import plus_one, unit_rms
+from layers.cache.protocol import OpenStep
 from layers.cache.spec import CacheSpec, KVSpec, Retention, RingSpec
 from layers.cached_layer import CachedLayer, cache_spec_of
 from layers.causal_conv import CausalConvolution
-from layers.linear import GatedMLP, Linear, project
+from layers.linear import Linear, project
 from layers.ngram_embedding import NGramEmbedding
-from layers.norm import plus_one, unit_rms
-from layers.rotary.angles import Angles
+from layers.rotary.angles import Angles, AngleSpec, check_steady
+from layers.rotary.base import RotaryBase
 from models.decoder import CausalLM, Decoder, Options
-from models.families import qwen, qwen3_next
+from models.families import qwen3_next
 from models.families.family import Family
-from models.families.qwen3_next import GatedAttention, centered_norm, delta_rule
 from models.parallel import split_attention
 
 
@@ -40,8 +44,8 @@ class BlockIndexer(CachedLayer):
         self.backend = options.backend
         channels = (config.indexer_n_heads + 1) * self.head_size  # the queries, then one key
         self.index_qk_proj = Linear(config.hidden_size, channels, False, options.backend)
-        self.q_layernorm = centered_norm(self.head_size, config, options)
-        self.k_layernorm = centered_norm(self.head_size, config, options)
+        self.q_layernorm = RMSNorm(self.head_size, config.rms_norm_eps, centered=True, backend=self.backend)
+        self.k_layernorm = RMSNorm(self.head_size, config.rms_norm_eps, centered=True, backend=self.backend)
         self.selector = Selector(config.indexer_budget // self.rate, options.backend)
 
     def cache_spec(self) -> CacheSpec:
@@ -55,18 +59,21 @@ class BlockIndexer(CachedLayer):
         groups = Groups(self.rate, step.places(hidden, self.rate))
         members = groups.members(step["inputs"].remember(heads[:, :, -1]))
         key = angles.rotate(self.k_layernorm(members.mean(dim=2, keepdim=True)), groups=True)
-        places = step.places(hidden)
-        best = self.selector.choose(query, None, stored_keys(key, key, step["keys"]), places, self.rate)
+        keys, places = stored_keys(key, key, step["keys"]), step.places(hidden)
+        best = self.selector.choose(self.selector.call(query, None, keys, places, self.rate))
         unfinished = (places.positions[..., None] + 1) // self.rate
         return torch.cat((best, unfinished.int()), dim=-1)
 
 
 @replay_safe
-class IndexedAttention(GatedAttention, CachedLayer):
+class IndexedAttention(GroupedQueryAttention):
     _takes_masks = False
+    attention: SparseAttention  # type: ignore[assignment]
 
-    def __init__(self, config: Any, options: Options) -> None:
-        attention = SparseAttention(
+    def __init__(self, config: Any, options: Options, index: int, rotary: RotaryBase) -> None:
+        arguments = grouped_query_arguments(LayerConfig(type(self), config, index))
+        super().__init__(**arguments, rotary=rotary, backend=options.backend)
+        self.attention = SparseAttention(
             config.num_attention_heads,
             config.num_key_value_heads,
             config.head_dim**-0.5,
@@ -74,21 +81,21 @@ class IndexedAttention(GatedAttention, CachedLayer):
             dropout=config.attention_dropout or 0.0,
             backend=options.backend,
         )
-        super().__init__(config, options, attention)
         self.indexer = BlockIndexer(config, options)
 
     def cache_spec(self) -> CacheSpec:
         return {"kv": KVSpec(self.attention.backend), "indexer": cache_spec_of(self.indexer)}
 
+    def angle_spec(self) -> AngleSpec:
+        return AngleSpec(rate=self.attention.block)
+
     def attend(
-        self, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, angles: Angles, cache: Cache | None
+        self, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, angles: Angles, step: OpenStep
     ) -> Tensor:
-        with open_step(cache, hidden) as step:
-            query, key, _ = angles.apply(query, key)
-            chosen = self.indexer(hidden, angles, step["indexer"])
-            return self.attention.attend(
-                query, stored_keys(key, value, step["kv"]), step.places(hidden), chosen
-            )
+        query, key, _ = angles.apply(query, key)
+        chosen, keys = self.indexer(hidden, angles, step["indexer"]), stored_keys(key, value, step["kv"])
+        output = self.attention(self.attention.call(query, keys, step.places(hidden), chosen))
+        return tied_to(self.indexer, output)
 
 
 @replay_safe
@@ -166,9 +173,9 @@ class PerLayerEmbedding(CachedLayer):
 
 @replay_safe
 class Qwen4Layer(CachedLayer):
-    window, _takes_masks = None, False
+    _takes_masks = False
 
-    def __init__(self, config: Any, options: Options, index: int) -> None:
+    def __init__(self, config: Any, options: Options, index: int, rotary: RotaryBase) -> None:
         super().__init__()
         embedded = getattr(config, "ple_layer_ids", [])  # counted from 1
         self.ple = (
@@ -176,17 +183,12 @@ class Qwen4Layer(CachedLayer):
         )
         self.attn_hyper_connection = GatedResidual(config, options)
         self.attends = config.layer_types[index] != "linear_attention"
-        self.rate = config.indexer_compress_ratio if self.attends else None
         if self.attends:
-            self.self_attn = IndexedAttention(config, options)
+            self.self_attn = IndexedAttention(config, options, index, rotary)
         else:
-            self.linear_attn = delta_rule(config, options, config.output_gate_type or config.hidden_act)
+            self.linear_attn = GatedDeltaNet.from_config(config, index, backend=options.backend)
         self.mlp_hyper_connection = GatedResidual(config, options)
-        self.mlp = (
-            qwen.experts(config, options, normalize=config.norm_topk_prob, shared=True)
-            if config.model_type == "qwen4_moe_text"
-            else GatedMLP(config.hidden_size, config.intermediate_size, False, options.backend)
-        )
+        self.mlp = options.mlp(config, index)
 
     def cache_spec(self) -> CacheSpec:
         spec = {"mixer": cache_spec_of(self.self_attn if self.attends else self.linear_attn)}
@@ -196,7 +198,7 @@ class Qwen4Layer(CachedLayer):
         if self.ple is not None:
             streams = streams + self.ple(streams, token_ids, step["ple"])
         x, shares = self.attn_hyper_connection(streams)
-        x = self.self_attn(x, angles, step["mixer"]) if self.attends else self.linear_attn(x, step["mixer"])
+        x = (self.self_attn if self.attends else self.linear_attn)(x, positions=angles, cache=step["mixer"])
         streams = streams + shares * x[:, :, None]
         x, shares = self.mlp_hyper_connection(streams)
         return streams + shares * self.mlp(x)[:, :, None]
@@ -204,11 +206,12 @@ class Qwen4Layer(CachedLayer):
 
 class Qwen4Decoder(Decoder):
     def __init__(self, config: Any, options: Options) -> None:
-        layers = [Qwen4Layer(config, options, index) for index in range(config.num_hidden_layers)]
-        super().__init__(config, options, layers, None)
+        rotary = options.rotary_emb(config)
+        check_steady(rotary)
+        layers = [Qwen4Layer(config, options, index, rotary) for index in range(config.num_hidden_layers)]
+        super().__init__(config, layers, None, rotary_emb=rotary)
         self.hyper_connection_mixer = GatedResidual(config, options, writes=False)
         self.streams = config.hc_count
-        self.check_steady()
 
     def finish(self, hidden: Tensor) -> Tensor:
         return self.hyper_connection_mixer(hidden)

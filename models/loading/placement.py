@@ -7,8 +7,8 @@ import sys
 import torch
 from torch import Tensor, nn
 
+from layers import MixtureOfExperts
 from layers.backends.npu import devices
-from layers.moe import MixtureOfExperts
 
 
 def available_device(name: str | torch.device | None) -> torch.device:

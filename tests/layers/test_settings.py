@@ -16,22 +16,32 @@ import layers
 from layers import (
     AscendDeepseekScalingRotaryEmbedding,
     AscendRotaryEmbedding,
+    CompressedAttention,
+    GatedDeltaNet,
+    GatedMLP,
+    GroupedQueryAttention,
+    LatentAttention,
+    MixtureOfExperts,
     SlidingWindowAttention,
+    SparseLatentAttention,
     TorchairRotaryEmbedding,
     backends,
 )
-from layers.attention.latent import LatentAttention
 from layers.attention.sparse import Selector, SparseAttention
 from layers.backends.ops import Keys, NormCall
+from layers.blocks.base import Block
+from layers.blocks.compressor import Compressor, GroupIndexer, Pooling
+from layers.blocks.indexed import IndexedMixer
+from layers.blocks.mixer import Mixer
+from layers.blocks.norm import LayerNorm, RMSNorm
+from layers.blocks.router import Router
+from layers.blocks.sparse_latent import TokenIndexer
 from layers.cache.protocol import OpenStep
 from layers.cached_layer import CachedLayer
 from layers.causal_conv import CausalConvolution
-from layers.gated_delta import GatedDeltaNet
 from layers.indices import IndexHolder
-from layers.linear import GatedMLP, GroupedLinear, Linear
-from layers.moe import MixtureOfExperts, Router
+from layers.linear import GroupedLinear, Linear
 from layers.ngram_embedding import NGramEmbedding, Shard, ShardedEmbedding
-from layers.norm import LayerNorm, RMSNorm
 from layers.operation import Operation
 from layers.rotary.angles import Angles
 from layers.rotary.base import RotaryBase
@@ -56,11 +66,24 @@ def latent():
 
 
 def run_latent(module):
-    return module(X, Angles.gather(AscendRotaryEmbedding(4), POSITIONS, None, 0))
+    return module(X)
+
+
+def experts():
+    return MixtureOfExperts(16, 8, 8, 2, scoring="sigmoid", groups=2, shared_size=8)
+
+
+def compressed():
+    return CompressedAttention(16, 2, window=3, compress_rate=2, top_k=2, o_groups=1)
+
+
+def run_indexer(module):
+    block = compressed()
+    return module(X, X[..., :8], Angles.gather(block.rotary, block.angle_spec(), X, STEP), STEP)
 
 
 def router():
-    return Router(16, 8, 2, normalize=True, sigmoid=True, groups=2)
+    return experts().gate
 
 
 def run_shard(shard):
@@ -92,18 +115,24 @@ CASES = {
         lambda m: m(HEADS, HEADS, HEADS),
     ),
     LatentAttention: (latent, run_latent),
+    GroupedQueryAttention: (lambda: GroupedQueryAttention(16, 2), lambda m: m(X)),
+    SparseLatentAttention: (lambda: SparseLatentAttention(16, 2, kv_lora_rank=8, top_k=3), lambda m: m(X)),
+    CompressedAttention: (compressed, lambda m: m(X)),
+    Compressor: (lambda: compressed().compressor, lambda m: run_indexer(m)[1]),
+    GroupIndexer: (lambda: compressed().compressor.indexer, run_indexer),
+    TokenIndexer: (lambda: TokenIndexer(16, 8, 2, 8, 3, None), run_indexer),
     Selector: (
         lambda: Selector(3, None),
-        lambda m: m.choose(HEADS, None, KEYS, STEP.places(X)),
+        lambda m: m.choose(m.call(HEADS, None, KEYS, STEP.places(X))),
     ),
     SparseAttention: (
         lambda: SparseAttention(2, 1, 0.3),
-        lambda m: m.attend(HEADS, KEYS, STEP.places(X), None),
+        lambda m: m(m.call(HEADS, KEYS, STEP.places(X), None)),
     ),
     Operation: (lambda: Operation("norm", None), lambda m: m(NormCall(X, torch.ones(16), 0.1))),
     CausalConvolution: (lambda: CausalConvolution(16, 3), lambda m: m(X, STEP)),
     GatedDeltaNet: (
-        lambda: GatedDeltaNet(16, key_heads=1, key_size=4, value_heads=2, value_size=4, taps=2, eps=1e-6),
+        lambda: GatedDeltaNet(16, 2, num_key_heads=1, head_size=4),
         lambda m: m(X),
     ),
     Linear: (lambda: Linear(16, 4, True), lambda m: m(X)),
@@ -112,7 +141,7 @@ CASES = {
     RMSNorm: (lambda: RMSNorm(16, 1e-6), lambda m: m(X)),
     LayerNorm: (lambda: LayerNorm(16), lambda m: m(X)),
     Router: (router, lambda m: m(X[0])),
-    MixtureOfExperts: (lambda: MixtureOfExperts(router(), 8, GatedMLP(16, 8)), lambda m: m(X)),
+    MixtureOfExperts: (experts, lambda m: m(X)),
     Shard: (lambda: Shard(0, 12, 4), run_shard),
     ShardedEmbedding: (lambda: ShardedEmbedding(12, 4, 2), run_table),
     NGramEmbedding: (ngrams, lambda m: m(POSITIONS, torch.float32, STEP)),
@@ -168,7 +197,16 @@ def test_every_module_has_a_case():
         if not file.name.startswith(("layers.hf", "layers.vllm", "layers.backends")):
             classes = inspect.getmembers(importlib.import_module(file.name), inspect.isclass)
             found |= {x for _, x in classes if issubclass(x, nn.Module) and x.__module__ == file.name}
-    assert found - {RotaryBase, Configured, CachedLayer, IndexHolder} == set(CASES)
+    assert found - {
+        RotaryBase,
+        Configured,
+        CachedLayer,
+        IndexHolder,
+        Block,
+        Mixer,
+        IndexedMixer,
+        Pooling,
+    } == set(CASES)
 
 
 @pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.__name__)

@@ -1,10 +1,11 @@
 """Every MoE backend shares the sorting of tokens by expert, and one custom operator for graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from layers._support.torch_state import needs_gradient
 from layers.backends.ops import LinearCall, MoECall
 from layers.quantization.tensor import put_together, taken_apart
 
@@ -16,17 +17,22 @@ def gate_within(limit: float, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def weighted_sum(
-    tokens: Tensor, weights: Tensor, chosen: Tensor, run: Callable[[int, Tensor], Tensor | None]
-) -> Tensor:
+    tokens: Tensor, weights: Tensor, chosen: Tensor, run: Callable[[int, Tensor], Tensor | None],
+    even_if_idle: Iterable[int] = (),
+) -> Tensor:  # fmt: skip
     """Sum `run(expert, its tokens)`, which is None for another rank's expert. This syncs on `chosen`."""
     experts, order = chosen.flatten().sort(stable=True)
-    numbers, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
-    rows, shares = (order // chosen.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
+    busy = zip(*torch.stack(experts.unique_consecutive(return_counts=True)).tolist(), strict=True)
+    counts = dict(sorted({**dict.fromkeys(even_if_idle, 0), **dict(busy)}.items()))
+    rows, sizes = order // chosen.shape[1], list(counts.values())
+    shares = weights.flatten()[order, None].split(sizes)
+    # The backward of each gather makes a gradient of the size of all tokens, so training gathers only once.
+    gathered = tokens.index_select(0, rows).split(sizes) if needs_gradient(tokens) else None
     output = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, weights.dtype))
-    for number, own_rows, share in zip(numbers, rows, shares, strict=True):
-        result = run(number, tokens.index_select(0, own_rows))
+    for i, (number, own_rows) in enumerate(zip(counts, rows.split(sizes), strict=True)):
+        result = run(number, tokens.index_select(0, own_rows) if gathered is None else gathered[i])
         if result is not None:
-            output.index_add_(0, own_rows, result * share)
+            output.index_add_(0, own_rows, result * shares[i])
     return output.to(tokens.dtype)
 
 

@@ -1,5 +1,8 @@
 """Sparse attention chooses keys and attends to them, a block of queries at a time."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,12 +48,43 @@ def _select_batched(query: Tensor, weights: Tensor, distant: Distant, budget: in
         for queries, head_weights, counts in zip(*parts, strict=True):
             scores = (queries.to(wide).flatten(1, 2) @ keys.mT).relu().unflatten(1, (-1, heads))
             scores = (head_weights.to(wide)[:, :, None] @ scores)[:, :, 0]
-            best = scores.where(indices < counts, -torch.inf).topk(min(budget, most)).indices
+            best = _best(scores.where(indices < counts, -torch.inf), min(budget, most))
             chosen.append(best.where(best < counts, -1).int())
     return F.pad(torch.cat(chosen, dim=1), (0, budget - min(budget, most)), value=-1)
 
 
+def _best(scores: Tensor, count: int) -> Tensor:
+    """The ReLU makes ties common. The earliest key wins them, however the tokens are split into calls."""
+    last = scores.topk(count).values[..., -1:]
+    earliness = torch.arange(scores.shape[-1], 0, -1, dtype=torch.int32, device=scores.device)
+    return earliness.where(scores == last, (scores > last).int() * (scores.shape[-1] + 1)).topk(count).indices
+
+
+def indexer_scores(call: IndexerCall, chosen: Tensor) -> Tensor:
+    """Return the scores of the `chosen` keys, `[B, S, K]`, with gradients."""
+    query, keys = call.query, call.distant.keys
+    weights = torch.ones_like(query[..., 0]) if call.weights is None else call.weights
+    wide = torch.promote_types(query.dtype, torch.float32)
+
+    def score(query: Tensor, weights: Tensor, rows: Tensor, chosen: Tensor) -> Tensor:
+        own = keys.key[:, :, 0][_places(keys, rows[..., None], chosen.long().clamp(min=0))].to(wide)
+        return (weights.to(wide)[:, :, None] @ (query.to(wide) @ own.mT).relu())[:, :, 0]
+
+    size = _block_size(len(query) * chosen.shape[2] * max(query.shape[2:]))
+    trains = needs_gradient(query, weights, keys.key)
+    return _by_blocks(score, size, trains, query, weights, call.distant.rows, chosen)
+
+
 def attend(call: SparseAttentionCall) -> Tensor:
+    return _for_each_query(_attend_block, call)
+
+
+def weights_of_chosen(call: SparseAttentionCall) -> Tensor:
+    """Return the attention weight of each chosen key, summed over the heads, `[B, S, K * run]`."""
+    return _for_each_query(lambda *block: _weigh(*block)[0][0].sum(dim=(2, 3)), call._replace(dropout=0.0))
+
+
+def _for_each_query(function: Callable[..., Tensor], call: SparseAttentionCall) -> Tensor:
     query, near, distant = call.query, call.near, call.distant
     batch, tokens, heads, size = query.shape
     if near.paging is None:
@@ -65,19 +99,22 @@ def attend(call: SparseAttentionCall) -> Tensor:
 
     keys_each = call.window + chosen.shape[2] * call.run
     step = _block_size(batch * keys_each * max(heads, near.key.shape[2] * size))
-    parts = (x.split(step, dim=1) for x in (query, own, distant.rows, distant.counts, chosen))
+    trains = needs_gradient(query, *near[:2], *distant.keys[:2], call.sinks)
+    return _by_blocks(partial(function, call), step, trains, query, own, distant.rows, distant.counts, chosen)
+
+
+def _by_blocks(function: Callable[..., Tensor], size: int, trains: bool, *tensors: Tensor) -> Tensor:
+    """Apply `function` to `size` queries at a time, and join its results."""
     # Recomputing a block keeps its copies of the keys out of memory.
-    recompute = tokens > step and needs_gradient(query, *near[:2], *distant.keys[:2], call.sinks)
+    recompute = trains and tensors[0].shape[1] > size
     recompute = recompute and (torch.compiler.is_compiling() or not is_transformed())
 
-    def attend_block(*block: Tensor) -> Tensor:
-        with without_autocast(query):
-            return _attend_block(call, *block)
+    def run(*block: Tensor) -> Tensor:
+        with without_autocast(block[0]):
+            return function(*block)
 
-    outputs = [
-        checkpoint(attend_block, *block, use_reentrant=False) if recompute else attend_block(*block)
-        for block in zip(*parts, strict=True)
-    ]
+    blocks = zip(*(x.split(size, dim=1) for x in tensors), strict=True)
+    outputs = [checkpoint(run, *block, use_reentrant=False) if recompute else run(*block) for block in blocks]
     return torch.cat(outputs, dim=1)
 
 
@@ -92,9 +129,10 @@ def _gather(keys: Keys, rows: Tensor, positions: Tensor, seen: Tensor) -> tuple[
     )
 
 
-def _attend_block(
+def _weigh(
     call: SparseAttentionCall, query: Tensor, own: Tensor, rows: Tensor, counts: Tensor, chosen: Tensor
-) -> Tensor:
+) -> list[tuple[Tensor, Tensor]]:
+    """Return the weights and the values of the chosen keys, and then those of any window."""
     device, wide = query.device, torch.promote_types(query.dtype, torch.float32)
     indices = (chosen.long()[..., None] * call.run + torch.arange(call.run, device=device)).flatten(2)
     parts = [_gather(call.distant.keys, rows, indices, (indices >= 0) & (indices < counts[..., None]))]
@@ -111,7 +149,9 @@ def _attend_block(
         logits.append(call.sinks.to(wide).view(*grouped.shape[2:4], 1).expand(*grouped.shape[:4], 1))
     weights = F.dropout(torch.cat(logits, dim=-1).softmax(dim=-1), call.dropout)
     shares = weights.split([x.shape[-1] for x in logits], dim=-1)
-    outputs = [
-        share @ value.to(wide).transpose(2, 3) for share, (_, value, _) in zip(shares, parts, strict=False)
-    ]
+    return [(share, value) for share, (_, value, _) in zip(shares, parts, strict=False)]
+
+
+def _attend_block(call: SparseAttentionCall, query: Tensor, *places: Tensor) -> Tensor:
+    outputs = [share @ value.to(share.dtype).transpose(2, 3) for share, value in _weigh(call, query, *places)]
     return sum(outputs[1:], outputs[0]).flatten(2, 3).to(query.dtype)

@@ -5,9 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim, export
 
-from layers import SlidingWindowAttention, TorchairRotaryEmbedding
-from layers.attention.latent import LatentAttention
-from layers.rotary.angles import Angles
+from layers import LatentAttention, SlidingWindowAttention, TorchairRotaryEmbedding
 from tests.support import oracles
 from tests.support.attention import Case, heads, qkv
 from tests.support.oracles import assert_matches
@@ -134,19 +132,10 @@ def test_the_jit_tracer_keeps_the_length_dynamic():
         assert_matches(traced(*case.tensors), case.expected())
 
 
-class Latent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        sizes = {"kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 6}
-        self.attention = LatentAttention(12, 2, q_lora_rank=8, **sizes, scale=0.4, window=9, keep_first=2)
-        self.rotary = TorchairRotaryEmbedding(4, max_position_embeddings=8000)
-
-    def forward(self, x):
-        return self.attention(x, Angles.gather(self.rotary, torch.arange(x.shape[1])[None], 9, 2))
-
-
 def test_latent_attention_in_linear_memory():
-    model = Latent()
+    sizes = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "v_head_dim": 6}
+    rotary = TorchairRotaryEmbedding(4, max_position_embeddings=8000)
+    model = LatentAttention(12, 2, **sizes, rotary=rotary, scale=0.4, window=9, keep_first=2)
     program = export(model, (torch.randn(1, 20, 12),), dynamic_shapes=[{1: length()}])
     assert_standard(program)
     run = program.module()

@@ -14,8 +14,8 @@ from layers.attention.sliding_window import attend_with_sinks
 from layers.backends.cpu import linear as cpu_linear
 from layers.backends.cpu import native
 from layers.backends.ops import HeadMatrices, HeadProductCall, MoECall, RoutingCall
+from layers.blocks.norm import RMSNorm
 from layers.linear import Linear, checked_projection, project
-from layers.norm import RMSNorm
 from tests.support import oracles
 from tests.support.attention import DTYPES, cases, expected, feed, qkv
 from tests.support.kernels import (

@@ -10,7 +10,7 @@ from transformers import AutoConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
-from models.families.deepseek_v3 import softmax_scale
+from layers.blocks.latent import softmax_scale
 from tests.support import oracles
 from tests.support.checkpoints import PUBLISHED
 from tests.support.oracles import assert_matches, frequencies, phase_slack

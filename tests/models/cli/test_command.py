@@ -147,7 +147,7 @@ def test_check_and_explain():
 def test_check_fails_on_a_mismatch(in_process, small, monkeypatch):
     arguments = "--model", small, "--prompt", "A rope is", "--max-new-tokens", 9, "--check"
     in_process(*arguments, "--rope-scaling", '{"rope_type": "yarn", "factor": 2}', "--backend", "reference")
-    monkeypatch.setattr("models.families.qwen._window", lambda config, index: 2)
+    monkeypatch.setattr("layers.blocks.configs.LayerConfig.window", lambda layer: 2)
     assert "first different token" in in_process(*arguments, status=1).err
 
 

@@ -11,12 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.deepseek_v2 import modeling_deepseek_v2
 
 import models
-from layers import AscendRotaryEmbedding
-from layers.moe import Router
-from layers.rotary.angles import Angles
+from layers import LatentAttention, MixtureOfExperts
 from layers.rotary.base import RotaryBase
-from models.decoder import Options
-from models.families import deepseek_v3
 from tests.support.checkpoints import (
     DECODERS,
     PUBLISHED,
@@ -216,7 +212,7 @@ def test_a_step_touches_only_the_chosen_experts(saved):
 
 
 def test_the_selection_bias_picks_experts_and_stays_out_of_their_weights():
-    router = Router(4, 4, 2, normalize=True, sigmoid=True, scale=2.5).requires_grad_(False)
+    router = MixtureOfExperts(4, 1, 4, 2, scoring="sigmoid", scale=2.5).gate.requires_grad_(False)
     router.weight.copy_(torch.eye(4))
     router.e_score_correction_bias[3] = 10
     logits = torch.tensor([[2.0, 1.0, 0.0, -1.0]])
@@ -240,18 +236,14 @@ def test_latent_attention_at_the_sizes_of_v2_lite():
         max_position_embeddings=163_840, attn_implementation="sdpa",
     )  # fmt: skip
     peer = mended(randomize(modeling_deepseek_v2.DeepseekV2Attention(config, 0)), config)
-    layer, rotary = (
-        deepseek_v3.attention(config, Options(AscendRotaryEmbedding)),
-        AscendRotaryEmbedding.from_config(config),
-    )
+    layer = LatentAttention.from_config(config, 0)
     layer.load_state_dict(peer.state_dict())
     hidden, positions = torch.randn(1, 256, 2048), torch.arange(256)[None]
     expected = peer(
         hidden, position_embeddings=modeling_deepseek_v2.DeepseekV2RotaryEmbedding(config)(hidden, positions)
     )[0]
     cache, sizes = layer.new_cache(max_length=256), [50, 200, 5, 1]
-    chunks = zip(hidden.split(sizes, dim=1), positions.split(sizes, dim=1), strict=True)
-    outputs = [layer(x, Angles.gather(rotary, where, None, 0), cache) for x, where in chunks]
+    outputs = [layer(x, cache=cache) for x in hidden.split(sizes, dim=1)]
     assert_same_logits(torch.cat(outputs, dim=1), expected)
     assert cache.nbytes == 256 * 576 * 4
 

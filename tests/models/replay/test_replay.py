@@ -8,8 +8,8 @@ from torch import nn
 
 import models
 from benchmarks.batching import calls_in_a_step
-from layers.linear import GatedMLP, Linear
-from layers.norm import RMSNorm
+from layers import GatedMLP, RMSNorm
+from layers.linear import Linear
 from tests.support.checkpoints import assert_same_logits, padded_batch, small_model
 from tests.support.decoding import decode
 

@@ -1,23 +1,30 @@
 """Multi-head latent attention, as in DeepSeek V2 and V3."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from layers import backends
+from layers._support import checks
 from layers._support.fast_path import is_plain, replay_safe
 from layers.attention.sliding_window import SlidingWindowAttention
 from layers.backends.ops import HeadMatrices, HeadProductCall, Kept, Keys
 from layers.backends.ops.attention import span_of
+from layers.blocks.base import Device, building, size_or
+from layers.blocks.configs import LayerConfig
+from layers.blocks.mixer import Mixer, head_size_for, rotary_or_default
+from layers.blocks.norm import RMSNorm
 from layers.cache.paged_kv import ExternalStep
-from layers.cache.protocol import Cache, OpenStep, open_step
+from layers.cache.protocol import OpenStep
 from layers.cache.spec import CacheSpec, KVSpec
-from layers.cached_layer import CachedLayer
 from layers.linear import Linear, project
-from layers.norm import RMSNorm
 from layers.quantization.tensor import WEIGHT_TYPES
-from layers.rotary.angles import Angles
+from layers.rotary.angles import Angles, AngleSpec
+from layers.rotary.base import RotaryBase
+from layers.rotary.scaling import yarn_magnitude
+from layers.settings import flag
 
 _LATENT_EPS = 1e-6  # fixed in the published models, whatever their rms_norm_eps
 
@@ -27,78 +34,100 @@ class Projected(NamedTuple):
     rotated: Tensor
     kept_rotated: Tensor | None
     latent: Tensor  # [B, S, 1, rank + rotary]
-    low_rank: Tensor | None  # what the queries were expanded from
+    low_rank: Tensor  # what the queries were expanded from
 
 
 @replay_safe
-class LatentAttention(CachedLayer):
+class LatentAttention(Mixer):
     """Every head's keys and values are linear in one latent per token, which is all that the cache holds.
 
     Many queries at once expand the latents into heads. A few attend to the latents directly, with the
     key expansion absorbed into the queries and the value expansion applied to the output.
+
+    Args:
+        kv_lora_rank: The size of the latent.
+        q_lora_rank: The size from which the queries are expanded. None projects them directly.
+        qk_nope_head_dim: The channels of a query or key that are not rotated. Like `v_head_dim`, it defaults
+            to `hidden_size // num_heads`.
+        qk_rope_head_dim: The rotated channels, whose key all heads share. It defaults to the head size of
+            `rotary`, or else to half of `hidden_size // num_heads`.
+        scale: Multiplies the scores. It defaults to one over the root of a query's size.
+        window: With `keep_first`, `rotary` and `dropout`, it is as in `GroupedQueryAttention`.
     """
 
-    _fixed = ("rank", "nope_size", "rotary_size", "value_size", "compresses_queries")
+    _fixed = (*Mixer._fixed, "rank", "nope_size", "rotary_size", "value_size", "compresses_queries", "window")
 
     def __init__(
         self,
         hidden_size: int,
         num_heads: int,
         *,
-        q_lora_rank: int | None,
         kv_lora_rank: int,
-        qk_nope_head_dim: int,
-        qk_rope_head_dim: int,
-        v_head_dim: int,
-        scale: float,
+        q_lora_rank: int | None = None,
+        qk_nope_head_dim: int | None = None,
+        qk_rope_head_dim: int | None = None,
+        v_head_dim: int | None = None,
+        rotary: RotaryBase | None = None,
+        scale: float | None = None,
         bias: bool = False,
         window: int | None = None,
         keep_first: int = 0,
         dropout: float = 0.0,
         backend: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.rank, self.nope_size, self.rotary_size = kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim
-        self.value_size, self.compresses_queries = v_head_dim, q_lora_rank is not None
-        head_size = qk_nope_head_dim + qk_rope_head_dim
-        if q_lora_rank is None:
-            self.q_proj = Linear(hidden_size, num_heads * head_size, False, backend)
-        else:
-            self.q_a_proj = Linear(hidden_size, q_lora_rank, bias, backend)
-            self.q_a_layernorm = RMSNorm(q_lora_rank, _LATENT_EPS, backend)
-            self.q_b_proj = Linear(q_lora_rank, num_heads * head_size, False, backend)
-        self.kv_a_proj_with_mqa = Linear(hidden_size, kv_lora_rank + qk_rope_head_dim, bias, backend)
-        self.kv_a_layernorm = RMSNorm(kv_lora_rank, _LATENT_EPS, backend)
-        self.kv_b_proj = Linear(kv_lora_rank, num_heads * (qk_nope_head_dim + v_head_dim), False, backend)
-        self.o_proj = Linear(num_heads * v_head_dim, hidden_size, bias, backend)
+        super().__init__(hidden_size)
+        share, bias = hidden_size // checks.integer("num_heads", num_heads), flag("bias", bias)
+        self.rank = rank = checks.integer("kv_lora_rank", kv_lora_rank)
+        self.nope_size = nope = size_or(share, "qk_nope_head_dim", qk_nope_head_dim)
+        self.rotary_size = rope = head_size_for(
+            rotary, max(2, share // 4 * 2), "qk_rope_head_dim", qk_rope_head_dim
+        )
+        self.value_size = size_or(share, "v_head_dim", v_head_dim)
+        self.compresses_queries = q_lora_rank is not None
+        with building(self, device, dtype):
+            if q_lora_rank is None:
+                self.q_proj = Linear(hidden_size, num_heads * (nope + rope), False, backend)
+            else:
+                self.q_a_proj = Linear(hidden_size, checks.integer("q_lora_rank", q_lora_rank), bias, backend)
+                self.q_a_layernorm = RMSNorm(q_lora_rank, _LATENT_EPS, backend=backend)
+                self.q_b_proj = Linear(q_lora_rank, num_heads * (nope + rope), False, backend)
+            self.kv_a_proj_with_mqa = Linear(hidden_size, rank + rope, bias, backend)
+            self.kv_a_layernorm = RMSNorm(rank, _LATENT_EPS, backend=backend)
+            self.kv_b_proj = Linear(rank, num_heads * (nope + self.value_size), False, backend)
+            self.o_proj = Linear(num_heads * self.value_size, hidden_size, bias, backend)
+            self.rotary = rotary_or_default(rotary, rope, "qk_rope_head_dim", backend)
+        shared: dict[str, Any] = {
+            "scale": (nope + rope) ** -0.5 if scale is None else scale,
+            "keep_first": keep_first,
+            "dropout": dropout,
+            "backend": backend,
+        }
+        self.attention = SlidingWindowAttention(num_heads, nope + rope, window, **shared)
+        self.absorbed = SlidingWindowAttention(num_heads, rank + rope, window, num_kv_heads=1, **shared)
 
-        def attention(size: int, kv_heads: int) -> SlidingWindowAttention:
-            return SlidingWindowAttention(
-                num_heads,
-                size,
-                window,
-                num_kv_heads=kv_heads,
-                scale=scale,
-                keep_first=keep_first,
-                dropout=dropout,
-                backend=backend,
-            )
+    @classmethod
+    def from_config(cls, config: Any, layer_idx: int, **options: Any) -> Self:
+        """Build a layer's attention. `options` go to the constructor."""
+        layer = LayerConfig(cls, config, layer_idx, ("deepseek_v2", "deepseek_v3"))
+        return cls(**latent_arguments(layer.config) | layer.attention_options(options))
 
-        self.attention = attention(head_size, num_heads)
-        self.absorbed = attention(kv_lora_rank + qk_rope_head_dim, 1)
+    @property
+    def window(self) -> int | None:
+        return self.attention.window
 
     def cache_spec(self) -> CacheSpec:
         return {"kv": KVSpec(self.absorbed.backend, self.absorbed.retention(), values_in_keys=True)}
 
-    def forward(
-        self, hidden: Tensor, angles: Angles, cache: Cache | None = None, key_mask: Tensor | None = None
-    ) -> Tensor:
-        """Map `[B, S, hidden_size]` to the same shape."""
-        with open_step(cache, hidden, key_mask) as step:
-            return self.attend_to_all(self.project(hidden, angles), step)
+    def angle_spec(self) -> AngleSpec:
+        return AngleSpec.keeping(self.attention.window, self.attention.keep_first)
+
+    def mix(self, hidden: Tensor, angles: Angles, step: OpenStep) -> Tensor:
+        return self.attend_to_all(self.project(hidden, angles), step)
 
     def project(self, hidden: Tensor, angles: Angles) -> Projected:
-        low_rank = None
+        low_rank = hidden
         if self.compresses_queries:
             low_rank, latent = project(hidden, self.q_a_proj, self.kv_a_proj_with_mqa)
             low_rank = self.q_a_layernorm(low_rank)
@@ -182,3 +211,22 @@ class LatentAttention(CachedLayer):
         expanded = Keys(*self.expand(keys.key.to(query.dtype)), keys.mask, keys.paging, kept)
         found = ExternalStep(step, query.shape[:2], lambda _: expanded, writes=False)
         return layer(query, None, None, cache=found, kept_query=kept_query)
+
+
+def softmax_scale(config: Any) -> float:
+    """These models put YaRN's magnitude into the scores of all channels, not only the rotated ones."""
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
+        return scale
+    return scale * yarn_magnitude(rope["factor"], rope["mscale_all_dim"]) ** 2
+
+
+def latent_arguments(config: Any) -> dict[str, Any]:
+    sizes = "hidden_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+    return {
+        **{name: getattr(config, name) for name in sizes},
+        "num_heads": config.num_attention_heads,
+        "scale": softmax_scale(config),
+        "bias": bool(config.attention_bias),
+    }
