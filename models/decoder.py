@@ -1,6 +1,7 @@
 """What every decoder shares: the embedding, the loop over the layers, positions and the output head."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -130,6 +131,7 @@ class CausalLM(nn.Module):
         self.stop_token_ids: tuple[int, ...] = ()
         self.cache_dtype: torch.dtype | None = None
         self.process_group: Any = None
+        self.writer: Callable[[CausalLM, str | os.PathLike[str]], None] | None = None  # set by the loaders
         self._storage_names = self.new_cache().manager.names  # to know a cache of another family by
 
     def new_cache(
@@ -138,6 +140,12 @@ class CausalLM(nn.Module):
         """Build an empty cache for all layers. `dtype` defaults to the `cache_dtype` given to `load`."""
         spec = {str(index): cache_spec_of(layer) for index, layer in enumerate(self.model.layers)}
         return DecoderCache(spec, rollback, max_length, self.cache_dtype if dtype is None else dtype)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write a checkpoint that `load` and transformers both open, in place of any that `folder` holds."""
+        if self.writer is None:
+            raise ValueError("only a model from models.load or models.from_config can be saved")
+        self.writer(self, folder)
 
     def check_cache(self, cache: object) -> None:
         if not isinstance(cache, DecoderCache):

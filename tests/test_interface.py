@@ -98,6 +98,12 @@ SIGNATURES = [
         "window=None, keep_first=0, revision=None, device_mesh=None, cache_dtype=None, quantize=None, "
         "adapter=None",
     ),
+    (
+        models.from_config,
+        "config, *, dtype=None, device=None, backend=None, rotary='ascend', rope_scaling=None, window=None, "
+        "keep_first=0, revision=None, device_mesh=None, cache_dtype=None, quantize=None, adapter=None",
+    ),
+    (CausalLM.save_pretrained, "folder"),
     (CausalLM.forward, "input_ids, *, attention_mask=None, cache=None, logits_to_keep=0"),
     (models.stream, GENERATE),
     (models.generate, GENERATE),
@@ -124,7 +130,7 @@ def test_nothing_else_is_exported():
         "SlidingWindowAttention",
     }
     assert set(layers.hf.__all__) == {"RotaryEmbedding", "patch", "unpatch"}
-    assert set(models.__all__) == {"load", "stream", "generate", "Step"}
+    assert set(models.__all__) == {"load", "from_config", "stream", "generate", "Step"}
     for cache in (layers.KVCache, DecoderCache):
         protocol = {"step", "step_rows", "scratch", "run_for_stream"}  # for layers and generation, not users
         members = {name for name in dir(cache) if name[0] != "_"} - protocol

@@ -158,6 +158,12 @@ FAMILY = Family(
     partial_rotary=True,
     rescale_rotary=_rescale_rotary,
     renames=_RENAMES,
+    saved_renames=(
+        (r"(\.experts\.\d+)\.gate_proj\.", r"\1.w1."),
+        (r"(\.experts\.\d+)\.down_proj\.", r"\1.w2."),
+        (r"(\.experts\.\d+)\.up_proj\.", r"\1.w3."),
+    ),
+    routing_tables=(".tid2eid",),
     keep_dtype=(
         ".sinks", ".position_bias", "_hc.fn", "_hc.base", "_hc.scale", ".hc_fn", ".hc_base", ".hc_scale",
     ),

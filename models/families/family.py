@@ -30,8 +30,11 @@ class Family(NamedTuple):
         partial_rotary: Whether it may rotate only a part of each head.
         rescale_rotary: Applies `load(rope_scaling=)` to a config.
         renames: Regular expressions with their replacements, in order, from its makers' tensor names to ours.
+        saved_renames: The same from our names to its makers', where transformers reads only theirs.
         prediction_layers: The model types that may store layers for multi-token prediction after the last.
         transposed_experts: The model types whose stacks of experts may be stored transposed.
+        stacked_experts: The model types whose experts transformers reads only as stacks.
+        routing_tables: The endings of the names of routers' tables of experts, which `from_config` fills.
         keep_dtype: The endings of the tensor names that `load(dtype=)` leaves as they are stored.
         never_quantize: The endings of the names of the linear layers that `load(quantize=)` leaves.
         splitters: Says for each of its own classes of block how to split one over ranks.
@@ -45,8 +48,11 @@ class Family(NamedTuple):
     partial_rotary: bool = False
     rescale_rotary: Callable[[Any, Rescale], None] = _rescale_only_rule
     renames: tuple[tuple[str, str], ...] = ()
+    saved_renames: tuple[tuple[str, str], ...] = ()
     prediction_layers: tuple[str, ...] = ()
     transposed_experts: tuple[str, ...] = ()
+    stacked_experts: tuple[str, ...] = ()
+    routing_tables: tuple[str, ...] = ()
     keep_dtype: tuple[str, ...] = ()
     never_quantize: tuple[str, ...] = ()
     splitters: Mapping[type, Splitter] = MappingProxyType({})

@@ -48,4 +48,5 @@ FAMILY = Family(
     build,
     respell_config=_respell_config,
     transposed_experts=("qwen3_vl_moe_text",),
+    stacked_experts=("qwen3_vl_moe_text",),
 )

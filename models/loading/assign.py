@@ -109,11 +109,7 @@ class Weights:
 
     def _dtype(self, name: str, quantized: bool) -> torch.dtype:
         stored = self.tensors[name]
-        dtype = (
-            stored.dtype
-            if self.dtype is None or name.endswith((*_KEEP_DTYPE, *self.family.keep_dtype))
-            else self.dtype
-        )
+        dtype = stored.dtype if self.dtype is None or keeps_dtype(name, self.family) else self.dtype
         # The arithmetic is float32 then. 16 bits would round scaled codes, and much of a small update away.
         exact = (quantized or name in self.updates) and self.dtype is None and self.device.type == "cpu"
         return torch.promote_types(dtype, torch.float32) if exact else dtype
@@ -126,6 +122,10 @@ class Weights:
             total=weights, desc=f"quantizing to {self.quantize}" if self.quantize else "unpacking",
             unit=" weights", unit_scale=True, leave=False, disable=None if shown else True,
         )  # fmt: skip
+
+
+def keeps_dtype(name: str, family: Family) -> bool:
+    return name.endswith((*_KEEP_DTYPE, *family.keep_dtype))
 
 
 def _save_as_floats(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:

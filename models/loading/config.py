@@ -1,5 +1,6 @@
 """Reads a checkpoint's config, and refuses what no decoder here would honour."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,13 +17,15 @@ from models.loading.source import Source
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 GPTQ_CONFIG = "quantize_config.json"
+# These keys describe a checkpoint's files rather than its model.
+STORAGE_KEYS = ("quantization_config", "compression_config", "quantization", "transformers_weights")
 MOST_LAYERS = 1024
 MOST_EXPERTS = 2**17  # over all layers
 _SIZES = (
     "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim",
     "intermediate_size", "moe_intermediate_size",
 )  # fmt: skip
-_TEXT = "_text"  # ends the model_type of a multimodal model's language model
+TEXT = "_text"  # ends the model_type of a multimodal model's language model
 # Keys of a rule that only other families read.
 _FOREIGN_KEYS = ("alpha", "rope_dim", "short_mscale", "long_mscale", "llama_4_scaling_beta")
 _SECTION_KEYS = ("mrope_section", "mrope_interleaved")
@@ -49,19 +52,25 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def read_config(source: Source, rope_scaling: Mapping[str, Any] | None) -> Any:
+def read_config_values(source: Source) -> tuple[dict[str, Any], str]:
+    """Return the values of `config.json`, and its path."""
     path = source.fetch([CONFIG]) / CONFIG
     if not path.is_file():
         raise FileNotFoundError(f"there is no {CONFIG} in {source.name}{source.instead()}")
-    values = read_json(path)
-    wholes = [name.removesuffix(_TEXT) for name in FAMILIES if name.endswith(_TEXT)]
-    checks.one_of(f"the model_type in {path}", values.get("model_type"), [*FAMILIES, *wholes])
+    return read_json(path), str(path)
+
+
+def parse_config(values: dict[str, Any], origin: str, rope_scaling: Mapping[str, Any] | None) -> Any:
+    """Check `values`, and build the decoder's config from a copy. Errors name them as `origin`."""
+    values = copy.deepcopy(values)
+    wholes = [name.removesuffix(TEXT) for name in FAMILIES if name.endswith(TEXT)]
+    checks.one_of(f"the model_type in {origin}", values.get("model_type"), [*FAMILIES, *wholes])
     if values["model_type"] in wholes:
-        values = _language_model(path, values)
+        values = _language_model(origin, values)
     family = FAMILIES[values["model_type"]]
     family.respell_config(values)
     _check_transformers_has(values["model_type"])
-    _settle_rope(path, values)
+    _settle_rope(origin, values)
     # Before transformers sees them, since it makes a list with an entry per layer.
     layers = checks.integer("num_hidden_layers", values.get("num_hidden_layers", 1), most=MOST_LAYERS)
     for name in ("num_experts", "num_local_experts", "n_routed_experts"):
@@ -73,7 +82,7 @@ def read_config(source: Source, rope_scaling: Mapping[str, Any] | None) -> Any:
         config = AutoConfig.for_model(**values)
     except Exception as error:  # its validators raise several types, some of them its own
         raise ValueError(
-            f"{path} is not a valid {values['model_type']} config: {' '.join(str(error).split())}"
+            f"{origin} is not a valid {values['model_type']} config: {' '.join(str(error).split())}"
         ) from error
 
     checks.positive("rms_norm_eps", config.rms_norm_eps, or_zero=True)
@@ -88,17 +97,17 @@ def read_config(source: Source, rope_scaling: Mapping[str, Any] | None) -> Any:
     return config
 
 
-def _language_model(path: Path, whole: dict[str, Any]) -> dict[str, Any]:
+def _language_model(origin: str, whole: dict[str, Any]) -> dict[str, Any]:
     """Return the text config's values, completed from the multimodal config."""
     text = whole.get("text_config")
     if text is None:  # some are published with one flat config
         text = {name: value for name, value in whole.items() if name not in ("text_config", "vision_config")}
     if not isinstance(text, dict):
-        raise ValueError(f"text_config in {path} must be a JSON object, got {text!r}")
+        raise ValueError(f"text_config in {origin} must be a JSON object, got {text!r}")
     names = "eos_token_id", "quantization_config", "rope_scaling", "transformers_weights"
     given = {name: whole[name] for name in names if text.get(name) is None and whole.get(name) is not None}
     tied = bool(whole.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-    return {**text, **given, "tie_word_embeddings": tied, "model_type": whole["model_type"] + _TEXT}
+    return {**text, **given, "tie_word_embeddings": tied, "model_type": whole["model_type"] + TEXT}
 
 
 def _check_transformers_has(model_type: str) -> None:
@@ -110,7 +119,7 @@ def _check_transformers_has(model_type: str) -> None:
         )
 
 
-def _settle_rope(path: Path, values: dict[str, Any]) -> None:
+def _settle_rope(origin: str, values: dict[str, Any]) -> None:
     """Join the old spelling, which model cards tell people to paste, with the new one that files have.
 
     transformers would let `rope_scaling` replace all of `rope_parameters`, the model's base included.
@@ -118,10 +127,11 @@ def _settle_rope(path: Path, values: dict[str, Any]) -> None:
     blocks = {name: values[name] for name in ("rope_parameters", "rope_scaling") if values.get(name)}
     for name, block in blocks.items():
         if not isinstance(block, dict):
-            raise ValueError(f"{name} in {path} must be a JSON object, got {block!r}")
+            raise ValueError(f"{name} in {origin} must be a JSON object, got {block!r}")
         if block.get("rope_type") == "default" and block.get("type") not in (None, "default", "mrope"):
             raise ValueError(
-                f"{name} in {path} has both the rope_type 'default' and the type {block['type']!r}; keep one"
+                f"{name} in {origin} has both the rope_type 'default' "
+                f"and the type {block['type']!r}; keep one"
             )
     places = {"at the top level": values, **{f"in {name}": block for name, block in blocks.items()}}
     for key in ("rope_theta", "partial_rotary_factor"):
@@ -129,7 +139,7 @@ def _settle_rope(path: Path, values: dict[str, Any]) -> None:
         for value in stated.values():
             if value != next(iter(stated.values())):
                 found = " and ".join(f"{value!r} {place}" for place, value in stated.items())
-                raise ValueError(f"{path} gives {key} as {found}; keep one")
+                raise ValueError(f"{origin} gives {key} as {found}; keep one")
             if "rope_scaling" in blocks:
                 blocks["rope_scaling"][key] = value
 
@@ -141,7 +151,7 @@ def _with_scaling(config: Any, own: Mapping[str, Any], scaling: Mapping[str, Any
             f"rope_scaling must be a mapping such as {{'rope_type': 'yarn', 'factor': 4.0}}, got {scaling!r}"
         )
     given = {name: value for name, value in scaling.items() if value is not None}
-    layout: tuple[str, ...] = _SECTION_KEYS if config.model_type.endswith(_TEXT) else ()
+    layout: tuple[str, ...] = _SECTION_KEYS if config.model_type.endswith(TEXT) else ()
     for name in (*_FOREIGN_KEYS, *_SECTION_KEYS):
         if name in given and name not in layout:
             raise ValueError(f"rope_scaling has {name!r}, which {config.model_type} models do not read")

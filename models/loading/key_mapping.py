@@ -14,11 +14,11 @@ from models.loading.source import first_of
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to the names.
 _WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-# Tensors that take no part in the logits of a text.
-_LEFTOVERS = re.compile(
+# Tensors that take no part in the logits of a text: derived ones or a trainer's bookkeeping, and other parts.
+_DERIVED = re.compile(r".*\.(inv_freq|cos_cached|sin_cached|position_ids|_extra_state)")
+_OTHER_PARTS = re.compile(
     r"""
-    .*\.(inv_freq|cos_cached|sin_cached|position_ids|_extra_state)  # derived, or a trainer's bookkeeping
-    | (model\.)?(
+    (model\.)?(
         v_head|value_head|score|classifier|qa_outputs|medusa_head|mtp  # other heads on the same decoder
         | visual|vision_tower|vision_model|mm_projector|multi_modal_projector
     )\..*
@@ -46,6 +46,16 @@ def stored_names(stored: Mapping[str, Tensor], names: Collection[str], config: A
     return origins
 
 
+def of_other_parts(stored: Collection[str], names: Collection[str], config: Any) -> frozenset[str]:
+    """Return the stored names of vision towers, prediction layers and other heads, which no model holds."""
+    modules = {_module_of(name) for name in names}
+    return frozenset(
+        origin
+        for origin in stored
+        if origin not in names and _is_other_part(_own_name(origin, modules, config.model_type), config)
+    )
+
+
 def unwrapped(name: str) -> str:
     """Remove what training wrappers add to a tensor's name."""
     return _WRAPPERS.sub("", _WRAPPERS.sub("", name))  # twice, since either may hold the other
@@ -63,7 +73,7 @@ def _own_name(name: str, modules: Collection[str], model_type: str) -> str:
     return next((spelling for spelling in spellings if _module_of(spelling) in modules), name)
 
 
-def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:
+def _is_other_part(name: str, config: Any) -> bool:
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     if (
         layer
@@ -71,7 +81,11 @@ def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:
         and int(layer[1]) >= config.num_hidden_layers
     ):
         return True
-    if _LEFTOVERS.fullmatch(name):
+    return _OTHER_PARTS.fullmatch(name) is not None
+
+
+def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:
+    if _is_other_part(name, config) or _DERIVED.fullmatch(name):
         return True
     if ".lora_" in name:  # an empty one is a save that went wrong
         return False

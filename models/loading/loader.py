@@ -7,22 +7,20 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding, backends
 from layers._support import checks
 from layers.quantization.quantize import GROUPS
-from layers.rotary.base import RotaryBase
 from models import parallel
-from models.decoder import CausalLM, Options
+from models.decoder import CausalLM
 from models.families import FAMILIES
 from models.loading import key_mapping, layouts, quantized, safetensors_io
 from models.loading.assign import Weights
-from models.loading.config import read_config, read_generation_config, stop_tokens
+from models.loading.building import build_on_meta, checked_options, shapes_of
+from models.loading.config import parse_config, read_config_values, read_generation_config, stop_tokens
 from models.loading.lora import AdapterChoice, find_origin
 from models.loading.memory import unmap_if_room
 from models.loading.placement import available_device, check_dtypes, release_freed_memory, stack_experts
+from models.loading.saving.writer import CheckpointWriter
 from models.loading.source import Source
-
-ROTARIES: dict[str, type[RotaryBase]] = {"ascend": AscendRotaryEmbedding, "torchair": TorchairRotaryEmbedding}
 
 
 def load(
@@ -65,11 +63,7 @@ def load(
     checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
     checks.one_of("cache_dtype", cache_dtype, (None, *checks.FLOAT_DTYPES))
     checks.one_of("quantize", quantize, (None, *GROUPS))
-    checks.one_of("rotary", rotary, ROTARIES)
-    window = None if window is None else checks.integer("window", window)
-    options = Options(
-        ROTARIES[rotary], backends.check_name(backend), window, checks.integer("keep_first", keep_first, 0)
-    )
+    options = checked_options(rotary, backend, window, keep_first)
     target = available_device(parallel.device_of(device_mesh, device))
     if quantize and target.type == "meta":
         raise ValueError(f"quantize={quantize!r} needs weights to round, and the meta device reads none")
@@ -77,26 +71,22 @@ def load(
 
     origin = find_origin(Source(name_or_folder, revision), adapter)
     base = origin.base
-    config = read_config(base, rope_scaling)
-    family = FAMILIES[config.model_type]
-    try:
-        with torch.device("meta"):
-            model = family.build(config, options)
-    except TypeError as error:  # transformers lets most settings be null
-        unset = ", ".join(name for name, value in vars(config).items() if value is None and name[0] != "_")
-        raise ValueError(f"config.json leaves a needed setting null, among {unset}: {error}") from error
-    if keep_first and not any(model.model.windows):
-        raise ValueError(f"keep_first={keep_first} needs a window, but no layer has one; pass window= too")
-    model.stop_token_ids = stop_tokens(config, read_generation_config(*origin.sources()))
+    values, path = read_config_values(base)
+    config = parse_config(values, path, rope_scaling)
+    family, model = FAMILIES[config.model_type], build_on_meta(config, options)
+    generation_config = read_generation_config(*origin.sources())
+    model.stop_token_ids = stop_tokens(config, generation_config)
+    model.writer = writer = CheckpointWriter(options, values, generation_config)
     model.cache_dtype = cache_dtype
     model.model.float32_on_cpu = dtype is None
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    shapes = shapes_of(model)
     cuts = {} if device_mesh is None else parallel.shard(model, device_mesh, family.splitters)
 
     if target.type != "meta":
         reader = quantized.declared_reader(config, base)
         mapped = safetensors_io.read_tensors(base, getattr(config, "transformers_weights", None))
         stored = key_mapping.renamed(layouts.with_separate_experts(mapped, config), shapes, config)
+        writer.skipped = key_mapping.of_other_parts(mapped, shapes, config)
         layouts.reshard_tables(stored, shapes)
         tensors = quantized.gathered(stored, shapes, reader, config, base)
         key_mapping.share_tied(tensors, config)

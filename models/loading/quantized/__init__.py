@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layers._support import checks
 from models.loading.config import GPTQ_CONFIG, read_json
-from models.loading.key_mapping import EMBEDDING
+from models.loading.key_mapping import EMBEDDING, HEAD
 from models.loading.quantized.awq import AWQReader
 from models.loading.quantized.compressed_tensors import CompressedReader
 from models.loading.quantized.fp8 import FP8Reader
@@ -23,7 +23,7 @@ _READERS: dict[str, Callable[..., Reader]] = {
     "awq": AWQReader,
     "compressed-tensors": CompressedReader,
 }
-_OWN_FILES = {GPTQ_CONFIG: "gptq", "quant_config.json": "awq"}  # and the method, if they name none
+SETTINGS_FILES = {GPTQ_CONFIG: "gptq", "quant_config.json": "awq"}  # and the method, if they name none
 # How the makers' kernels round activations and caches. Ours do not round them so.
 _ACTIVATION_SCALES = re.compile(
     r".+(\.(input|output|q|k|v|kv|prob)_(scale|global_scale|zero_point)|[._]activation_scale)"
@@ -45,7 +45,7 @@ def declared_reader(config: Any, source: Source) -> Reader | None:
         return None
     if isinstance(settings, dict) and "quant_method" not in settings and hasattr(config, "quantization"):
         settings = {"quant_method": "mlx"}
-    return _reader(settings, _own_files(source) if _method(settings) in _OWN_FILES.values() else [])
+    return _reader(settings, _own_files(source) if _method(settings) in SETTINGS_FILES.values() else [])
 
 
 def _method(settings: object) -> str:
@@ -62,8 +62,8 @@ def _method(settings: object) -> str:
 
 def _own_files(source: Source) -> list[dict[str, Any]]:
     """The makers of GPTQ and AWQ also save their settings beside the config, and at first only there."""
-    folder = source.fetch(list(_OWN_FILES))
-    found = {folder / file: method for file, method in _OWN_FILES.items() if (folder / file).is_file()}
+    folder = source.fetch(list(SETTINGS_FILES))
+    found = {folder / file: method for file, method in SETTINGS_FILES.items() if (folder / file).is_file()}
     return [{"quant_method": method, **read_json(path)} for path, method in found.items()]
 
 
@@ -98,6 +98,9 @@ def gathered(
     reader = reader or _undeclared_reader(tensors, config, source)
     if reader is None:
         return {**tensors}
+    if config.tie_word_embeddings and EMBEDDING in tensors and not {HEAD, f"{HEAD}_packed"} & set(tensors):
+        # A head that shares the embedding's codes has copies of its other parts, for transformers.
+        tensors = {name: x for name, x in tensors.items() if not name.startswith(f"{HEAD}_")}
     dtypes = getattr(tensors.get(EMBEDDING), "dtype", None), config.dtype, torch.float32
     dtype = next(dtype for dtype in dtypes if dtype in checks.FLOAT_DTYPES)
     matrices: dict[str, Tensor | Packed] = {}

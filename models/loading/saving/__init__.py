@@ -1,0 +1,1 @@
+"""This package writes a model as a checkpoint that `load` and transformers both read."""
