@@ -64,6 +64,7 @@ FAMILY = Family(
     ),
     respell_config=_respell_config,
     partial_rotary=True,
+    stacked_experts=("qwen3_5_moe_text",),  # in early releases of transformers 5
     keep_dtype=(".A_log", ".dt_bias"),  # rounding would change how long a memory lasts
     never_quantize=(".in_proj_a", ".in_proj_b", ".in_proj_ba"),
 )  # fmt: skip

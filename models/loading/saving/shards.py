@@ -58,8 +58,10 @@ def with_stored_names(weights: Mapping[str, Tensor], config: Any, has_tower: boo
     renames += ((r"^model\.", "model.language_model."),) if has_tower else ()
     stored = {}
     for name, weight in weights.items():
+        for pattern, replacement in renames:
+            name = re.sub(pattern, replacement, name)
         if name != HEAD or not config.tie_word_embeddings:
-            stored[functools.reduce(lambda text, rename: re.sub(*rename, text), renames, name)] = weight
+            stored[name] = weight
     return stored
 
 
@@ -80,8 +82,10 @@ def split(
 
 def _entries(weights: Mapping[str, Tensor], packer: Packer, config: Any) -> dict[str, _Entry]:
     stacks: dict[str, list[Tensor]] = {}
-    # The quantized layout has no stacks.
-    stacked = config.model_type in FAMILIES[config.model_type].stacked_experts and packer.settings is None
+    stacked = config.model_type in FAMILIES[config.model_type].stacked_experts and not any(
+        isinstance(weights[name], QuantizedTensor)  # their layout has no stacks
+        for name in filter(_EXPERT.fullmatch, weights)
+    )
     entries = {}
     for name, weight in weights.items():
         if isinstance(weight, QuantizedTensor):
