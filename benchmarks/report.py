@@ -122,4 +122,5 @@ def main() -> None:
 
         arguments.plots.mkdir(parents=True, exist_ok=True)
         plots.draw_prefill(arguments.plots / "prefill.png")
+        plots.draw_mixers(arguments.plots / "mixers.png")
         plots.draw_perplexity(arguments.plots / "perplexity.png")

@@ -58,6 +58,8 @@ class Decoder(nn.Module):
     Each layer has one block that mixes tokens. `rotaries` names the rotary modules that those blocks share.
     """
 
+    rotary_emb: RotaryBase
+
     def __init__(
         self, config: Any, layers: Sequence[nn.Module], norm: nn.Module | None, **rotaries: RotaryBase
     ) -> None:

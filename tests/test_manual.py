@@ -11,7 +11,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_resolve(page, monkeypatch):
+def test_examples_run_and_links_resolve(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # for the files that they write
     # The example for several ranks runs as the only rank.
     for name, value in {
         "RANK": "0",
@@ -21,9 +22,12 @@ def test_examples_run_and_links_resolve(page, monkeypatch):
         "GLOO_SOCKET_IFNAME": "lo",
     }.items():
         monkeypatch.setenv(name, value)
-    text, names = page.read_text(), {}
+    text, names = re.sub(r"(LENGTH, STEPS = .*) \d+\n", r"\1 20\n", page.read_text()), {}  # the tutorial's
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(example, str(page), "exec"), names)
+    if page.name == "tutorial.md":
+        assert len(names["losses"]) == 20 and names["checks"][20] < 0.7 * names["losses"][0]
+        assert (tmp_path / "loss.png").exists()
     assert not torch.distributed.is_initialized()
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target

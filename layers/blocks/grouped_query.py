@@ -1,5 +1,6 @@
 """Grouped-query attention, as in Llama, Mistral and Qwen2 to Qwen3.5."""
 
+from functools import partial
 from typing import Any
 
 import torch

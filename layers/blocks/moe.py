@@ -97,7 +97,7 @@ class MixtureOfExperts(Block):
         layer = LayerConfig(cls, config, layer_idx)
         if not layer.has_experts():
             raise ValueError(f"layer {layer_idx} has no experts; use GatedMLP.from_config")
-        config, settings = layer.config, {"normalize": layer.setting("normalize_routing")}
+        config = layer.config
         if config.model_type in DEEPSEEK:
             count, own = config.n_routed_experts, _deepseek_options(layer)
         elif layer.variant.gated_shared_expert:
@@ -106,7 +106,7 @@ class MixtureOfExperts(Block):
         else:
             count, own = config.num_experts, {}
         sizes = config.hidden_size, config.moe_intermediate_size, count, config.num_experts_per_tok
-        return cls(*sizes, **settings | own | options)
+        return cls(*sizes, **{"normalize": layer.setting("normalize_routing"), **own, **options})
 
     def forward(self, hidden: Tensor, token_ids: Tensor | None = None) -> Tensor:
         """Map `[..., hidden_size]` to the same shape. Only a block with a `vocab_size` reads `token_ids`."""

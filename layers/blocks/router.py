@@ -59,10 +59,13 @@ class Router(Configured, IndexHolder):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the weight as `nn.Linear` does, and deal the token ids out to the experts in turn."""
         reset_like_linear(self.weight)
         if self.e_score_correction_bias is not None:
             nn.init.zeros_(self.e_score_correction_bias)
+        self.reset_table()
+
+    def reset_table(self) -> None:
+        """Deal the token ids out to the experts in turn."""
         if (table := self.tid2eid) is not None and not table.is_meta:
             table.copy_(torch.arange(table.numel(), device=table.device).view_as(table) % len(self.weight))
 

@@ -163,7 +163,6 @@ FAMILY = Family(
         (r"(\.experts\.\d+)\.down_proj\.", r"\1.w2."),
         (r"(\.experts\.\d+)\.up_proj\.", r"\1.w3."),
     ),
-    routing_tables=(".tid2eid",),
     keep_dtype=(
         ".sinks", ".position_bias", "_hc.fn", "_hc.base", "_hc.scale", ".hc_fn", ".hc_base", ".hc_scale",
     ),

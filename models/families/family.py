@@ -34,7 +34,6 @@ class Family(NamedTuple):
         prediction_layers: The model types that may store layers for multi-token prediction after the last.
         transposed_experts: The model types whose stacks of experts may be stored transposed.
         stacked_experts: The model types whose experts transformers reads only as stacks.
-        routing_tables: The endings of the names of routers' tables of experts, which `from_config` fills.
         keep_dtype: The endings of the tensor names that `load(dtype=)` leaves as they are stored.
         never_quantize: The endings of the names of the linear layers that `load(quantize=)` leaves.
         splitters: Says for each of its own classes of block how to split one over ranks.
@@ -52,7 +51,6 @@ class Family(NamedTuple):
     prediction_layers: tuple[str, ...] = ()
     transposed_experts: tuple[str, ...] = ()
     stacked_experts: tuple[str, ...] = ()
-    routing_tables: tuple[str, ...] = ()
     keep_dtype: tuple[str, ...] = ()
     never_quantize: tuple[str, ...] = ()
     splitters: Mapping[type, Splitter] = MappingProxyType({})

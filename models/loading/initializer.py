@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM, PreTrainedConfig
 
 from layers._support import checks
+from layers.blocks.router import Router
 from models.decoder import CausalLM
 from models.families import FAMILIES
 from models.loading import key_mapping, layouts
@@ -71,6 +72,9 @@ def from_config(
         tensors: dict[str, Any] = _initial_tensors(own, shapes_of(model))
         Weights(tensors, {}, dtype, target, None, FAMILIES[own.model_type]).assign_to(model, {})
         tensors.clear()
+        for router in model.modules():
+            if isinstance(router, Router):  # transformers' zeros would send every token to expert 0 alone
+                router.reset_table()
         stack_experts(model, target, backend)
         release_freed_memory()
         for module in model.model.rotaries():
@@ -96,11 +100,7 @@ def _initial_tensors(config: Any, shapes: Mapping[str, torch.Size]) -> dict[str,
     key_mapping.share_tied(tensors, config)
     key_mapping.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)
     for name, tensor in tensors.items():
-        if name.endswith(FAMILIES[config.model_type].routing_tables):
-            # transformers leaves zeros, which would send every token to expert 0 alone.
-            experts = shapes[f"{name.rpartition('.')[0]}.weight"][0]
-            tensors[name] = torch.arange(tensor.numel(), device="cpu").view_as(tensor) % experts
-        elif tensor.nbytes < tensor.untyped_storage().nbytes():
+        if tensor.nbytes < tensor.untyped_storage().nbytes():
             # Views of one stack share a version counter. The stack is freed when its last view is copied.
             tensors[name] = tensor.clone()
     return tensors

@@ -62,6 +62,11 @@ def with_stored_names(weights: Mapping[str, Tensor], config: Any, has_tower: boo
             name = re.sub(pattern, replacement, name)
         if name != HEAD or not config.tie_word_embeddings:
             stored[name] = weight
+        if has_tower and isinstance(weight, QuantizedTensor) and _EXPERT.fullmatch(name):
+            raise ValueError(
+                f"the quantized experts of a {config.model_type} model cannot be saved, since transformers "
+                "would take random ones instead; model.requires_grad_() turns them into floats"
+            )
     return stored
 
 

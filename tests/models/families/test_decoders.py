@@ -288,3 +288,18 @@ def test_experts_under_autocast_are_routed_in_float32(saved):
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(layer.gate(tokens[0]), routing)
         assert (layer(tokens) - expected).norm() < 4 * torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v4"])
+def test_a_rotary_module_can_be_replaced_in_the_decoder_or_in_one_block(family, saved):
+    folder, ids = saved(family)[1], torch.arange(3, 23)[None]
+    rule = {"rope_type": "linear", "factor": 3.0}
+    model, stretched = models.load(folder), models.load(folder, rope_scaling=rule)
+    original, expected = model(ids), stretched(ids)
+    assert not torch.allclose(original, expected, atol=1e-3)
+    for layer, other in zip(model.model.layers, stretched.model.layers, strict=True):
+        layer.self_attn.rotary = other.self_attn.rotary
+    cache = model.new_cache()
+    assert_same_logits(torch.cat([model(x, cache=cache) for x in ids.split([12, *[1] * 8], 1)], 1), expected)
+    stretched.model.rotary_emb = model.model.rotary_emb
+    assert_same_logits(stretched(ids), original)

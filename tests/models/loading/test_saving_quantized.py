@@ -30,13 +30,19 @@ def assert_round_trip(model, folder):
 
 
 @pytest.mark.parametrize("code", ["int8", "int4"])
-@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3", "deepseek_v4", "qwen4_moe", "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3", "deepseek_v4", "qwen4_moe", "qwen3_vl"])
 def test_rounded_weights_are_saved_small_and_not_rounded_again(family, code, tmp_path, monkeypatch):
     randomize(models.from_config(small_config(family))).save_pretrained(tmp_path)
     model, size = models.load(tmp_path, quantize=code), (tmp_path / WEIGHTS).stat().st_size
     monkeypatch.setattr(assign, "rounded", None)
     assert_round_trip(model, tmp_path)
     assert (tmp_path / WEIGHTS).stat().st_size < 0.55 * size
+
+
+def test_experts_that_transformers_would_not_read_are_refused(tmp_path):
+    models.from_config(small_config("qwen3_vl_moe")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quantized experts of a qwen3_vl_moe_text model"):
+        models.load(tmp_path, quantize="int8").save_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "compressed"])
