@@ -49,6 +49,8 @@ class Angles(NamedTuple):
     ) -> "Angles":
         """Look up the `positions` of `tokens`, `[B or 1, S]`, which default to those that `step` counts."""
         own = step.positions(tokens) if positions is None else positions
+        if not tokens.is_cpu and rotary.cos.is_meta:  # such a table is built where its first positions are
+            own = own.to(tokens.device)
         angles = Angles(rotary, spec, own, *_token_rows(rotary, own, spec.last_kept, step.following))
         if spec.rate is None:
             return angles

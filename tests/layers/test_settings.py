@@ -82,6 +82,11 @@ def run_indexer(module):
     return module(X, X[..., :8], Angles.gather(block.rotary, block.angle_spec(), X, STEP), STEP)
 
 
+def run_compressor(module):
+    keys, chosen = run_indexer(module)
+    return keys.key, chosen
+
+
 def router():
     return experts().gate
 
@@ -115,10 +120,10 @@ CASES = {
         lambda m: m(HEADS, HEADS, HEADS),
     ),
     LatentAttention: (latent, run_latent),
-    GroupedQueryAttention: (lambda: GroupedQueryAttention(16, 2), lambda m: m(X)),
+    GroupedQueryAttention: (lambda: GroupedQueryAttention(16, 2, qk_norm=True), lambda m: m(X)),
     SparseLatentAttention: (lambda: SparseLatentAttention(16, 2, kv_lora_rank=8, top_k=3), lambda m: m(X)),
     CompressedAttention: (compressed, lambda m: m(X)),
-    Compressor: (lambda: compressed().compressor, lambda m: run_indexer(m)[1]),
+    Compressor: (lambda: compressed().compressor, run_compressor),
     GroupIndexer: (lambda: compressed().compressor.indexer, run_indexer),
     TokenIndexer: (lambda: TokenIndexer(16, 8, 2, 8, 3, None), run_indexer),
     Selector: (
@@ -158,9 +163,9 @@ def built(kind):
 
 
 def public_attributes(module):
-    """Children and the empty places for them are left out, since each call goes through those."""
+    """Children, and the empty places for them or for a table, are left out, since each call goes through those."""
     names = [name for name in dir(module) if name[0] != "_" and name not in dir(nn.Module())]
-    members = {name: getattr(module, name) for name in names if not name.startswith("shared_expert")}
+    members = {name: getattr(module, name) for name in names if not name.startswith(("shared_e", "tid2"))}
     return [name for name, x in members.items() if not callable(x)]
 
 

@@ -86,8 +86,6 @@ def test_layers_neither_read_from_a_device_nor_copy_to_it(folder_of, vendors, na
     model = models.load(folder_of(family), dtype=torch.bfloat16, device="meta", backend=name, **options)
     stack_experts(model, model.device, name)
     model.model.rotary_emb.backend = "npu" if name == "npu" else "reference"  # Triton cannot run on meta
-    # With positions from the host, the rotary would take `meta` for a table that is yet to be built.
-    model.model.register_forward_pre_hook(lambda _, given: (given[0], given[1].to("meta"), *given[2:]))
     cache, uploads, counts = model.new_cache(), Uploads(), []
     model.model.layers[0].register_forward_pre_hook(lambda *_: counts.append(uploads.count))
     model.model.layers[-1].register_forward_hook(lambda *_: counts.append(uploads.count))

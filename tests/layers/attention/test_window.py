@@ -176,6 +176,7 @@ def test_a_bad_setting_that_is_assigned_later(name, value, message):
 
 
 PACKED = {"query": torch.ones(3, 4, 16), "key": torch.ones(3, 2, 16), "value": torch.ones(3, 2, 16)}
+TWO_ROWS = {name: x.expand(2, -1, -1, -1) for name, x in PACKED.items()}
 
 
 @pytest.mark.parametrize(
@@ -191,7 +192,7 @@ PACKED = {"query": torch.ones(3, 4, 16), "key": torch.ones(3, 2, 16), "value": t
         ({"key_mask": torch.ones(1, 4)}, r"shape \[1, 3\]"),
         ({"key_mask": torch.tensor([[-torch.inf, 0, 0]])}, "got -inf"),
         ({"kept_query": torch.ones(1, 3, 4, 16)}, "needs keep_first"),
-        ({"cu_seqlens": torch.tensor([0, 3])}, "needs packed"),
+        ({**TWO_ROWS, "cu_seqlens": torch.tensor([0, 3])}, "needs packed"),
         ({**PACKED, "cu_seqlens": torch.tensor([1, 3])}, r"got tensor\(\[1, 3\]"),
         ({**PACKED, "cu_seqlens": torch.tensor([0, 9, 3])}, "rise from 0 to the 3 keys"),
         ({"cache": []}, "got list"),
@@ -201,6 +202,14 @@ def test_bad_calls(changes, message):
     arguments = dict(zip(("query", "key", "value"), qkv(3), strict=True))
     with pytest.raises(ValueError, match=message):
         SlidingWindowAttention(4, 16, 2, num_kv_heads=2)(**{**arguments, **changes})
+
+
+def test_cu_seqlens_with_a_batch_of_one_row(backend):
+    layer, tensors = SlidingWindowAttention(4, 16, 3, num_kv_heads=2, backend=backend), qkv(9)
+    alone = [
+        expected(layer, *parts) for parts in zip(*(x.split([4, 5], dim=1) for x in tensors), strict=True)
+    ]
+    assert_matches(layer(*tensors, cu_seqlens=torch.tensor([0, 4, 9])), torch.cat(alone, dim=1))
 
 
 def test_one_graph_serves_every_length_in_inference(backend, graphs):

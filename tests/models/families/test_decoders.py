@@ -269,8 +269,8 @@ def test_a_wrapped_attention_block_still_decodes(saved):
             super().__init__()
             self.block = block
 
-        def forward(self, *arguments):
-            return 2 * self.block(*arguments)
+        def forward(self, hidden, **options):
+            return 2 * self.block(hidden, **options)
 
     peer, model, ids = (
         copy.deepcopy(saved("mistral")[0]),
