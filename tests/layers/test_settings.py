@@ -163,7 +163,7 @@ def built(kind):
 
 
 def public_attributes(module):
-    """Children, and the empty places for them or for a table, are left out, since each call goes through those."""
+    """Children and empty places are left out, since each call goes through those."""
     names = [name for name in dir(module) if name[0] != "_" and name not in dir(nn.Module())]
     members = {name: getattr(module, name) for name in names if not name.startswith(("shared_e", "tid2"))}
     return [name for name, x in members.items() if not callable(x)]
