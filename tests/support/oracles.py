@@ -75,3 +75,18 @@ def operator_slack(backend, x):
     """Device operators round their cos, sin or softmax weights to the input's dtype."""
     rounds = backend in ("npu", "cuda") and x.dtype.itemsize == 2
     return torch.finfo(x.dtype).eps * x.abs().max().item() if rounds else 0.0
+
+
+def delta_rule(query, key, value, strength, log_decay, state, scale, unit_length):
+    """The gated delta rule, a token at a time. Return the output and the last state."""
+    if unit_length:
+        query, key = (x / (x.square().sum(dim=-1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
+    query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], dim=2) for x in (query, key))
+    if state is None:
+        state = value.new_zeros(len(value), *key.shape[2:], value.shape[3])
+    outputs = [value[:, :0]]
+    for t in range(value.shape[1]):
+        state, k = state * log_decay[:, t, :, None, None].exp(), key[:, t, :, None]
+        state = state + k.mT * strength[:, t, :, None, None] * (value[:, t, :, None] - k @ state)
+        outputs.append((query[:, t, :, None] @ state).transpose(1, 2) * scale)
+    return torch.cat(outputs, dim=1), state

@@ -18,6 +18,9 @@ OPERATORS: ops.Operators = {
         Operator("native convolution", recurrence.convolution_refusal, recurrence.convolve),
     ),
     ops.DeltaRuleCall: (Operator("native delta rule", recurrence.refusal, recurrence.recur),),
+    ops.PlainDeltaRuleCall: (
+        Operator("native delta rule", recurrence.plain_refusal, recurrence.recur_plain),
+    ),
     ops.IndexerCall: (
         Operator("native selection", sparse_attention.indexer_refusal, sparse_attention.select_keys),
     ),

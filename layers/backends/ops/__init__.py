@@ -9,16 +9,38 @@ from typing import Any, NamedTuple
 from layers.backends.ops.attention import NOWHERE, AttentionCall, Kept, Keys, Paging, StoreCall
 from layers.backends.ops.linear import HeadMatrices, HeadProductCall, LinearCall, NormCall, SinkhornCall
 from layers.backends.ops.moe import MoECall, RoutingCall
-from layers.backends.ops.recurrence import ConvolutionCall, DeltaRuleCall
+from layers.backends.ops.recurrence import ConvolutionCall, DeltaRuleCall, PlainDeltaRuleCall
 from layers.backends.ops.rotary import FAR_POSITION, RotaryCall
 from layers.backends.ops.sparse_attention import Distant, IndexerCall, SparseAttentionCall
 from layers.backends.ops.token_history import History, Places
 
 __all__ = [
-    "FAR_POSITION", "NOWHERE", "AttentionCall", "Call", "ConvolutionCall", "DeltaRuleCall", "Distant",
-    "HeadMatrices", "HeadProductCall", "History", "IndexerCall", "Kept", "Keys", "LinearCall", "MoECall",
-    "NormCall", "Operator", "Operators", "Paging", "Places", "RotaryCall", "RoutingCall", "SinkhornCall",
-    "SparseAttentionCall", "StoreCall",
+    "FAR_POSITION",
+    "NOWHERE",
+    "AttentionCall",
+    "Call",
+    "ConvolutionCall",
+    "DeltaRuleCall",
+    "Distant",
+    "HeadMatrices",
+    "HeadProductCall",
+    "History",
+    "IndexerCall",
+    "Kept",
+    "Keys",
+    "LinearCall",
+    "MoECall",
+    "NormCall",
+    "Operator",
+    "Operators",
+    "Paging",
+    "Places",
+    "PlainDeltaRuleCall",
+    "RotaryCall",
+    "RoutingCall",
+    "SinkhornCall",
+    "SparseAttentionCall",
+    "StoreCall",
 ]  # fmt: skip
 
 

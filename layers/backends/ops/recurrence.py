@@ -19,6 +19,27 @@ class ConvolutionCall(NamedTuple):
     paging: Paging | None
     weight: Tensor
     dilation: int
+    offsets: Tensor | None = None  # int64 [B, S]: how many earlier tokens belong to each token's document
+
+
+class PlainDeltaRuleCall(NamedTuple):
+    """Apply the rule of `DeltaRuleCall` without a cache. Return the output and the last state.
+
+    A `log_decay` of minus infinity clears the state, which is how a packed document begins.
+    """
+
+    query: Tensor  # [B, S, key heads, Dk]
+    key: Tensor
+    value: Tensor  # [B, S, N, Dv]
+    strength: Tensor  # [B, S, N], float32 or wider
+    log_decay: Tensor
+    state: Tensor | None  # [B, N, Dk, Dv] in the dtype of the gates, or None for zeros
+    scale: float  # multiplies the output
+    unit_length: bool  # whether queries and keys are scaled to it
+
+    def state_shape(self) -> tuple[int, int, int, int]:
+        batch, _, heads, value_size = self.value.shape
+        return batch, heads, self.key.shape[3], value_size
 
 
 class DeltaRuleCall(NamedTuple):
@@ -46,6 +67,23 @@ class DeltaRuleCall(NamedTuple):
         batch, tokens, channels = self.input.shape
         heads = self.gates.shape[2] // 2
         return batch, tokens, heads, (channels - 2 * self.key_heads * self.key_size) // heads
+
+    def plain(self, state: Tensor | None = None) -> PlainDeltaRuleCall:
+        """Return the call that takes `state` over the tokens of `input`."""
+        keys, (_, _, heads, value_size) = self.key_heads * self.key_size, self.output_shape()
+        query, key, value = self.input.split([keys, keys, heads * value_size], dim=-1)
+        query, key = (x.unflatten(-1, (self.key_heads, -1)) for x in (query, key))
+        strength, log_decay = self.gates.chunk(2, dim=-1)
+        return PlainDeltaRuleCall(
+            query,
+            key,
+            value.unflatten(-1, (heads, -1)),
+            strength,
+            log_decay,
+            state,
+            self.key_size**-0.5,
+            True,
+        )
 
     def histories(self) -> tuple[History, History]:
         first, second = self.rings or (None, None)

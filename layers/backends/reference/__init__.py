@@ -19,6 +19,7 @@ _FUNCTIONS: dict[type, Callable[[Any], Any]] = {
     ops.MoECall: moe.mix,
     ops.ConvolutionCall: recurrence.convolve,
     ops.DeltaRuleCall: recurrence.recur,
+    ops.PlainDeltaRuleCall: recurrence.recur_plain,
     ops.IndexerCall: sparse_attention.select,
     ops.SparseAttentionCall: sparse_attention.attend,
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layers._support.torch_state import without_autocast
 from layers.backends.custom_ops.recurrence import opaque_in_graphs
-from layers.backends.ops import ConvolutionCall, DeltaRuleCall, History
+from layers.backends.ops import ConvolutionCall, DeltaRuleCall, History, PlainDeltaRuleCall
 
 _CHUNK = 64
 _LENGTH_EPSILON = 1e-6  # under the root of a query's or a key's length
@@ -20,7 +20,10 @@ def convolve(call: ConvolutionCall) -> Tensor:
     taps = call.weight[:, 0].to(wide).unbind(dim=1)
     total = call.input * taps[-1]
     for behind in range(1, len(taps)):
-        total = total + history.delayed(behind * call.dilation) * taps[-1 - behind]
+        earlier = history.delayed(behind * call.dilation)
+        if call.offsets is not None:
+            earlier = earlier.where(call.offsets[..., None] >= behind * call.dilation, 0)
+        total = total + earlier * taps[-1 - behind]
     return F.silu(total).to(call.input.dtype)
 
 
@@ -28,8 +31,7 @@ def _recur(call: DeltaRuleCall) -> Tensor:
     batch, tokens, heads, value_size = shape = call.output_shape()
     states, spans, paging = call.states, call.spans, call.paging
     if states is None or spans is None or paging is None:
-        blank = call.gates.new_zeros(batch, heads, call.key_size, value_size)
-        return _advance(call, call.input, call.gates, blank)[0]
+        return recur_plain(call.plain())[0]
 
     output, own = call.input.new_empty(batch * tokens, heads, value_size), paging.read(tokens)[1]
     starts = [0, *accumulate(own)]
@@ -43,7 +45,7 @@ def _recur(call: DeltaRuleCall) -> Tensor:
             if count:
                 steps = torch.arange(count, device=rows.device)
                 inputs, gates = (x.at(rows[:, None], begins[:, None] + steps) for x in call.histories())
-                result, state = _advance(call, inputs, gates, state)
+                result, state = recur_plain(call._replace(input=inputs, gates=gates).plain(state))
                 if number == 0:
                     output[firsts[:, None] + steps[:new]] = result[:, -new:]
             states[targets] = state
@@ -53,28 +55,28 @@ def _recur(call: DeltaRuleCall) -> Tensor:
 recur = opaque_in_graphs("recur_reference", _recur)
 
 
-def _advance(call: DeltaRuleCall, inputs: Tensor, gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the outputs of these tokens, and the state after them."""
-    heads, keys = state.shape[1], call.key_heads * call.key_size
-    query, key, value = inputs.to(state.dtype).tensor_split([keys, 2 * keys], dim=-1)
+def recur_plain(call: PlainDeltaRuleCall) -> tuple[Tensor, Tensor]:
+    state = call.strength.new_zeros(call.state_shape()) if call.state is None else call.state
 
-    def unit_heads(x: Tensor) -> Tensor:
-        x = x.unflatten(-1, (call.key_heads, -1))
-        x = x * (x.square().sum(dim=-1, keepdim=True) + _LENGTH_EPSILON).rsqrt()
-        return x.repeat_interleave(heads // call.key_heads, dim=2)
+    def by_value_head(x: Tensor) -> Tensor:
+        x = x.to(state.dtype)
+        if call.unit_length:
+            x = x * (x.square().sum(dim=-1, keepdim=True) + _LENGTH_EPSILON).rsqrt()
+        return x.repeat_interleave(state.shape[1] // x.shape[2], dim=2)
 
     parts = (
-        unit_heads(query) * call.key_size**-0.5,
-        unit_heads(key),
-        value.unflatten(-1, (heads, -1)),
-        *gates[..., None].chunk(2, dim=2),
+        by_value_head(call.query) * call.scale,
+        by_value_head(call.key),
+        call.value.to(state.dtype),
+        call.strength[..., None],
+        call.log_decay[..., None],
     )
     outputs = []
-    with without_autocast(inputs):
+    with without_autocast(state):
         for chunk in zip(*(x.transpose(1, 2).split(_CHUNK, dim=2) for x in parts), strict=True):
             output, state = _advance_chunk(state, *chunk)
             outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1).to(inputs.dtype), state
+    return torch.cat(outputs, dim=1).to(call.value.dtype), state
 
 
 def _advance_chunk(
@@ -83,7 +85,9 @@ def _advance_chunk(
     """Advance over inputs `[B, N, tokens, ...]`. A token's write is linear in the earlier writes."""
     tokens, total = query.shape[2], log_decay.cumsum(dim=2)
     causal = torch.ones(tokens, tokens, dtype=torch.bool, device=query.device).tril()
-    decay = (total - total.mT).where(causal, -torch.inf).exp()  # of token j's write, by the time of token i
+    # Each span is summed by itself, since a difference of totals would not survive a decay of zero.
+    spans = log_decay.where(causal.tril(-1), 0).cumsum(dim=2)
+    decay = spans.where(causal, -torch.inf).exp()  # of token j's write, by the time of token i
     left = total.exp()  # of the state that the chunk began with
 
     written = strength * (value - left * (key @ state))

@@ -7,6 +7,8 @@
 #include "attention/paging.h"
 #include "attention/sparse.h"
 #include "bindings/launch.h"
+#include "ops/convolution_backward.h"
+#include "ops/delta_backward.h"
 #include "ops/elementwise.h"
 #include "ops/gated_delta.h"
 #include "ops/linear.h"
@@ -38,7 +40,10 @@ constexpr Kernel KERNELS[] = {
     {"moe", prepare<MoEArgs, moe>},
     {"sinkhorn", prepare<SinkhornArgs, sinkhorn>},
     {"convolve", prepare<ConvolutionArgs, convolve>},
+    {"convolve_backward", prepare<ConvolutionBackwardArgs, convolve_backward>},
     {"recur", prepare<DeltaRuleArgs, recur>},
+    {"recur_plain", prepare<PlainDeltaRuleArgs, recur_plain>},
+    {"recur_backward", prepare<DeltaBackwardArgs, recur_backward>},
     {"select_keys", prepare<IndexerArgs, select_keys>},
     {"attend_sparse", prepare<SparseAttentionArgs, attend_sparse>},
     {"store", prepare<StoreArgs, store_tokens>},

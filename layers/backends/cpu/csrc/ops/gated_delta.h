@@ -5,6 +5,7 @@
 #include "bindings/launch.h"
 #include "core/threads.h"
 #include "gemm/microkernels.h"
+#include "ops/delta_head.h"
 
 namespace {
 
@@ -32,16 +33,23 @@ struct ConvolutionArgs : Call {
   Dtype dtype = input.recent.dtype;
   Index channels = input.recent.shape[3], taps = in.integer("taps"), dilation = in.integer("dilation");
   Rows weight = in.rows("weight", FLOATS, channels* taps);
+  const Index* offsets = in.optional().array<Index>("offsets", paging.batch* paging.tokens);
   char* output = in.rows("output", dtype, paging.batch* paging.tokens* channels).data;
   int threads = in.threads();
 };
+
+// Counts the taps that lie within a token's row and document. Any offset is safe.
+inline Index taps_in_reach(Index taps, Index dilation, Index position, const Index* offsets, Index token) {
+  return std::min(taps, (offsets ? std::clamp<Index>(offsets[token], 0, position) : position) / dilation + 1);
+}
 
 // `taps` are by distance: row d weighs the token d steps of the dilation back.
 template <class T>
 void convolve_token(const ConvolutionArgs& call, const Sequence& sequence, Index position, Floats taps,
                     float* sums) {
-  const Index channels = call.channels, reach = std::min(call.taps, position / call.dilation + 1);
-  char* output = call.output + token_at(call.paging, sequence, position) * channels * T::size;
+  const Index channels = call.channels, token = token_at(call.paging, sequence, position);
+  const Index reach = taps_in_reach(call.taps, call.dilation, position, call.offsets, token);
+  char* output = call.output + token * channels * T::size;
   for (Index d = 0; d < reach; d++) {
     const char* input = call.input.at(call.paging, sequence, position - d * call.dilation);
     for (Index i = 0; i < channels; i += LANES)
@@ -87,135 +95,92 @@ struct DeltaRuleArgs : Call {
       read_history(in, "gates", "gate_ring", Dtype::float32, {paging.batch, paging.tokens, 0, 2 * heads});
   Dtype dtype = input.recent.dtype;
   char* output = in.rows("output", dtype, paging.batch* paging.tokens * heads * value_size).data;
-  float* states = in.optional().array<float>("states", heads * key_size * value_size);  // This is one slot.
+  float* states = in.array<float>("states", heads * key_size * value_size);  // This is one slot.
   Index passes = in.integer("passes");
-  const Span* spans =
-      reinterpret_cast<Span*>(in.optional(!states).array<Index>("spans", passes* paging.sequences * 4));
+  const Span* spans = reinterpret_cast<Span*>(in.array<Index>("spans", passes* paging.sequences * 4));
   int threads = in.threads();
-};
+  DeltaRule rule{dtype, key_size, value_size, 1.0f / std::sqrt(static_cast<float>(key_size)), true};
 
-// Runs one value head of one row. Its state is held as panels of value channels, and a chunk of tokens passes
-// over each panel while that lies in the first cache.
-class DeltaHead {
- public:
-  static constexpr Index CHUNK = 32;
-
-  static Index size(const DeltaRuleArgs& call) {
-    const Index keys = round_up(call.key_size, 16), values = round_up(call.value_size, 64);
-    return 2 * CHUNK * keys + (CHUNK + call.key_size) * values;
+  DeltaToken token(const Sequence& sequence, Index position, Index head) const {
+    const Index element = size_of(dtype), head_bytes = key_size * element, all_keys = key_heads * head_bytes;
+    const char *channels = input.at(paging, sequence, position), *own = gates.at(paging, sequence, position);
+    const char* query = channels + head / (heads / key_heads) * head_bytes;
+    return {query, query + all_keys, channels + 2 * all_keys + head * value_size * element,
+            read<float>(own + 4 * head), read<float>(own + 4 * (heads + head))};
   }
-
-  DeltaHead(const DeltaRuleArgs& call, const Sequence& sequence, Index head, float* memory)
-      : call_(call),
-        sequence_(sequence),
-        head_(head),
-        queries_{memory, round_up(call.key_size, 16), 1},
-        keys_(queries_.from(CHUNK)),
-        values_{keys_.at(CHUNK), round_up(call.value_size, 64), 1},
-        state_(values_.at(CHUNK)) {}
-
-  void run(Span span, bool gives_output) {
-    const Index size = call_.value_size;
-    each_vector(span.source, [&](Vec& own, float* row, Index i) {
-      own = span.begin > 0 ? load<Float32>(row, i, size) : Vec{};
-    });
-    for (Index first = span.begin; first < span.end; first += CHUNK) {
-      const Index count = std::min(CHUNK, span.end - first);
-      for (Index t = 0; t < count; t++) load_token(t, first + t);
-      for (Index column = 0; column < size; column += PANEL) sweep(column, count);
-      for (Index t = std::max<Index>(0, sequence_.first_new - first); gives_output && t < count; t++) {
-        const Index row = token_at(call_.paging, sequence_, first + t) * call_.heads + head_;
-        narrow(call_.dtype, call_.output + row * size * size_of(call_.dtype), values_.at(t), size);
-      }
-    }
-    if (call_.states)
-      each_vector(span.target, [&](Vec& own, float* row, Index i) { store<Float32>(row, i, size, own); });
-  }
-
- private:
-  // Calls body(a vector of the panels, the row of a stored state that it is part of, its column).
-  template <class Body>
-  void each_vector(Index slot, Body body) {
-    const Index depth = call_.key_size, size = call_.value_size;
-    for (Index k = 0; k < depth; k++) {
-      float* row = call_.states ? call_.states + ((slot * call_.heads + head_) * depth + k) * size : nullptr;
-      for (Index i = 0; i < round_up(size, PANEL); i += LANES)
-        body(vec(state_ + (i / PANEL * depth + k) * PANEL + i % PANEL), row, i);
-    }
-  }
-
-  void load_unit(float* to, const char* from, float length) const {
-    widen(call_.dtype, to, from, call_.key_size);
-    Vec squares{};
-    for (Index i = 0; i < call_.key_size; i += LANES) squares += vec(to + i) * vec(to + i);
-    const float scale = length / std::sqrt(sum_of(squares) + 1e-6f);
-    for (Index i = 0; i < call_.key_size; i += LANES) vec(to + i) *= scale;
-  }
-
-  void load_token(Index t, Index position) {
-    const Index element = size_of(call_.dtype), head_bytes = call_.key_size * element;
-    const Index all_keys = call_.key_heads * head_bytes, own = head_ / (call_.heads / call_.key_heads);
-    const char* input = call_.input.at(call_.paging, sequence_, position);
-    load_unit(queries_.at(t), input + own * head_bytes, 1.0f / std::sqrt(static_cast<float>(call_.key_size)));
-    load_unit(keys_.at(t), input + all_keys + own * head_bytes, 1.0f);
-    std::fill(values_.at(t, call_.value_size), values_.at(t + 1), 0.0f);
-    widen(call_.dtype, values_.at(t), input + 2 * all_keys + head_ * call_.value_size * element,
-          call_.value_size);
-    const char* gates = call_.gates.at(call_.paging, sequence_, position);
-    strengths_[t] = read<float>(gates + 4 * head_);
-    decays_[t] = exp(splat(read<float>(gates + 4 * (call_.heads + head_))))[0];
-  }
-
-  // Replaces values by outputs. One pass writes a token, and reads for its query and for the next key.
-  void sweep(Index column, Index count) {
-    const Index depth = call_.key_size;
-    float* const panel = state_ + column * depth;
-    Vec recalled[TILE_VECTORS] = {};
-    for (Index k = 0; k < depth; k++) {
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) recalled[v] +=
-          *keys_.at(0, k) * vec(panel + k * PANEL + v * LANES);
-    }
-    for (Index t = 0; t < count; t++) {
-      const float *query = queries_.at(t), *key = keys_.at(t), *next = keys_.at(std::min(t + 1, count - 1));
-      float* const values = values_.at(t, column);
-      const float decay = decays_[t];
-      Vec written[TILE_VECTORS], output[TILE_VECTORS] = {};
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        written[v] = (vec(values + v * LANES) - recalled[v] * decay) * strengths_[t];
-        recalled[v] = Vec{};
-      }
-      for (Index k = 0; k < depth; k++) {
-        const Vec by_key = splat(key[k]), by_query = splat(query[k]), by_next = splat(next[k]);
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-          const Vec cell = vec(panel + k * PANEL + v * LANES) * decay + by_key * written[v];
-          vec(panel + k * PANEL + v * LANES) = cell;
-          output[v] += by_query * cell;
-          recalled[v] += by_next * cell;
-        }
-      }
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) vec(values + v * LANES) = output[v];
-    }
-  }
-
-  const DeltaRuleArgs& call_;
-  const Sequence& sequence_;
-  const Index head_;
-  const Floats queries_, keys_, values_;
-  float* const state_;
-  float strengths_[CHUNK], decays_[CHUNK];
 };
 
 void recur(const DeltaRuleArgs& call) {
   const Index rows = call.paging.sequences, tasks = call.passes * rows * call.heads;
-  const int threads = team_size(call.threads, tasks * call.paging.tokens * call.key_size * call.value_size);
-  float* memory = scratch(threads * DeltaHead::size(call));
+  const Index cells = call.key_size * call.value_size, size = DeltaHead::size(call.rule);
+  const int threads = team_size(call.threads, tasks * call.paging.tokens * cells);
+  float* memory = scratch(threads * size);
   Queue queue;
   in_parallel(threads, [&](Worker worker) {
     for (Index task; (task = queue.take()) < tasks;) {
-      const Index number = task / call.heads;
+      const Index number = task / call.heads, h = task % call.heads;
       const Sequence sequence = call.paging.sequence(number % rows);
-      DeltaHead head(call, sequence, task % call.heads, memory + worker.id * DeltaHead::size(call));
-      head.run(call.spans ? call.spans[number] : Span{0, 0, 0, sequence.end}, number < rows);
+      const Span span = call.spans[number];
+      const auto output_at = [&](Index position) -> char* {
+        if (number >= rows || position < sequence.first_new) return nullptr;
+        const Index row = token_at(call.paging, sequence, position) * call.heads + h;
+        return call.output + row * call.value_size * size_of(call.dtype);
+      };
+      DeltaHead head(call.rule, memory + worker.id * size);
+      head.load_state(span.begin > 0 ? call.states + (span.source * call.heads + h) * cells : nullptr);
+      head.run(
+          span.begin, span.end, [&](Index position) { return call.token(sequence, position, h); }, output_at);
+      head.store_state(call.states + (span.target * call.heads + h) * cells);
+    }
+  });
+}
+
+// The operands of the rule without a cache: [batch, tokens, heads, channels], and one gate a value head.
+struct DeltaOperands : Call {
+  Strided query = in.heads("query", FLOATS), key = in.heads("key", query.dtype, query.shape);
+  Index batch = query.shape[0], tokens = query.shape[1], key_heads = query.shape[2];
+  Strided value = in.heads("value", query.dtype, {batch, tokens, key_heads});
+  Index heads = read_heads(), rows = batch * tokens * heads, cells = query.shape[3] * value.shape[3];
+  const float *strength = in.array<float>("strength", rows), *log_decay = in.array<float>("log_decay", rows);
+  const float* initial = in.optional().array<float>("state", batch * heads * cells);
+  DeltaRule rule{query.dtype, query.shape[3], value.shape[3], in.real("scale"), in.flag("unit_length")};
+
+  Index read_heads() const {
+    in.require(value.shape[2] % key_heads == 0, "the key heads must divide the value heads");
+    return value.shape[2];
+  }
+
+  // A task is one value head of one batch row.
+  Index row(Index task, Index t) const { return (task / heads * tokens + t) * heads + task % heads; }
+
+  DeltaToken token(Index task, Index t) const {
+    const Index b = task / heads, h = task % heads, own = h / (heads / key_heads), at = row(task, t);
+    return {query.at(b, t, own), key.at(b, t, own), value.at(b, t, h), read<float>(strength + at),
+            read<float>(log_decay + at)};
+  }
+};
+
+struct PlainDeltaRuleArgs : DeltaOperands {
+  explicit PlainDeltaRuleArgs(Call call) : DeltaOperands{call} {}
+  char* output = in.rows("output", rule.dtype, rows* rule.value_size).data;
+  float* last = in.array<float>("last_state", batch * heads * cells);
+  int threads = in.threads();
+};
+
+void recur_plain(const PlainDeltaRuleArgs& call) {
+  const Index tasks = call.batch * call.heads, size = DeltaHead::size(call.rule);
+  const Index row_bytes = call.rule.value_size * size_of(call.rule.dtype);
+  const int threads = team_size(call.threads, call.rows * call.cells);
+  float* memory = scratch(threads * size);
+  Queue queue;
+  in_parallel(threads, [&](Worker worker) {
+    for (Index task; (task = queue.take()) < tasks;) {
+      DeltaHead head(call.rule, memory + worker.id * size);
+      head.load_state(call.initial ? call.initial + task * call.cells : nullptr);
+      head.run(
+          0, call.tokens, [&](Index t) { return call.token(task, t); },
+          [&](Index t) { return call.output + call.row(task, t) * row_bytes; });
+      head.store_state(call.last + task * call.cells);
     }
   });
 }
