@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import layers
+import layers.functional
 import layers.hf
 import models
 from models.cache import DecoderCache
@@ -89,6 +90,11 @@ SIGNATURES = [
     *[(owner.rewind, "n") for owner in (layers.KVCache, DecoderCache)],
     *[(owner.select, "rows") for owner in (layers.KVCache, DecoderCache)],
     (layers.PagedKV, "key_pages, value_pages, block_table, lengths"),
+    (
+        layers.functional.chunk_gated_delta_rule,
+        "q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, "
+        "use_qk_l2norm_in_kernel=False, cu_seqlens=None",
+    ),
     (layers.hf.patch, "model, *, linear=False"),
     (layers.hf.RotaryEmbedding, "config"),
     (layers.hf.unpatch, "model"),

@@ -33,8 +33,13 @@ class Buckets:
         starts = torch.zeros_like(order).index_put(
             (order[: len(row_widths)],), row_widths.cumsum(0) - row_widths
         )
+        self._order = order[: len(row_widths)]
         self.size = sum(rows * width for rows, width in self.shapes)
         self.slots = (starts[sequence] + position).where(real, self.size)  # one more slot takes the padding
+
+    def sequences(self) -> tuple[Tensor, ...]:
+        """Return for each batch the numbers of the sequences in its rows."""
+        return self._order.split([rows for rows, _ in self.shapes])
 
     def split(self, x: Tensor) -> list[Tensor]:
         """Spread `[1, T, ...]` over batches `[rows, width, ...]`, with zeros as padding."""
