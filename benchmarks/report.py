@@ -15,6 +15,7 @@ from benchmarks import (
     batching,
     blocks,
     deepseek,
+    delta,
     drafting,
     families,
     generation,
@@ -43,6 +44,7 @@ GROUPS = {
     "accelerator": accelerator.rows,
     "training": training.rows,
     "blocks": blocks.rows,
+    "delta": delta.rows,
     "perplexity": perplexity.rows,
 }
 

@@ -75,6 +75,11 @@ def _latest(starts: Tensor) -> Tensor:
     return (torch.arange(starts.shape[1], device=starts.device) * starts).cummax(dim=1).values
 
 
+def offsets_in_documents(starts: Tensor) -> Tensor:
+    """Return each token's distance from the last start up to it, `[B, S]`."""
+    return torch.arange(starts.shape[1], device=starts.device) - _latest(starts)
+
+
 def to_cu_seqlens(starts: Tensor) -> Tensor:
     """Return `cu_seqlens` for the rows of `starts` laid end to end."""
     flags = F.pad(F.pad(starts[:, 1:], (1, 0), value=True).flatten(), (0, 1), value=True)

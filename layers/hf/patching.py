@@ -24,6 +24,7 @@ from layers.hf.configs import (
 from layers.hf.fallback import Fallback, eager_function
 from layers.hf.linear import Linear
 from layers.hf.mask import describe_mask
+from layers.hf.recurrent import patch_recurrent, unpatch_recurrent
 from layers.hf.rotary import patch_rotaries, unpatch_rotary
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,6 +53,7 @@ def patch(model: Model, *, linear: bool = False) -> Model:
             )
     if "ropewalk_hook" not in vars(first := attentions[0]):
         first.ropewalk_hook = first.register_forward_pre_hook(adopt_cache_layers, with_kwargs=True)
+    patch_recurrent(model, config_types)
     patch_rotaries(model, config_types)
     copy_configs(model)
     for module in text_parts:
@@ -74,6 +76,7 @@ def unpatch(model: Model) -> Model:
             del module.init_continuous_batching
         if type(module) is Linear:
             swap_class(module, nn.Linear)
+        unpatch_recurrent(module)
         unpatch_rotary(module)
     restore_configs(model)
     return model

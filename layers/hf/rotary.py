@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import importlib.util
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
 from layers._support.torch_state import assert_async, readable, tree_map
-from layers.hf.classes import swap_class
+from layers.hf.classes import allocate, combined, own_class, swap_class
 from layers.rotary.ascend import AscendRotaryEmbedding
 
 Form = Callable[[Tensor, Tensor], Any]
@@ -111,7 +110,7 @@ class RotaryAdapter(nn.Module):
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Return cos and sin in the form that the model's layers take. `x` gives the dtype."""
         # A wrapper may still hold this method after `unpatch`, so nothing here may need our class.
-        own, tables = _own_class(self).forward, getattr(self, "ropewalk_tables", None)
+        own, tables = own_class(self).forward, getattr(self, "ropewalk_tables", None)
         plain = len(args) + len(kwargs) == 0 or [*kwargs, *("layer_type" for _ in args)] == ["layer_type"]
         same = tables.fits(self) if plain and tables is not None else False
         if tables is None or same is False:
@@ -136,7 +135,7 @@ class RotaryAdapter(nn.Module):
         return tree_map(lambda ours, other: ours.where(same, other), rows, theirs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _allocate, (type(self).__bases__,), vars(self)
+        return allocate, (type(self).__bases__,), vars(self)
 
 
 class RotaryEmbedding(RotaryAdapter):
@@ -156,7 +155,7 @@ class RotaryEmbedding(RotaryAdapter):
             except Exception as error:  # the class may be another part's, such as a vision tower's
                 reason = reason if index else str(error)
             else:
-                swap_class(module, _combined(RotaryEmbedding, base_class))
+                swap_class(module, combined(RotaryEmbedding, base_class))
                 return module
         raise ValueError(f"cannot make the rotary embedding of a {config.model_type!r} config: {reason}")
 
@@ -174,28 +173,14 @@ def patch_rotaries(model: nn.Module, config_types: Collection[type]) -> None:
             # The comparison runs the model's code, and any failure is a difference.
             with contextlib.suppress(Exception):
                 module.ropewalk_tables = _Tables(module)
-                swap_class(module, _combined(RotaryAdapter, _own_class(module)))
+                swap_class(module, combined(RotaryAdapter, own_class(module)))
 
 
 def unpatch_rotary(module: nn.Module) -> None:
     """Restore a patched rotary module. A `RotaryEmbedding` is the user's own choice, and stays."""
     if type(module).__base__ is RotaryAdapter:
         vars(module).pop("ropewalk_tables", None)
-        swap_class(module, _own_class(module))
-
-
-@functools.cache
-def _combined(ours: Any, base_class: Any) -> type:
-    """Build a subclass of both. It keeps the name, by which transformers and accelerate know it."""
-    return type(base_class.__name__, (ours, base_class), {"own_class": base_class})
-
-
-def _allocate(bases: tuple[type, type]) -> object:
-    return object.__new__(_combined(*bases))
-
-
-def _own_class(module: nn.Module) -> Any:
-    return getattr(module, "own_class", type(module))
+        swap_class(module, own_class(module))
 
 
 def _layer_types(module: nn.Module) -> list[str | None]:
@@ -235,7 +220,7 @@ def _exact_frequencies(module: Any) -> dict[str, Tensor]:
 
 def _scratch_copy(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
     """Copy the module in its own class, with clones of `tensors`, for a `forward` that writes to it."""
-    scratch = object.__new__(_own_class(module))
+    scratch = object.__new__(own_class(module))
     vars(scratch).update(
         {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
     )

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from layers.hf import attention, patch
 from layers.hf.cache import InPlaceLayer
+from layers.hf.delta import DeltaAdapter
 from layers.hf.rotary import RotaryAdapter
 from tests.support.checkpoints import VOCAB, assert_same_logits, padded_batch
 
@@ -141,7 +142,8 @@ def survey(family):
     rotates = any("Rotary" in type(x).__name__ for x in model.modules())
     layers = getattr(cache, "layers", ())
     left = {
-        "recurrent layers": any(RECURRENT.search(type(x).__name__) for x in (*layers, *model.modules())),
+        "recurrent layers": any(RECURRENT.search(type(x).__name__) for x in (*layers, *model.modules()))
+        and not any(isinstance(x, DeltaAdapter) for x in model.modules()),
         "rotary table": rotates and not rotaries,
         "cache": not any(isinstance(x, InPlaceLayer) for x in layers) and cache is not None,
     }
