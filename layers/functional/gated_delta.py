@@ -56,6 +56,7 @@ def chunk_gated_delta_rule(
     call = PlainDeltaRuleCall(
         q, k, v, beta.to(wide), g.to(wide), initial_state, scale, bool(use_qk_l2norm_in_kernel)
     )
+    state: Tensor | None
     if v.numel() == 0:
         output = v.clone()
         state = call.strength.new_zeros(shape) if initial_state is None else initial_state.clone()

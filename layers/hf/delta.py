@@ -1,6 +1,7 @@
 """Qwen's delta layers run our convolution and rule, over their own weights and transformers' cache."""
 
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,11 +16,15 @@ from layers.backends.ops import ConvolutionCall, DeltaRuleCall
 from layers.hf import packed_documents
 from layers.hf.classes import allocate, own_class
 
+Mix = Callable[..., Tensor]
+
 # The devices on which transformers calls each package's kernels.
 _KERNELS = {"fla": ("cuda", "xpu", "mlu", "npu"), "causal_conv1d": ("cuda",)}
 # An offloaded convolution is loaded by its hook, which reading its weight does not run. A release that lacks
 # this decorator has no layer that we adapt.
-_loading = getattr(accelerate, "force_accelerate_hooks", lambda child: lambda function: function)
+_loading: Callable[[str], Callable[[Mix], Mix]] = getattr(
+    accelerate, "force_accelerate_hooks", lambda child: lambda function: function
+)
 
 
 class RecurrentAdapter(nn.Module):

@@ -60,14 +60,14 @@ def patch_recurrent(model: nn.Module, config_types: Collection[type]) -> None:
     for decoder in model.modules():
         if not isinstance(decoder, PreTrainedModel) or type(config_of(decoder)) not in config_types:
             continue
-        layers = list(filter(_is_recurrent, _own_modules(decoder)))
+        layers: list[Any] = list(filter(_is_recurrent, _own_modules(decoder)))
         for layer in layers:
-            if (adapter := _adapter_for(type(layer))) is not None:
-                swap_class(layer, combined(adapter, type(layer)))
+            if (adapter := _adapter_for(layer.__class__)) is not None:
+                swap_class(layer, combined(adapter, layer.__class__))
         if layers and "ropewalk_documents" not in vars(decoder):
             others = [type(layer) for layer in layers if not isinstance(layer, RecurrentAdapter)]
             hook = _Documents(type(decoder), others)
-            decoder.ropewalk_documents = decoder.register_forward_pre_hook(hook, with_kwargs=True)
+            vars(decoder)["ropewalk_documents"] = decoder.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def unpatch_recurrent(module: nn.Module) -> None:

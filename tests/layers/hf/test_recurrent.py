@@ -103,16 +103,17 @@ def test_the_cache_is_transformers_own(family):
 )
 def test_generate(options):
     ids, mask = torch.tensor([[0, 0, 5, 6, 7, 5, 6, 8, 5, 6]]), torch.tensor([[0, 0] + [1] * 8])
+    # Drafts change no result, and transformers 5.25's own layer rolls them back wrongly.
+    without_drafts = {name: x for name, x in options.items() if "lookup" not in name}
+    shared = {
+        "attention_mask": mask,
+        "max_new_tokens": 6,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     results = [
-        model.generate(
-            ids,
-            attention_mask=mask,
-            max_new_tokens=6,
-            output_logits=True,
-            return_dict_in_generate=True,
-            **options,
-        ).logits
-        for model in twins("qwen3_next")
+        model.generate(ids, **shared, **own).logits
+        for model, own in zip(twins("qwen3_next"), (without_drafts, options), strict=True)
     ]
     assert_same_logits(*results)
 
