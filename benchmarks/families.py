@@ -15,6 +15,7 @@ import models
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race, seconds_of
 from layers import SparseLatentAttention
 from layers.cache.protocol import open_step
+from layers.hf import patch
 from models.decoder import CausalLM
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -61,6 +62,11 @@ def v4() -> Iterator[Row]:
     short, long = (peak_bytes(partial(ours, tokens)) for tokens in (8192, 16_384))
     sizes = f"{long / 2**20:.0f} MiB", f"ours, 8,192 tokens: {short / 2**20:.0f} MiB"
     yield Row("Its peak memory for 16,384 tokens", *sizes, long / short, 2.2, at_most=True)
+
+    patched = partial(patch(peer), ids[:, :8192], logits_to_keep=1)
+    agree(patched().logits, theirs[0])
+    (best,) = best_times(patched, rounds=2)
+    yield race("Patched small DeepSeek-V4: prefill 8,192 tokens", best, "unpatched", seconds, 15)
 
 
 def v32() -> Iterator[Row]:

@@ -26,6 +26,7 @@ from layers.hf.linear import Linear
 from layers.hf.mask import describe_mask
 from layers.hf.recurrent import patch_recurrent, unpatch_recurrent
 from layers.hf.rotary import patch_rotaries, unpatch_rotary
+from layers.hf.sparse import patch_sparse, unpatch_sparse
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,6 +56,7 @@ def patch(model: Model, *, linear: bool = False) -> Model:
         first.ropewalk_hook = first.register_forward_pre_hook(adopt_cache_layers, with_kwargs=True)
     patch_recurrent(model, config_types)
     patch_rotaries(model, config_types)
+    patch_sparse(model)
     copy_configs(model)
     for module in text_parts:
         set_implementation(module.config, IMPLEMENTATION)
@@ -78,6 +80,7 @@ def unpatch(model: Model) -> Model:
             swap_class(module, nn.Linear)
         unpatch_recurrent(module)
         unpatch_rotary(module)
+        unpatch_sparse(module)
     restore_configs(model)
     return model
 

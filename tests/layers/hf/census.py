@@ -14,6 +14,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, LlamaModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from layers.attention.sparse import SparseAttention
 from layers.hf import attention, patch
 from layers.hf.cache import InPlaceLayer
 from layers.hf.delta import DeltaAdapter
@@ -130,12 +131,13 @@ def survey(family):
         patch(model)
     except ValueError:
         return "Everything: it is refused"
-    with attention_calls() as calls, warnings.catch_warnings(record=True) as warned:
+    watch_sparse = mock.patch.object(SparseAttention, "call", autospec=True, side_effect=SparseAttention.call)
+    with attention_calls() as calls, watch_sparse as sparse, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         actual, cache = scores(model, ids, mask)
     assert_same_logits(actual, expected)
     fell_back = sum("transformers' own attention" in str(warning.message) for warning in warned)
-    assert fell_back == (0 if calls else 1)
+    assert fell_back == (0 if calls or sparse.called else 1)
     if fell_back:
         return "Attention, with a warning"
     rotaries = [x for x in model.modules() if isinstance(x, RotaryAdapter)]
