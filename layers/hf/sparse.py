@@ -44,16 +44,16 @@ def _adapter_for(cls: Any) -> type | None:
     return adapter if code is not None and name in code.co_names else None
 
 
-def patch_sparse(module: nn.Module, decoder: Any = None) -> None:
+def patch_sparse(module: Any, decoder: Any = None) -> None:
     """Patch what lies in `module`. `decoder` is the innermost model around it, which makes the masks."""
     decoder = module if isinstance(module, PreTrainedModel) else decoder
     for child in module.children():
         patch_sparse(child, decoder)
-    adapter = _adapter_for(type(module))
+    adapter = _adapter_for(module.__class__)
     if adapter is CompressedAdapter and not isinstance(module.compressor, CompressorAdapter):
         return  # a layer with a window alone is ordinary attention
     if adapter is not None:
-        swap_class(module, combined(adapter, type(module)))
+        swap_class(module, combined(adapter, module.__class__))
     attends = adapter in (IndexedAdapter, CompressedAdapter)
     if attends and decoder is not None and "ropewalk_packing" not in vars(decoder):
         hook = functools.partial(_separate_documents, can_pack=adapter is IndexedAdapter)

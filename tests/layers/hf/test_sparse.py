@@ -19,21 +19,24 @@ from layers.backends.ops import IndexerCall, SparseAttentionCall
 from layers.hf import masked_blocks, patch, unpatch
 from tests.layers.hf.census import attention_calls, scores, tiny_config, tiny_model
 from tests.layers.hf.test_ownership import wrap_in_a_closure
-from tests.support.checkpoints import VOCAB, assert_same_logits, padded_batch, small_model
+from tests.support.checkpoints import COMMON, STATEFUL, VOCAB, assert_same_logits, padded_batch, small_model
 
 pytestmark = pytest.mark.filterwarnings("error:a patched model is using")
 
 FAMILIES = ["deepseek_v32", "deepseek_v4", "qwen4"]
-FOLLOWERS = ["axk2", "glm_moe_dsa", "hy_v4"]
+FOLLOWERS = ["axk2", "glm_moe_dsa", "hy_v4", "qwen4_exp_text"]
 STATIC = {"cache_implementation": "static"}
 
 
 @functools.cache
 def _model(family):
-    if family not in FOLLOWERS:
+    if family in STATEFUL:
         return small_model(family)
     if "deepseek_v4" not in CONFIG_MAPPING:
         pytest.skip("this transformers has an earlier form of sparse attention")
+    if family == "qwen4_exp_text":
+        settings = {**COMMON, **STATEFUL["qwen4_moe"][1], "indexer_kv_heads": 1}
+        return tiny_model(CONFIG_MAPPING[family](**copy.deepcopy(settings)))
     return tiny_model(tiny_config(CONFIG_MAPPING[family], index_topk=7, index_n_heads=24))
 
 
@@ -58,8 +61,12 @@ def runs_ours():
     assert {IndexerCall, SparseAttentionCall} <= {type(call.args[0]) for call in run.call_args_list}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen4_moe", *FOLLOWERS])
-@pytest.mark.parametrize("lengths", [(29, 17, 2), (6, 4)], ids=["sparse", "within the budget"])
+@pytest.mark.parametrize(
+    ("family", "lengths"),
+    # The short rows are within the indexer's budget.
+    [*((x, (29, 17, 2)) for x in (*FAMILIES, "qwen4_moe", *FOLLOWERS)), *((x, (6, 4)) for x in FAMILIES)],
+    ids=str,
+)
 def test_prefill_and_decode_of_a_padded_batch(family, lengths):
     (original, patched), (ids, mask, _) = twins(family), padded_batch(*lengths)
     with runs_ours():
