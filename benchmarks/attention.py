@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race
 from layers import KVCache, SlidingWindowAttention
+from layers.functional import flash_attn_func
 
 WINDOW = 512
 LAYER = SlidingWindowAttention(8, 128, WINDOW, num_kv_heads=2)
@@ -49,6 +50,7 @@ def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 def rows() -> Iterator[Row]:
     for dtype in (torch.float32, torch.bfloat16):
         yield from _prefill(dtype)
+    yield from _function()
     yield from _long_prefill()
     yield from _decode()
     yield from _small_decode()
@@ -73,6 +75,18 @@ def _prefill(dtype: torch.dtype) -> Iterator[Row]:
     yield race(
         work, ours, "SDPA over blocks of 64 queries", blocked, 1.25 if has_target else None, flops=flops
     )
+
+
+def _function() -> Iterator[Row]:
+    query, key, value = prefill_inputs(8192)
+
+    def function() -> Tensor:
+        return flash_attn_func(query, key, value, causal=True, window_size=(WINDOW - 1, 0))
+
+    agree(function(), LAYER(query, key, value))
+    ours, module = best_times(function, lambda: LAYER(query, key, value), rounds=10)
+    work = "`flash_attn_func`, 8,192 tokens, window 512, 8 / 2 heads of 128, float32"
+    yield race(work, ours, "`SlidingWindowAttention`", module, 0.95)
 
 
 def _long_prefill() -> Iterator[Row]:

@@ -24,6 +24,10 @@ ROTARY = (
 EAGER = "positions, query, key=None, offsets=None, is_neox_style_override=None, *, inplace=False"
 GRAPH = EAGER.replace("*", "max_seq_len=None, is_prefill=True, is_qwen_torchair=False, *")
 ATTEND = "query, key, value, *, cache=None, key_mask=None, cu_seqlens=None, kept_query=None"
+FLASH = (
+    "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
+    "deterministic=False, return_attn_probs=False"
+)
 GENERATE = (
     "model, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, repetition_penalty=None, "
     "seed=None, stop_token_ids=None, cache=None, compile=False, batch_size=None, draft=None"
@@ -79,7 +83,19 @@ SIGNATURES = [
     (
         layers.SlidingWindowAttention,
         "num_heads, head_size, window=None, *, num_kv_heads=None, scale=None, causal=True, softcap=None, "
-        "learned_sinks=False, keep_first=0, dropout=0.0, backend=None",
+        "learned_sinks=False, keep_first=0, dropout=0.0, alibi_slopes=None, backend=None",
+    ),
+    (layers.functional.flash_attn_func, f"q, k, v, {FLASH}"),
+    (
+        layers.functional.flash_attn_varlen_func,
+        f"q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, {FLASH}, block_table=None",
+    ),
+    (
+        layers.functional.flash_attn_with_kvcache,
+        "q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
+        "cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, "
+        "window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, "
+        "return_softmax_lse=False",
     ),
     (layers.SlidingWindowAttention.forward, ATTEND),
     (layers.SlidingWindowAttention.explain, ATTEND),
@@ -135,6 +151,8 @@ def test_nothing_else_is_exported():
         "PagedKV",
         "SlidingWindowAttention",
     }
+    flash = {"flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"}
+    assert set(layers.functional.__all__) == flash
     assert set(layers.hf.__all__) == {"RotaryEmbedding", "patch", "unpatch"}
     assert set(models.__all__) == {"load", "from_config", "stream", "generate", "Step"}
     for cache in (layers.KVCache, DecoderCache):

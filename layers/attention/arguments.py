@@ -52,8 +52,27 @@ def check_keys(query: Tensor, key: Tensor, value: Tensor, kv_heads: int) -> None
         raise ValueError(f"key must have shape [{wanted}], got {list(k)}")
     if v != k and (v[:-1] != k[:-1] or v[-1] == 0):
         raise ValueError(f"value must have the key's shape {list(k)} but for the head size, got {list(v)}")
-    if k[-3] < q[-3]:
-        raise ValueError(f"each query needs its key, got {q[-3]} queries and {k[-3]} keys")
+
+
+def check_slopes(slopes: Tensor, heads: int, sequences: int | None = None) -> None:
+    """Check ALiBi's slopes. If the number of `sequences` is given, each may have its own."""
+    checks.float_tensor("alibi_slopes", slopes)
+    if slopes.shape != (heads,) and slopes.shape != (sequences, heads):
+        wanted = f"[{heads}]" if sequences is None else f"[{heads}] or [{sequences}, {heads}]"
+        raise ValueError(f"alibi_slopes must have shape {wanted}, got {list(slopes.shape)}")
+
+
+def stored_slopes(name: str, value: object) -> Tensor:
+    """Copy the ALiBi slopes that a module is given, as a tensor or as numbers."""
+    if isinstance(value, (list, tuple)):
+        value = torch.tensor([checks.positive(name, x, or_zero=True) for x in value], device="cpu")
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.dim() != 1:
+        raise ValueError(f"{name} must hold one float for each head, got {checks.describe(value)}")
+    if value.is_meta:
+        raise ValueError(f"{name} is not in the state dict, so it cannot be on the meta device; pass a list")
+    if value.requires_grad:
+        raise ValueError(f"{name} cannot learn, got a tensor that requires a gradient; detach it")
+    return value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
 
 
 def score_settings(scale: float, softcap: float | None, dtype: torch.dtype) -> tuple[float, float | None]:

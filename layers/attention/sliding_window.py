@@ -1,10 +1,11 @@
 """Sliding-window attention."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from layers import backends
 from layers._support import checks
@@ -13,16 +14,19 @@ from layers.attention.arguments import (
     check_groups,
     check_keys,
     check_query,
+    check_slopes,
     of_one_dtype,
     score_settings,
+    stored_slopes,
 )
+from layers.attention.dispatch import Dispatch, attend
 from layers.backends.ops import AttentionCall
 from layers.cache.protocol import Cache, open_step
 from layers.cache.spec import CacheSpec, KVSpec, Retention
 from layers.cached_layer import CachedLayer
 from layers.settings import Check, count, flag, not_negative, optional, probability
 
-_Dispatch = Callable[[AttentionCall, str | None], Any]  # runs a call, or explains it
+_CACHE_IS_CAUSAL = "a cache needs causal=True: earlier outputs could not see later keys"
 
 
 @replay_safe
@@ -35,15 +39,17 @@ class SlidingWindowAttention(CachedLayer):
         window: How many keys a query sees, its own included. None is full attention.
         num_kv_heads: Query head h reads KV head `h // (num_heads // num_kv_heads)`. Defaults to N.
         scale: Multiplies the scores before the softmax. Defaults to `head_size ** -0.5`.
-        causal: If false, query i sees `|i - j| < window`.
+        causal: If false, query i sees `|i - j| < window`, and there may be more queries than keys.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         learned_sinks: Adds the parameter `sinks`, `[N]`: one extra logit in each softmax.
         keep_first: Also keeps this many of each sequence's first real tokens visible.
         dropout: The probability of dropping a weight, in training mode.
+        alibi_slopes: `[N]`. After the soft cap, the scores of head h lose `alibi_slopes[h] * |i - j|`.
         backend: "reference", "cpu", "cuda" or "npu". The default follows the tensors' device.
     """
 
     sinks: nn.Parameter | None
+    alibi_slopes: Tensor | None  # not a buffer, which a cast would round and `to_empty` would lose
     _fixed = ("head_size",)  # the default scale comes from it
     _checks: ClassVar[Mapping[str, Check]] = {
         "num_heads": checks.integer,
@@ -54,6 +60,7 @@ class SlidingWindowAttention(CachedLayer):
         "softcap": optional(checks.positive),
         "keep_first": count,
         "dropout": probability,
+        "alibi_slopes": optional(stored_slopes),
     }
 
     def __init__(
@@ -69,6 +76,7 @@ class SlidingWindowAttention(CachedLayer):
         learned_sinks: bool = False,
         keep_first: int = 0,
         dropout: float = 0.0,
+        alibi_slopes: Tensor | Sequence[float] | None = None,
         backend: str | None = None,
     ) -> None:
         super().__init__()
@@ -79,6 +87,9 @@ class SlidingWindowAttention(CachedLayer):
         self.window, self.causal, self.softcap, self.keep_first = window, causal, softcap, keep_first
         self.dropout, self.backend = dropout, backend
         self.sinks = nn.Parameter(torch.zeros(self.num_heads)) if learned_sinks else None
+        self.alibi_slopes = alibi_slopes  # type: ignore[assignment]
+        if self.alibi_slopes is not None:
+            check_slopes(self.alibi_slopes, self.num_heads)
 
     def reset_parameters(self) -> None:
         if self.sinks is not None:
@@ -86,7 +97,8 @@ class SlidingWindowAttention(CachedLayer):
 
     def cache_spec(self) -> CacheSpec:
         """Declare `window + rollback` tokens, rounded up to a page, plus `keep_first`."""
-        _check_causal(self)
+        if not self.causal:
+            raise ValueError(_CACHE_IS_CAUSAL)
         return {"kv": KVSpec(self.backend, self.retention())}
 
     def retention(self) -> Retention:
@@ -108,7 +120,7 @@ class SlidingWindowAttention(CachedLayer):
         Args:
             query: `[B, Sq, N, D]`, or packed `[Tq, N, D]`.
             key: `[B, S, Nkv, D]` or `[T, Nkv, D]`. Without a cache there may be more keys than queries,
-                which are then the last tokens.
+                which are then the last tokens. With `causal=False` and no `cu_seqlens`, there may be fewer.
             value: The same as `key`, but with any head size.
             cache: Continued, and extended by these keys and values. For inference only. With a
                 `PagedKV`, a key and a value of None say that they are in its pages already.
@@ -142,6 +154,12 @@ class SlidingWindowAttention(CachedLayer):
         names = "num_heads", "head_size", "window", "num_kv_heads"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let the slopes follow the module to a device, so that no call has to copy them."""
+        if self.alibi_slopes is not None and not (moved := fn(self.alibi_slopes)).is_meta:
+            self.alibi_slopes = self.alibi_slopes.to(moved.device)
+        return super()._apply(fn, recurse)
+
 
 def attend_with_sinks(
     layer: SlidingWindowAttention,
@@ -158,13 +176,16 @@ def attend_with_sinks(
 
 
 def _run(
-    run: _Dispatch, layer: SlidingWindowAttention, query: Tensor, key: Any, value: Any, sinks: Tensor | None,
+    run: Dispatch, layer: SlidingWindowAttention, query: Tensor, key: Any, value: Any, sinks: Tensor | None,
     cache: Cache | None, mask: Tensor | None, cu_seqlens: Tensor | None, kept_query: Tensor | None,
 ) -> Any:  # fmt: skip
     """Check a call, find its keys, and hand it to `run`. Packed tokens become a batch of one row."""
     query, key, value, kept_query = _checked_tensors(layer, query, key, value, kept_query)
     if sinks is not None and (sinks.shape != (layer.num_heads,) or sinks.device != query.device):
         raise ValueError(f"sinks must be [{layer.num_heads}] on {query.device}, got {checks.describe(sinks)}")
+    if (slopes := layer.alibi_slopes) is not None:
+        check_slopes(slopes, layer.num_heads)
+        slopes = slopes.to(query.device)
     scale, softcap = score_settings(layer.scale, layer.softcap, query.dtype)
     packed = query.dim() == 3
     if packed:
@@ -174,6 +195,11 @@ def _run(
     elif cu_seqlens is not None and query.shape[0] != 1:
         raise ValueError(
             f"cu_seqlens needs packed [T, N, D] tensors or a batch of one row, got {list(query.shape)}"
+        )
+    if (layer.causal or cu_seqlens is not None) and key is not None and key.shape[1] < query.shape[1]:
+        raise ValueError(
+            "with causal=True or cu_seqlens each query needs its key, "
+            f"got {query.shape[1]} queries and {key.shape[1]} keys"
         )
 
     with open_step(cache, query if key is None else key, mask, cu_seqlens) as step:
@@ -187,17 +213,9 @@ def _run(
                 f"the pages must hold {layer.num_kv_heads} KV heads of {layer.head_size}, "
                 f"got {list(keys.key.shape)}"
             )
-        if query.numel():
-            options = layer.window, layer.causal, scale, softcap, layer.dropout if layer.training else 0.0
-            output = run(
-                AttentionCall(query, keys, *options, sinks, kept_query, step.cu_seqlens), layer.backend
-            )
-        elif run is backends.run:
-            # It is made from all three, so that a backward still reaches them.
-            empty = query[..., :1] * (1 if key is None else key.sum() + value.sum())
-            output = empty.expand(*query.shape[:-1], keys.value.shape[-1]).to(query.dtype)
-        else:
-            output = "uses no operator: there are no queries"
+        options = layer.window, layer.causal, scale, softcap, layer.dropout if layer.training else 0.0
+        call = AttentionCall(query, keys, *options, sinks, kept_query, step.cu_seqlens, None, None, slopes)
+        output = attend(run, call, layer.backend)
     return output.squeeze(0) if packed and run is backends.run else output  # indexing would copy the gradient
 
 
@@ -218,15 +236,11 @@ def _checked_tensors(
     return query, key, value, kept_query
 
 
-def _check_causal(layer: SlidingWindowAttention) -> None:
-    if not layer.causal:
-        raise ValueError("a cache needs causal=True: earlier outputs could not see later keys")
-
-
 def _check_cached(
     layer: SlidingWindowAttention, query: Tensor, key: Tensor | None, kept_query: Tensor | None
 ) -> None:
-    _check_causal(layer)
+    if not layer.causal:
+        raise ValueError(_CACHE_IS_CAUSAL)
     checks.no_gradient(query, kept_query)
     if key is not None and key.shape[1] != query.shape[1]:
         raise ValueError(

@@ -75,19 +75,39 @@ class ExternalStep(OpenStep):
     ) -> Keys:
         checks.no_gradient(key, value)
         keys = self.find(retention or Retention())
-        held_keys, held_values = keys.key.shape, keys.value.shape
-        if held_keys[2:] != key.shape[2:] or held_values[3] != value.shape[3]:
-            raise ValueError(
-                "the pages must hold {} KV heads of {} with values of {}, ".format(
-                    *key.shape[2:], value.shape[3]
-                )
-                + f"got {list(held_keys)} and {list(held_values)}"
-            )
-        if self._writes and key.numel():
-            backends.run(StoreCall(key, value, keys), backend)
-            if readable(key):
-                torch.autograd.graph.increment_version(keys[:2])
+        store(key, value, keys, backend, self._writes)
         return keys
+
+
+def store(key: Tensor, value: Tensor, keys: Keys, backend: str | None, writes: bool = True) -> None:
+    """Check that `key` and `value` fit a caller's pages, and if it `writes`, make them the last tokens."""
+    held_keys, held_values = keys.key.shape, keys.value.shape
+    if held_keys[2:] != key.shape[2:] or held_values[3] != value.shape[3]:
+        raise ValueError(
+            "the pages must hold {} KV heads of {} with values of {}, ".format(*key.shape[2:], value.shape[3])
+            + f"got {list(held_keys)} and {list(held_values)}"
+        )
+    if writes and key.numel():
+        backends.run(StoreCall(key, value, keys), backend)
+        if readable(key):
+            torch.autograd.graph.increment_version(keys[:2])
+
+
+def check_pages(key: Tensor, value: Tensor, device: torch.device, names: tuple[str, str]) -> None:
+    """Check the form of a caller's pages, which the errors call by `names`."""
+    for name, pages in zip(names, (key, value), strict=True):
+        checks.float_tensor(name, pages)
+        if pages.dim() != 4 or pages.numel() == 0 or pages.device != device:
+            raise ValueError(
+                f"{name} must be [pages, page_size, Nkv, D] on {device}, got {checks.describe(pages)}"
+            )
+        if pages.stride(3) != 1 and pages.shape[3] != 1:
+            raise ValueError(f"{name} must have adjacent channels, got strides {list(pages.stride())}")
+    if value.shape[:3] != key.shape[:3] or value.dtype != key.dtype:
+        raise ValueError(
+            f"{names[1]} must be like {names[0]}, {checks.describe(key)}, but for the head size; "
+            f"got {checks.describe(value)}"
+        )
 
 
 def checked_keys(cache: PagedKV, query: Tensor, cu_seqlens: Tensor | None, retention: Retention) -> Keys:
@@ -97,25 +117,13 @@ def checked_keys(cache: PagedKV, query: Tensor, cu_seqlens: Tensor | None, reten
             f"a PagedKV cannot keep tokens outside the window, got keep_first={retention.keep_first}"
         )
     key, value, table, lengths = cache.key_pages, cache.value_pages, cache.block_table, cache.lengths
-    for name, pages in (("key_pages", key), ("value_pages", value)):
-        checks.float_tensor(name, pages)
-        if pages.dim() != 4 or pages.numel() == 0 or pages.device != query.device:
-            raise ValueError(
-                f"{name} must be [pages, page_size, Nkv, D] on {query.device}, got {checks.describe(pages)}"
-            )
-        if pages.stride(3) != 1 and pages.shape[3] != 1:
-            raise ValueError(f"{name} must have adjacent channels, got strides {list(pages.stride())}")
-    if value.shape[:3] != key.shape[:3] or value.dtype != key.dtype:
-        raise ValueError(
-            f"value_pages must be like key_pages, {checks.describe(key)}, but for the head size; "
-            f"got {checks.describe(value)}"
-        )
+    check_pages(key, value, query.device, ("key_pages", "value_pages"))
     checks.no_gradient(key, value)
     if cu_seqlens is not None:
-        _check_indices("cu_seqlens", cu_seqlens, 1, None)
+        check_indices("cu_seqlens", cu_seqlens, 1, None)
     rows = query.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    _check_indices("block_table", table, 2, rows)
-    _check_indices("lengths", lengths, 1, rows)
+    check_indices("block_table", table, 2, rows)
+    check_indices("lengths", lengths, 1, rows)
 
     sizes = query.shape[1], key.shape[0], key.shape[1], retention.window
     if torch.compiler.is_compiling():
@@ -134,7 +142,7 @@ def checked_keys(cache: PagedKV, query: Tensor, cu_seqlens: Tensor | None, reten
     return Keys(key, value, None, Paging(table, key.shape[1], lengths, cu_seqlens, on_host))
 
 
-def _check_indices(name: str, tensor: Tensor, axes: int, rows: int | None) -> None:
+def check_indices(name: str, tensor: Tensor, axes: int, rows: int | None) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be an int32 or int64 tensor, got {checks.describe(tensor)}")
     if tensor.dim() != axes or (rows is not None and tensor.shape[0] != rows):
@@ -162,6 +170,11 @@ def _check_values(
             )
         first = 0 if window is None else max(0, length - count - window + 1)
         reached.append((first // page_size, -(-length // page_size)) if count else (0, 0))
+    check_table(table, reached, pages)
+
+
+def check_table(table: Tensor, reached: list[tuple[int, int]], pages: int) -> None:
+    """Check that each row's entries are pages, from the first column that it `reached` up to the second."""
     if table.numel() == 0:
         return
     lowest, highest = table.aminmax()

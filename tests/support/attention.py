@@ -21,7 +21,8 @@ def heads(batch, tokens, count, size, dtype=torch.float32, layout="contiguous"):
 
 
 def expected(layer, query, key, value, **call):
-    settings = {name: getattr(layer, name) for name in ("scale", "causal", "softcap", "sinks", "keep_first")}
+    names = "scale", "causal", "softcap", "sinks", "keep_first", "alibi_slopes"
+    settings = {name: getattr(layer, name) for name in names}
     return oracles.attend(query, key, value, layer.window, **settings | call)
 
 

@@ -27,7 +27,7 @@ def rotate(x, positions, frequencies, *, neox=True, amplitude=1.0):
 
 def attend(
     query, key, value, window=None, *, scale=None, causal=True, softcap=None, sinks=None,
-    keep_first=0, key_mask=None, cu_seqlens=None, kept_query=None,
+    keep_first=0, key_mask=None, cu_seqlens=None, kept_query=None, alibi_slopes=None,
 ):  # fmt: skip
     """One query at a time over an explicit list of keys. Tensors are `[B, S, N, D]`."""
     query, key, value = exact(query), exact(key), exact(value)
@@ -41,7 +41,7 @@ def attend(
         is_real = [True] * length if key_mask is None else key_mask[b].tolist()
         for q in range(queries):
             i = length - queries + q
-            begin, end = max(x for x in bounds if x <= i), min(x for x in bounds if x > i)
+            begin, end = max(x for x in bounds if x <= max(i, 0)), min(x for x in bounds if x > max(i, 0))
             real = [j for j in range(begin, end) if is_real[j]]
             allowed = [j for j in real if j <= i or not causal]
             near = [j for j in allowed if window is None or abs(i - j) < window]
@@ -54,10 +54,34 @@ def attend(
             ) * (size**-0.5 if scale is None else scale)
             if softcap is not None:
                 scores = softcap * torch.tanh(scores / softcap)
+            if alibi_slopes is not None:
+                distances = torch.tensor([abs(i - j) for j in near + kept], device="cpu")
+                scores = scores - distances[:, None] * exact(alibi_slopes)
             logits = scores if sinks is None else torch.cat((scores, exact(sinks)[None]))
             weights = logits.softmax(dim=0)[: len(scores)]
             outputs.append((weights[..., None] * value[b, near + kept][:, kv_head]).sum(dim=0))
     return torch.stack(outputs).view(batch, queries, heads, -1)
+
+
+def flash_attend(
+    query, key, value, *, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
+    alibi_slopes=None,
+):  # fmt: skip
+    """Return the output and the `[N, Sq]` log-sum-exp of one sequence `[S, N, D]`, under a dense mask."""
+    query, key, value = exact(query), exact(key), exact(value)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scores = torch.einsum("ind,jnd->nij", query, key) * (softmax_scale or query.shape[2] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    later = torch.arange(-len(key), 0, device="cpu") - torch.arange(-len(query), 0, device="cpu")[:, None]
+    if alibi_slopes is not None:
+        scores = scores - exact(alibi_slopes)[:, None, None] * later.abs()
+    left, right = window_size[0], 0 if causal else window_size[1]
+    visible = ((later >= -left) | (left < 0)) & ((later <= right) | (right < 0))
+    sees_any = visible.any(dim=1)
+    scores = scores.masked_fill(~visible & sees_any[:, None], -torch.inf)
+    output = torch.einsum("nij,jnd->ind", scores.softmax(dim=2) * visible, value)
+    return output, scores.logsumexp(dim=2).where(sees_any, torch.inf)
 
 
 def assert_matches(actual, expected, *, slack=0.0):

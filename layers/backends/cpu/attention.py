@@ -16,13 +16,15 @@ from layers.backends.reference.attention import attend_blocks
 
 
 def refusal(call: AttentionCall) -> str | None:
-    query, keys, _, _, _, _, dropout, sinks, kept_query, cu_seqlens_k = call
+    query, keys, _, _, _, _, dropout, sinks, kept_query, cu_seqlens_k, _, first_keys, slopes, _, _ = call
     if dropout:
         return "it has no dropout"
     differentiable = keys.paging is None and keys.key.dtype == query.dtype
-    tensors = query, keys.key, keys.value, sinks, kept_query
+    tensors = query, keys.key, keys.value, sinks, kept_query, slopes
     reason = native.refusal(tensors, keys, differentiable=differentiable)
-    return reason if reason or cu_seqlens_k is None else storage_refusal(cu_seqlens_k)
+    if reason or (cu_seqlens_k is None and first_keys is None):
+        return reason
+    return storage_refusal(cu_seqlens_k, call.cu_seqlens_q, first_keys)
 
 
 def launch(
@@ -30,21 +32,14 @@ def launch(
 ) -> None:
     """Run a kernel whose arguments start with `AttentionArgs` and go on with `more`."""
     (
-        query,
-        (key, value, mask, paging, kept),
-        window,
-        causal,
-        scale,
-        softcap,
-        _,
-        sinks,
-        kept_query,
-        cu_seqlens,
-    ) = call
+        query, (key, value, mask, paging, kept), window, causal, scale, softcap, _, sinks, kept_query,
+        cu_seqlens, cu_seqlens_q, first_keys, slopes, window_ahead, _,
+    ) = call  # fmt: skip
     adjacent = kernels.adjacent_channels
     query, key, value = adjacent(query), adjacent(key), adjacent(value)
     mask = None if mask is None else mask.contiguous()
     sinks = None if sinks is None else sinks.float().contiguous()
+    slopes = None if slopes is None else slopes.float().contiguous()
     table = lengths = None
     if paging is not None:
         cu_seqlens, table, lengths = paging.cu_seqlens, paging.table, paging.lengths
@@ -56,8 +51,9 @@ def launch(
         )  # fmt: skip
     native.run(kernel(
         query=query, key=key, value=value, cu_seqlens=cu_seqlens, block_table=table, lengths=lengths,
-        mask=mask, log_sums=log_sums, output=output, sinks=sinks, window=window, causal=causal, scale=scale,
-        softcap=softcap, threads=torch.get_num_threads(), **more,
+        first_keys=first_keys, cu_seqlens_q=cu_seqlens_q, mask=mask, log_sums=log_sums, output=output,
+        sinks=sinks, alibi_slopes=slopes, window=window, causal=causal, window_ahead=window_ahead,
+        scale=scale, softcap=softcap, threads=torch.get_num_threads(), **more,
     ))  # fmt: skip
 
 
@@ -71,7 +67,10 @@ def _empty_notes(call: AttentionCall) -> list[Tensor]:
 def _forward(call: AttentionCall, generator: object) -> list[Tensor]:
     output, log_sums = _empty_notes(call)
     launch(kernels.attend, call, output, log_sums)
-    own = new_result(call.query, output.shape).copy_(output)  # the caller may write to it
+    own = call.new_result()  # the caller may write to it
+    own[..., : output.shape[3]] = output
+    if call.with_lse:
+        own[..., -1] = log_sums
     return [own, output, log_sums]
 
 
@@ -79,10 +78,14 @@ def _backward(
     call: AttentionCall, generator: object, gradient: Tensor, notes: list[Tensor], sums: AttentionCall
 ) -> None:
     output, log_sums = (note.contiguous() for note in notes)  # a hook on saved tensors may have moved them
+    log_sum_gradient = None
+    if call.with_lse:
+        gradient, log_sum_gradient = gradient[..., :-1].to(call.query.dtype), gradient[..., -1].contiguous()
     gradient, expected = kernels.adjacent_channels(gradient), torch.empty_like(log_sums)
     query, key, value, sinks, kept_query, kept_key, kept_value = sums.operands()
     launch(
-        kernels.attend_backward, call, output, log_sums, output_gradient=gradient, expected=expected,
+        kernels.attend_backward, call, output, log_sums, output_gradient=gradient,
+        log_sum_gradient=log_sum_gradient, expected=expected,
         query_gradient=query, key_gradient=key, value_gradient=value,
         kept_query_gradient=query if kept_query is None else kept_query,
         kept_key_gradient=kept_key, kept_value_gradient=kept_value,
@@ -93,6 +96,8 @@ def _backward(
 
 
 def _infer(call: AttentionCall) -> Tensor:
+    if call.with_lse:
+        return _forward(call, None)[0]
     batch, queries, heads, _ = call.query.shape
     output = new_result(call.query, (batch, queries, heads, call.keys.value.shape[3]))
     launch(kernels.attend, call, output, None)

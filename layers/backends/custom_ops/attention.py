@@ -15,31 +15,38 @@ Kernel = Callable[[AttentionCall], Tensor]
 # The call's operands come first, and its other tensors next.
 _SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? kept_query, Tensor? kept_key, "
-    "Tensor? kept_value, Tensor? kept_positions, Tensor? mask, Tensor? cu_seqlens_k, Tensor? seed, "
-    "SymInt? window, bool causal, float scale, float? softcap, float dropout"
+    "Tensor? kept_value, Tensor? kept_positions, Tensor? mask, Tensor? cu_seqlens_k, "
+    "Tensor? cu_seqlens_q, Tensor? alibi_slopes, Tensor? seed, SymInt? window, bool causal, float scale, "
+    "float? softcap, float dropout, SymInt? window_ahead, bool with_lse"
 )
-_OPERANDS, _TENSORS = 7, 11
+_OPERANDS, _TENSORS = 7, 13
+# After the parts of the keys come the call's other fields, in their order.
+_INFERENCE_SCHEMA = (
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor[] paging, Tensor[] kept, SymInt? window, "
+    "bool causal, float scale, float? softcap, float dropout, Tensor? sinks, Tensor? kept_query, "
+    "Tensor? cu_seqlens_k, Tensor? cu_seqlens_q, Tensor? first_keys, Tensor? alibi_slopes, "
+    "SymInt? window_ahead, bool with_lse) -> Tensor"
+)
+
+
+def _inference_call(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, paging: list[Any], kept: list[Tensor],
+    *options: Any,
+) -> AttentionCall:  # fmt: skip
+    pages = Paging(paging[0], key.shape[1], *paging[1:]) if paging else None
+    return AttentionCall(query, Keys(key, value, mask, pages, Kept(*kept) if kept else None), *options)
 
 
 def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
     """Wrap a kernel for inference without dropout. Outside a graph, `kernel` is called directly."""
 
-    @torch.library.custom_op(f"ropewalk::{name}", mutates_args=())
-    def op(
-        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, paging: list[Tensor],
-        kept: list[Tensor], window: int | None, causal: bool, scale: float, softcap: float | None,
-        sinks: Tensor | None, kept_query: Tensor | None, cu_seqlens_k: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        pages = Paging(paging[0], key.shape[1], *paging[1:]) if paging else None  # type: ignore[arg-type]
-        keys = Keys(key, value, mask, pages, Kept(*kept) if kept else None)
-        call = AttentionCall(
-            query, keys, window, causal, scale, softcap, 0.0, sinks, kept_query, cu_seqlens_k
-        )
-        return kernel(call).contiguous()
+    @torch.library.custom_op(f"ropewalk::{name}", mutates_args=(), schema=_INFERENCE_SCHEMA)
+    def op(*arguments: Any) -> Tensor:
+        return kernel(_inference_call(*arguments)).contiguous()
 
     @op.register_fake
-    def _(query: Tensor, key: Tensor, value: Tensor, *options: object) -> Tensor:
-        return query.new_empty((*query.shape[:3], value.shape[3]))
+    def _(*arguments: Any) -> Tensor:
+        return _inference_call(*arguments).new_result()
 
     def attend(call: AttentionCall) -> Tensor:
         if not torch.compiler.is_compiling():
@@ -47,10 +54,7 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
         key, value, mask, paging, kept = call.keys
         parts = () if paging is None else (paging.table, paging.lengths, paging.cu_seqlens), kept or ()
         lists = [[tensor for tensor in part if tensor is not None] for part in parts]
-        return op(
-            call.query, key, value, mask, *lists, call.window, call.causal, call.scale, call.softcap,
-            call.sinks, call.kept_query, call.cu_seqlens_k,
-        )  # fmt: skip
+        return op(call.query, key, value, mask, *lists, *call[2:])
 
     return attend
 
@@ -75,17 +79,19 @@ def flattened(call: AttentionCall) -> tuple[Any, ...]:
     kept = call.keys.kept and call.keys.kept.in_order()
     operands = call._replace(keys=call.keys._replace(kept=kept)).operands()
     seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
-    options = call.window, call.causal, call.scale, call.softcap, call.dropout
-    return *operands, kept and kept.positions, call.keys.mask, call.cu_seqlens_k, seed, *options
+    options = call.window, call.causal, call.scale, call.softcap, call.dropout, call.window_ahead
+    tensors = kept and kept.positions, call.keys.mask, call.cu_seqlens_k, call.cu_seqlens_q, call.alibi_slopes
+    return *operands, *tensors, seed, *options, call.with_lse
 
 
 def _call_of(arguments: tuple[Any, ...]) -> AttentionCall:
     query, key, value, sinks, kept_query, kept_key, kept_value, positions, mask, cu_seqlens_k = arguments[:10]
     keys = Keys(key, value, mask, None, None if positions is None else Kept(kept_key, kept_value, positions))
-    window, causal, scale, softcap, dropout = arguments[_TENSORS:]
+    cu_seqlens_q, slopes, _, window, causal, scale, softcap, dropout, window_ahead, with_lse = arguments[10:]
     return AttentionCall(
-        query, keys, window, causal, scale, softcap, dropout, sinks, kept_query, cu_seqlens_k
-    )
+        query, keys, window, causal, scale, softcap, dropout, sinks, kept_query, cu_seqlens_k, cu_seqlens_q,
+        None, slopes, window_ahead, with_lse,
+    )  # fmt: skip
 
 
 def _generator_of(arguments: tuple[Any, ...]) -> torch.Generator | None:
@@ -102,8 +108,8 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
 
     @forward_op.register_fake
     def _(*arguments: Any) -> list[Tensor]:
-        query, _, value = arguments[:3]
-        return [query.new_empty((*query.shape[:3], value.shape[3])), *passes.empty_notes(_call_of(arguments))]
+        call = _call_of(arguments)
+        return [call.new_result(), *passes.empty_notes(call)]
 
     schema = f"(Tensor gradient, Tensor[] notes, {_SCHEMA}) -> Tensor[]"
 
@@ -169,5 +175,5 @@ def _traced_gradients(passes: Passes, arguments: tuple[Any, ...], gradient: Tens
         views = {i: x.view_as(x) for i, x in enumerate(arguments[:_OPERANDS]) if needs_gradient(x)}
         arguments = tuple(views.get(i, x) for i, x in enumerate(arguments))
         output = passes.traceable(_call_of(arguments), _generator_of(arguments))
-    found = torch.autograd.grad(output, list(views.values()), gradient, create_graph=again)
+    found = torch.autograd.grad(output, list(views.values()), gradient, create_graph=again, allow_unused=True)
     return tuple(map(dict(zip(views, found, strict=True)).get, range(len(arguments))))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layers._support.allocation import new_result
 from layers._support.torch_state import needs_gradient
 
 NOWHERE = 2**62  # a position past the end of any sequence
@@ -132,7 +133,9 @@ class AttentionCall(NamedTuple):
     """Attends `query`, `[B, Sq, N, D]`, the last tokens of `keys`; gives `[B, Sq, N, Dv]` in its dtype.
 
     Paged keys may have a dtype of their own. For keys that are not paged, `cu_seqlens_k` bounds
-    the sequences packed into the only batch row, in int64 on the host.
+    the sequences packed into the only batch row, in int64 on the host, and `cu_seqlens_q` their queries
+    if those are not simply the last tokens. A sequence's last query stands at its last key, so with more
+    queries than keys the first ones stand before its first key. A query that sees no key gives zeros.
     """
 
     query: Tensor
@@ -145,13 +148,33 @@ class AttentionCall(NamedTuple):
     sinks: Tensor | None
     kept_query: Tensor | None
     cu_seqlens_k: Tensor | None
+    cu_seqlens_q: Tensor | None = None
+    # For paged keys, int64 [R]: where each row's keys begin. Only with it may a row have more queries.
+    first_keys: Tensor | None = None
+    # [N] or [sequences, N]. After the soft cap, a score loses its slope times the distance to the key.
+    alibi_slopes: Tensor | None = None
+    window_ahead: int | None = None  # unless `causal`, it replaces `window` on the side of the later keys
+    # Appends each row's log-sum-exp, inf for no key, as a last channel, and makes the result float32 or
+    # wider. As one tensor, the two pass through every wrapper and take their gradients together.
+    with_lse: bool = False
+
+    def new_result(self) -> Tensor:
+        """Allocate what the call returns."""
+        query, channels = self.query, self.keys.value.shape[3]
+        if self.with_lse:
+            wide = torch.promote_types(query.dtype, torch.float32)
+            return new_result(query, (*query.shape[:3], channels + 1), wide)
+        return new_result(query, (*query.shape[:3], channels))
 
     def reach(self) -> tuple[int, int]:
         """Return how far back and how far ahead a query sees."""
         keys = self.keys
         slots = keys.key.shape[1] if keys.paging is None else keys.paging.slots
         span = slots if self.window is None else self.window - 1
-        return span, 0 if self.causal else span
+        if self.causal:
+            return span, 0
+        window = self.window_ahead or self.window
+        return span, NOWHERE if window is None else window - 1
 
     def sees_kept(self, queries: Tensor, kept: Tensor) -> Tensor:
         """Mark the `kept` positions, `[B, K]`, that are outside the windows of `queries`, `[B or 1, Sq]`."""
@@ -182,12 +205,16 @@ class AttentionCall(NamedTuple):
         """
         queries, length = self.query.shape[1], self.keys.key.shape[1]
         if self.keys.paging is not None:
-            return [(0, end - own, end) for end, own in zip(*self.keys.paging.read(queries), strict=True)]
+            ends, counts = self.keys.paging.read(queries)
+            begins = [0] * len(ends) if self.first_keys is None else self.first_keys.tolist()
+            return [(begin, end - own, end) for begin, own, end in zip(begins, counts, ends, strict=True)]
         if self.cu_seqlens_k is None:
             return [(0, length - queries, length)]
-        return [
-            (begin, max(begin, length - queries), end) for begin, end in pairwise(self.cu_seqlens_k.tolist())
-        ]
+        bounds = pairwise(self.cu_seqlens_k.tolist())
+        if self.cu_seqlens_q is None:
+            return [(begin, max(begin, length - queries), end) for begin, end in bounds]
+        counts = self.cu_seqlens_q.diff().tolist()
+        return [(begin, end - own, end) for (begin, end), own in zip(bounds, counts, strict=True)]
 
     def keys_in_reach(self) -> int:
         """Bound how many of its last keys a row's queries may see. Nothing is read back for this."""

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from layers._support.allocation import new_result
 from layers._support.torch_state import (
     PLAIN_TYPES,
     is_exporting,
@@ -20,7 +19,7 @@ from layers.backends.custom_ops.attention import Passes, opaque_in_graphs, with_
 from layers.backends.ops import AttentionCall, Kept, Keys, Paging
 from layers.backends.reference import exported
 from layers.backends.reference.pages import pieces
-from layers.backends.reference.softmax import Seen, in_window, seen_kept, weigh_values
+from layers.backends.reference.softmax import Seen, alibi, in_window, seen_kept, weigh_values
 
 _MOST_QUERIES = 128  # in one block
 _MOST_SCORES = 2**24  # in one block: 64 MiB of float32
@@ -61,7 +60,8 @@ def _blocks(call: AttentionCall) -> Iterator[_Block]:
         step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (batch * heads * widest)))
         for position in range(first_query, end, step):
             stop = min(end, position + step)
-            first, last = max(begin, position - behind), min(end, stop + ahead)
+            first = max(begin, position - behind)
+            last = max(first, min(end, stop + ahead))
             yield _Block(sequence, position, stop - position, first, last - first, offset)
             offset += stop - position
 
@@ -69,14 +69,18 @@ def _blocks(call: AttentionCall) -> Iterator[_Block]:
 def _cut(call: AttentionCall, block: _Block) -> AttentionCall:
     """Return views of what a block reads. Paged queries are in one batch row, and their pages stay whole."""
     key, value, mask, paging, kept = call.keys
-    if kept is not None and (paging is not None or call.cu_seqlens_k is not None):
-        kept = Kept(*(tensor[block.sequence, None] for tensor in kept[:3]))
+    slopes = call.alibi_slopes
+    if paging is not None or call.cu_seqlens_k is not None:
+        kept = kept and Kept(*(tensor[block.sequence, None] for tensor in kept[:3]))
+        slopes = slopes if slopes is None or slopes.dim() == 1 else slopes[block.sequence]
     if paging is None:
         key, value = key.narrow(1, block.first_key, block.keys), value.narrow(1, block.first_key, block.keys)
         mask = None if mask is None else mask.narrow(1, block.first_key, block.keys)
     kept_query = None if call.kept_query is None else block.rows_of(call.kept_query)
     keys = Keys(key, value, mask, paging, kept)
-    return call._replace(query=block.rows_of(call.query), keys=keys, kept_query=kept_query)
+    return call._replace(
+        query=block.rows_of(call.query), keys=keys, kept_query=kept_query, alibi_slopes=slopes
+    )
 
 
 def _attend_block(cut: AttentionCall, block: _Block, generator: Generator | None) -> Tensor:
@@ -87,7 +91,8 @@ def _attend_block(cut: AttentionCall, block: _Block, generator: Generator | None
         seen = _seen_in_pages(cut, keys.paging, query_positions, positions, block.sequence)
     else:
         shown = positions if keys.mask is None else positions.where(keys.mask, -1)
-        seen = Seen(cut.query, [keys.key], [keys.value], in_window(cut, query_positions, shown))
+        visible, bias = in_window(cut, query_positions, shown), alibi(cut, query_positions, positions)
+        seen = Seen(cut.query, [keys.key], [keys.value], visible, bias)
     return weigh_values(
         cut, [seen] if keys.kept is None else [seen, seen_kept(cut, keys.kept, query_positions)], generator
     )
@@ -110,7 +115,7 @@ def attend_blocks(call: AttentionCall, generator: Generator | None = None) -> Te
 
 
 def _forward(call: AttentionCall, generator: Generator | None) -> list[Tensor]:
-    output, done = new_result(call.query, (*call.query.shape[:3], call.keys.value.shape[3])), 0
+    output, done = call.new_result(), 0
     for part in _block_outputs(call, generator):
         output.view(len(part), -1, *part.shape[2:]).narrow(1, done, part.shape[1]).copy_(part)
         done += part.shape[1]
@@ -132,7 +137,9 @@ def _backward(
             leaves = [x if x is None else x.detach().to(wide).requires_grad_() for x in cut.operands()]
             output = _attend_block(cut.with_operands(leaves), block, generator)
             given = [leaf for leaf in leaves if leaf is not None]
-            gradients = iter(torch.autograd.grad(output, given, block.rows_of(gradient).to(wide)))
+            # Without a window, `kept_query` scores nothing.
+            own = block.rows_of(gradient).to(wide)
+            gradients = iter(torch.autograd.grad(output, given, own, materialize_grads=True))
         for total in _cut(sums, block).operands():
             if total is not None:
                 total.add_(next(gradients))
@@ -145,7 +152,10 @@ _train = with_autograd("train_attention_reference", Passes(_forward, _backward, 
 def _decode_unread(call: AttentionCall, paging: Paging) -> Tensor:
     """Attend one query per row, for all rows at once, without reading their lengths."""
     query_positions, kept = paging.last_positions(1), call.keys.kept
-    seen = _seen_in_pages(call, paging, query_positions, paging.last_positions(call.keys_in_reach()), None)
+    positions = paging.last_positions(call.keys_in_reach())
+    if call.first_keys is not None:
+        positions = positions.where(positions >= call.first_keys[:, None], -1)
+    seen = _seen_in_pages(call, paging, query_positions, positions, None)
     return weigh_values(
         call, [seen] if kept is None else [seen, seen_kept(call, kept.in_order(), query_positions)]
     )
@@ -160,4 +170,5 @@ def _seen_in_pages(
     visible = in_window(
         call, query_positions, positions if mask is None else positions.where(mask[places], -1)
     )
-    return Seen(call.query, pieces(key, *places, real, wide), pieces(value, *places, real, wide), visible)
+    keys, values = pieces(key, *places, real, wide), pieces(value, *places, real, wide)
+    return Seen(call.query, keys, values, visible, alibi(call, query_positions, positions))

@@ -42,9 +42,8 @@ def pieces(pages: Tensor, page: Tensor, slot: Tensor, real: Tensor, dtype: torch
     tokens, page_size = page.shape[1], pages.shape[1]
     least = _LEAST_TOKENS if pages.is_cpu else _LEAST_TOKENS_ON_A_DEVICE
     size = tokens if torch.compiler.is_compiling() else max(least, -(-tokens // _MOST_PIECES))
-    views = (
-        _contiguous_views(pages, page[0] * page_size + slot[0]) if readable(page) and len(page) == 1 else None
-    )
+    one_row = readable(page) and len(page) == 1 and tokens > 0
+    views = _contiguous_views(pages, page[0] * page_size + slot[0]) if one_row else None
     if views is None:
         for own_page, own_slot, own_real in zip(
             *(x.split(size, dim=1) for x in (page, slot, real)), strict=True

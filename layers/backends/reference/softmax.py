@@ -18,6 +18,7 @@ class Seen(NamedTuple):
     keys: Iterable[Tensor]
     values: Iterable[Tensor]
     visible: Tensor  # [B or 1, Sq, all tokens]
+    bias: Tensor | None = None  # [B or 1, N, Sq, all tokens]
 
 
 def in_window(call: AttentionCall, queries: Tensor, keys: Tensor) -> Tensor:
@@ -27,11 +28,21 @@ def in_window(call: AttentionCall, queries: Tensor, keys: Tensor) -> Tensor:
     return (distance <= behind) & (distance >= -ahead) & (keys[:, None] >= 0)
 
 
+def alibi(call: AttentionCall, queries: Tensor, keys: Tensor) -> Tensor | None:
+    """Build `Seen.bias` from positions `[B or 1, count]`. The slopes are `[N]`, `[B, N]` or `[B, Sq, N]`."""
+    if (slopes := call.alibi_slopes) is None:
+        return None
+    slopes = slopes.transpose(1, 2) if slopes.dim() == 3 else slopes[..., None]
+    wide = torch.promote_types(call.query.dtype, torch.float32)
+    return -slopes.to(wide)[..., None] * (queries[:, None, :, None] - keys[:, None, None]).abs()
+
+
 def seen_kept(call: AttentionCall, kept: Kept, positions: Tensor) -> Seen:
     """Return the keep_first tokens outside the windows of the queries, which are at `positions`."""
     visible = call.sees_kept(positions, kept.positions)
     value = kept.value.where(visible.any(dim=1)[:, :, None, None], 0)
-    return Seen(call.query if call.kept_query is None else call.kept_query, [kept.key], [value], visible)
+    query = call.query if call.kept_query is None else call.kept_query
+    return Seen(query, [kept.key], [value], visible, alibi(call, positions, kept.positions))
 
 
 def weigh_values(
@@ -52,6 +63,8 @@ def weigh_values(
         scores = scores.view(*unfolded, scores.shape[3])
         if call.softcap is not None:
             scores = torch.tanh(scores / call.softcap) * call.softcap
+        if seen.bias is not None:
+            scores = scores + seen.bias
         return scores.where(seen.visible[:, None], -torch.inf)
 
     with without_autocast(call.query):
@@ -61,6 +74,7 @@ def weigh_values(
         sinks = logits[0].new_full((heads,), limits.min) if call.sinks is None else call.sinks.to(wide)
         logits.append(sinks.clamp(limits.min, limits.max)[:, None, None].expand(*unfolded, 1))
         weights = torch.cat(logits, dim=-1).softmax(dim=-1)
+        lse = torch.cat(logits, dim=-1).logsumexp(dim=-1, keepdim=True) if call.with_lse else None
         if generator is not None:
             stays = torch.empty_like(weights).bernoulli_(1 - call.dropout, generator=generator)
             weights = weights * stays.div_(1 - call.dropout)
@@ -73,4 +87,7 @@ def weigh_values(
                 share = weights.narrow(-1, done, value.shape[1]) @ value.to(wide).transpose(1, 2)
                 output, done = share if output is None else output + share, done + value.shape[1]
     assert output is not None
-    return output.view(*unfolded, output.shape[3]).transpose(1, 2).to(call.query.dtype)
+    output = output.view(*unfolded, output.shape[3])
+    if lse is None:
+        return output.transpose(1, 2).to(call.query.dtype)
+    return torch.cat((output, lse.masked_fill(lse == limits.min, torch.inf)), dim=-1).transpose(1, 2)

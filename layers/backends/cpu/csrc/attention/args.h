@@ -23,10 +23,12 @@ struct AttentionArgs : Call {
   float* log_sums = in.optional().array<float>("log_sums", output_rows);
   char* output = in.rows("output", log_sums ? Dtype::float32 : dtype, output_rows* value_size).data;
   const float* sinks = in.optional().array<float>("sinks", heads);
-  // The query at p sees keys p - behind to p + ahead.
-  Index behind = read_reach();
+  Rows slopes = read_slopes();  // ALiBi's, for all sequences or for each
+  // The query at p sees keys p - behind to p + ahead. A window counts the query's own key, and 0 is none.
+  Index window = read_window("window");
+  Index behind = window > 0 ? window - 1 : paging.page_size * std::max<Index>(paging.table.width, 1);
   bool causal = in.flag("causal");
-  Index ahead = causal ? 0 : behind;
+  Index ahead = read_ahead();
   float scale = in.real("scale"), softcap = in.optional().real("softcap");  // A cap of 0 is none.
   int threads = in.threads();
 
@@ -46,9 +48,22 @@ struct AttentionArgs : Call {
     return key.shape[2];
   }
 
-  Index read_reach() const {
-    const Index window = std::min(in.optional().integer("window"), WIDEST_WINDOW);
-    return window > 0 ? window - 1 : paging.page_size * std::max<Index>(paging.table.width, 1);
+  float slope_of(Index sequence, Index head) const {
+    return reinterpret_cast<float*>(slopes.at(slopes.count > 1 ? sequence : 0))[head];
+  }
+
+  Rows read_slopes() const {
+    const Rows found = in.optional().rows("alibi_slopes", Dtype::float32);
+    in.require(!found.data || (found.width == heads && (found.count == 1 || found.count >= paging.sequences)),
+               "each head needs a slope, for all sequences or for each");
+    return found;
+  }
+
+  Index read_window(const char* name) const { return std::min(in.optional().integer(name), WIDEST_WINDOW); }
+
+  Index read_ahead() const {
+    const Index own = read_window("window_ahead"), keys = own > 0 ? own : window;
+    return causal ? 0 : keys > 0 ? keys - 1 : WIDEST_WINDOW;
   }
 
   Strided read_kept(const char* name, Index channels) const {

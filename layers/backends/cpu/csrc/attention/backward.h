@@ -21,7 +21,8 @@ struct AttentionBackwardArgs : Call {
   Strided output_gradient =
       in.heads("output_gradient", forward.dtype,
                {forward.paging.batch, forward.paging.tokens, forward.heads, forward.value_size});
-  // The kernel writes here each row's output times its gradient.
+  const float* log_sum_gradient = in.optional().array<float>("log_sum_gradient", forward.output_rows);
+  // The kernel writes here each row's output times its gradient, less the gradient of its log sum.
   float* expected = in.array<float>("expected", forward.output_rows);
   // It adds to these.
   Strided query = gradient_of(forward.query, "query_gradient"),
@@ -143,7 +144,8 @@ class Square {
     const auto keys_before = [&](Index position) -> Index {
       return std::lower_bound(positions_, positions_ + count_, position) - positions_;
     };
-    const Index first = first_row / tile_.group, last = (first_row + rows - 1) / tile_.group;
+    const Index first = position_of(first_row, tile_.group);
+    const Index last = position_of(first_row + rows - 1, tile_.group);
     if (kept_) return {0, call_.causal ? keys_before(last - call_.behind) : count_};
     const Index begin = keys_before(first - call_.behind), end = keys_before(last + call_.ahead + 1);
     const Index start = begin / PANEL * PANEL;
@@ -184,13 +186,18 @@ class Square {
       scale_scores(call_, weights_.at(r), keys);
     }
     hide_scores(call_, tile_.group, first_row, rows, block, weights_);
+    // The bias is kept apart from the scores, from which the soft cap's derivative is taken.
+    const bool biased = call_.slopes.data;
+    AlibiAlongKeys<SQUARE> bias{};
+    if (biased) bias.set_keys(block);
     for (Index r = 0; r < rows; r++) {
+      if (biased) bias.set_row(call_, tile_, first_row - tile_.first_row + r);
       prefetch(rows_[BAND_ROWS + r].query, call_.head_size * T::size);
       prefetch(rows_[BAND_ROWS + r].output_gradient, call_.value_size * T::size);
       const float log_sum = call_.log_sums[rows_[r].number], expected = gradients_.expected[rows_[r].number];
       float *const weights = weights_.at(r), *const slopes = slopes_.at(r);
       for (Index j = 0; j < keys; j += LANES) {
-        const Vec score = vec(weights + j), excess = score - log_sum;
+        const Vec score = vec(weights + j), excess = (biased ? score - bias.at(j) : score) - log_sum;
         // A huge score may round differently than it did in the forward pass, but no weight exceeds 1.
         const Vec weight = vec(weights + j) = exp(excess > 0.0f ? Vec{} : excess);
         Vec slope = weight * (vec(slopes + j) - expected) * scale;
@@ -237,7 +244,8 @@ inline std::vector<Tile> diagonal(const AttentionArgs& call, Index distance) {
   for (Index number = 0; number < call.paging.sequences; number++) {
     const Sequence sequence = call.paging.sequence(number);
     const Index last = sequence.end - std::max<Index>(distance, 0);
-    for (Index key = sequence.begin - std::min<Index>(distance, 0); key < last; key += SQUARE) {
+    const Index skipped = std::max<Index>(sequence.first_new - distance - sequence.begin, 0) / SQUARE;
+    for (Index key = sequence.begin + skipped * SQUARE; key < last; key += SQUARE) {
       add_squares(squares, call, number, key + distance, key + distance + SQUARE, key,
                   std::min(sequence.end, key + SQUARE));
     }
@@ -249,7 +257,8 @@ inline std::vector<Tile> diagonal(const AttentionArgs& call, Index distance) {
 inline std::vector<Tile> kept_column(const AttentionArgs& call, Index first) {
   std::vector<Tile> squares;
   for (Index number = 0; number < call.paging.sequences; number++)
-    add_squares(squares, call, number, 0, call.paging.page_size, first, std::min(call.kept, first + SQUARE));
+    add_squares(squares, call, number, -call.paging.tokens, call.paging.page_size, first,
+                std::min(call.kept, first + SQUARE));
   return squares;
 }
 
@@ -282,7 +291,8 @@ void find_expected(const AttentionBackwardArgs& gradients) {
         Vec sum{};
         for (Index i = 0; i < size; i += LANES)
           sum += load<T>(gradient, i, size) * load<Float32>(call.output + row * size * 4, i, size);
-        gradients.expected[row] = sum_of(sum);
+        const bool through_sum = gradients.log_sum_gradient && call.log_sums[row] != INFINITY;
+        gradients.expected[row] = sum_of(sum) - (through_sum ? gradients.log_sum_gradient[row] : 0);
       }
     }
   });
@@ -295,11 +305,9 @@ void attend_backward_as(const AttentionBackwardArgs& gradients) {
   Index farthest = 0;
   for (Index number = 0; number < call.paging.sequences; number++) {
     const Sequence sequence = call.paging.sequence(number);
-    farthest = std::max(farthest, sequence.end - sequence.begin - 1);
+    farthest = std::max(farthest, sequence.end - std::min(sequence.begin, sequence.first_new) - 1);
   }
-  const auto squares_within = [&](Index reach) {
-    return std::min(ceil_div(reach, SQUARE), farthest / SQUARE);
-  };
+  const auto squares_within = [&](Index reach) { return ceil_div(std::min(reach, farthest), SQUARE); };
   for (Index i = -squares_within(call.ahead); i <= squares_within(call.behind); i++)
     add_gradients<T>(gradients, diagonal(call, i * SQUARE), false);
   for (Index first = 0; first < call.kept; first += SQUARE)

@@ -19,8 +19,9 @@ inline std::vector<Tile> cut_into_tiles(const AttentionArgs& call) {
     for (Index kv_head = 0; kv_head < call.kv_heads; kv_head++) {
       for (Index row = sequence.first_new * group; row < end; row += QUERY_ROWS) {
         const Index rows = std::min(QUERY_ROWS, end - row);
-        const Index key_begin = std::max(sequence.begin, row / group - call.behind);
-        const Index key_end = std::min(sequence.end, (row + rows - 1) / group + call.ahead + 1);
+        const Index key_begin = std::max(sequence.begin, position_of(row, group) - call.behind);
+        const Index last = position_of(row + rows - 1, group);
+        const Index key_end = std::clamp(last + call.ahead + 1, key_begin, std::max(key_begin, sequence.end));
         tiles.push_back({sequence, number, kv_head, group, row, rows, key_begin, key_end, true});
       }
     }

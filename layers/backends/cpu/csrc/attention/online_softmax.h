@@ -13,6 +13,9 @@ constexpr Index QUERY_ROWS = 64, KEY_BLOCK = 96;
 constexpr float HIDDEN = -INFINITY;
 constexpr float NO_PEAK = -3.0e38f;  // finite, so that HIDDEN - NO_PEAK is not NaN
 
+// Rounds down, since a query before the first key has a negative position.
+constexpr Index position_of(Index row, Index group) { return (row < 0 ? row - group + 1 : row) / group; }
+
 struct Tile {
   Sequence sequence;
   Index number, kv_head, group;  // the number is the sequence's
@@ -20,8 +23,9 @@ struct Tile {
   Index key_begin, key_end;
   bool first_split;
 
-  Index head(Index r) const { return kv_head * group + (first_row + r) % group; }
-  Index token(Index r) const { return (first_row + r) / group + sequence.shift; }
+  Index position(Index r) const { return position_of(first_row + r, group); }
+  Index head(Index r) const { return (kv_head - position(r)) * group + first_row + r; }
+  Index token(Index r) const { return position(r) + sequence.shift; }
   const char* row_of(const Strided& queries, Index r) const {
     return queries.at(sequence.batch, token(r), head(r));
   }
@@ -61,6 +65,27 @@ inline void scale_scores(const AttentionArgs& call, float* scores, Index count) 
     vec(scores + i) = cap > 0 ? tanh(score / cap) * cap : score;
   }
 }
+
+// ALiBi lowers a score by the head's slope times the distance from the query to the key.
+INLINE Vec alibi(Vec slope, Vec offset) { return slope * larger(offset, -offset); }
+
+// Holds ALiBi for rows of scores whose lanes run along a block of up to `KEYS` keys.
+template <Index KEYS>
+struct AlibiAlongKeys {
+  Index origin;  // Positions count from here, so that floats hold those nearby exactly.
+  alignas(64) float keys[KEYS];
+  float query, slope;
+
+  void set_keys(const KeyBlock& block) {
+    origin = block.positions[0];
+    for (Index j = 0; j < round_up(block.count, LANES); j++)
+      keys[j] = j < block.count ? block.positions[j] - origin : 0;
+  }
+  void set_row(const AttentionArgs& call, const Tile& tile, Index r) {
+    query = tile.position(r) - origin, slope = call.slope_of(tile.number, tile.head(r));
+  }
+  Vec at(Index j) const { return alibi(splat(slope), vec(keys + j) - query); }
+};
 
 // Hides scores[r, j] wherever the row `first_row + r` may not see key j of the block.
 inline void hide_scores(const AttentionArgs& call, Index group, Index first_row, Index rows,
@@ -116,9 +141,19 @@ struct FewRows {
   void absorb(const KeyBlock& block) {
     dot_products<T>(queries, block.key, scores, tile.rows, block.count, call.head_size);
     for (Index r = 0; r < tile.rows; r++) scale_scores(call, scores.at(r), block.count);
+    if (call.slopes.data) add_alibi(block);
     hide_scores(call, tile.group, tile.first_row, tile.rows, block, scores);
     for (Index r = 0; r < tile.rows; r++) weigh(r, block.count);
     add_products<T>(scores, block.value, running.values, tile.rows, block.count, call.value_size);
+  }
+
+  void add_alibi(const KeyBlock& block) {
+    AlibiAlongKeys<KEY_BLOCK> bias;
+    bias.set_keys(block);
+    for (Index r = 0; r < tile.rows; r++) {
+      bias.set_row(call, tile, r);
+      for (Index j = 0; j < block.count; j += LANES) vec(scores.at(r, j)) -= bias.at(j);
+    }
   }
 
   void weigh(Index r, Index count) {
@@ -185,10 +220,25 @@ struct ManyRows {
                         call.head_size, false);
       scale_scores(call, scores, block.count * PANEL);
       const Index rows = std::min(PANEL, tile.rows - first);
+      if (call.slopes.data) add_alibi(first, rows, block);
       hide_scores(call, tile.group, tile.first_row + first, rows, block, {scores, 1, PANEL});
       weigh(first, block.count);
       const Floats by_channel{values.data, 1, values.row}, output{weighted + first * value_size, PANEL, 1};
       multiply<Float32>(by_channel, panel_at(scores), output, call.value_size, block.count, true);
+    }
+  }
+
+  void add_alibi(Index first, Index rows, const KeyBlock& block) {
+    alignas(64) float slopes[PANEL] = {}, offsets[PANEL] = {};
+    const Index origin = tile.position(first);
+    for (Index r = 0; r < rows; r++) {
+      slopes[r] = call.slope_of(tile.number, tile.head(first + r));
+      offsets[r] = tile.position(first + r) - origin;
+    }
+    for (Index j = 0; j < block.count; j++) {
+      const float key = block.positions[j] - origin;
+      for (Index r = 0; r < PANEL; r += LANES)
+        vec(scores + j * PANEL + r) -= alibi(vec(slopes + r), vec(offsets + r) - key);
     }
   }
 

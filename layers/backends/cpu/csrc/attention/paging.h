@@ -7,13 +7,14 @@
 namespace {
 
 struct Sequence {
-  Index begin, first_new, end;  // positions
+  Index begin, first_new, end;  // positions; with more queries than keys, the first lie before `begin`
   Index batch, shift;           // the new token at position p is [batch, p + shift] of the call's tensors
   const int32_t* pages;         // its row of the block table, or null if all its tokens lie in page `batch`
 };
 
 // With a block table, row r has lengths[r] tokens, and the new ones are packed if there are `cu_seqlens`.
 // Without one, each batch row is a full page, and `cu_seqlens` cut the only one into sequences.
+// A sequence's new tokens end with its keys.
 struct Paging : Call {
   Shape recent, pages;  // These are the shapes of the new tokens and of the pages.
   Index batch = recent[0], tokens = recent[1], page_size = pages[1];
@@ -22,6 +23,8 @@ struct Paging : Call {
   Index sequences = cu_seqlens ? packing.size() - 1 : batch;
   Rows table = read_table();
   const Index* lengths = in.optional(!table.data).array<Index>("lengths", sequences);
+  const Index* first_keys = in.optional().array<Index>("first_keys", sequences);  // with a block table
+  const Index* cu_seqlens_q = in.optional().array<Index>("cu_seqlens_q", sequences + 1);  // without one
 
   Rows read_table() const {
     const Rows found = in.optional().rows("block_table", Dtype::int32);
@@ -35,13 +38,14 @@ struct Paging : Call {
 
   Sequence sequence(Index r) const {
     if (!table.data) {
-      const Index begin = cu_seqlens ? cu_seqlens[r] : 0, end = cu_seqlens ? cu_seqlens[r + 1] : page_size;
-      return {begin,  std::max(begin, page_size - tokens), end, cu_seqlens ? 0 : r, tokens - page_size,
-              nullptr};
+      if (!cu_seqlens) return {0, page_size - tokens, page_size, r, tokens - page_size, nullptr};
+      const Index begin = cu_seqlens[r], end = cu_seqlens[r + 1];
+      const Index shift = cu_seqlens_q ? cu_seqlens_q[r + 1] - end : tokens - page_size;
+      return {begin, cu_seqlens_q ? cu_seqlens_q[r] - shift : std::max(begin, -shift), end, 0, shift, nullptr};
     }
     const Index end = lengths[r], shift = (cu_seqlens ? cu_seqlens[r + 1] : tokens) - end;
-    return {0,     (cu_seqlens ? cu_seqlens[r] : 0) - shift, end, cu_seqlens ? 0 : r,
-            shift, reinterpret_cast<int32_t*>(table.at(r))};
+    const Index begin = first_keys ? first_keys[r] : 0, first_new = (cu_seqlens ? cu_seqlens[r] : 0) - shift;
+    return {begin, first_new, end, cu_seqlens ? 0 : r, shift, reinterpret_cast<int32_t*>(table.at(r))};
   }
 
   // Returns the page and the slot. A block table is circular, so that a window reuses the pages behind it.
