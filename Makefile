@@ -51,7 +51,7 @@ sanitize: .venv/built .venv/tools
 	  ../../$(BIN)/python setup.py --quiet build_ext --inplace && \
 	  LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	  ../../$(BIN)/python -m pytest -s tests/layers/backends/test_cpu*.py tests/layers/quantization/test_quantized.py \
-	    tests/models/replay/test_replay.py \
+	    tests/models/replay/test_replay.py tests/layers/functional/test_flash*.py \
 	    tests/layers/cache/test_paged.py "tests/layers/cache/test_cache.py::test_cache_beside_a_brute_force_model[cpu]"
 
 .venv/runtime: requirements.txt

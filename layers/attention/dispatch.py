@@ -18,8 +18,9 @@ def attend(run: Dispatch, call: AttentionCall, backend: str | None) -> Any:
         return run(call, backend)
     if run is not backends.run:
         return f"uses no operator: there are no {'keys' if query.numel() else 'queries'}"
-    result = call.new_result().zero_()
+    shape, dtype = call.result_form()
+    result = query.new_zeros(shape, dtype=dtype)
     if call.with_lse:
         result[..., -1] = torch.inf
     # It is made from all three, so that a backward still reaches them.
-    return result + sum(x[..., :0].sum().to(result.dtype) for x in (query, keys.key, keys.value))
+    return result + sum(x[..., :0].sum().to(dtype) for x in (query, keys.key, keys.value))

@@ -158,13 +158,15 @@ class AttentionCall(NamedTuple):
     # wider. As one tensor, the two pass through every wrapper and take their gradients together.
     with_lse: bool = False
 
-    def new_result(self) -> Tensor:
-        """Allocate what the call returns."""
+    def result_form(self) -> tuple[tuple[int, ...], torch.dtype]:
+        """Return the shape and the dtype of the call's result."""
         query, channels = self.query, self.keys.value.shape[3]
         if self.with_lse:
-            wide = torch.promote_types(query.dtype, torch.float32)
-            return new_result(query, (*query.shape[:3], channels + 1), wide)
-        return new_result(query, (*query.shape[:3], channels))
+            return (*query.shape[:3], channels + 1), torch.promote_types(query.dtype, torch.float32)
+        return (*query.shape[:3], channels), query.dtype
+
+    def new_result(self) -> Tensor:
+        return new_result(self.query, *self.result_form())
 
     def reach(self) -> tuple[int, int]:
         """Return how far back and how far ahead a query sees."""

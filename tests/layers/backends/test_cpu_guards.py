@@ -12,8 +12,9 @@ def attention():
     return {
         "query": torch.randn(2, 1, 4, 8), "key": torch.randn(3, 5, 2, 8), "value": torch.randn(3, 5, 2, 8),
         "cu_seqlens": None, "block_table": torch.tensor([[0, 1], [2, 0]], dtype=torch.int32),
-        "lengths": torch.tensor([7, 3]), "mask": torch.ones(3, 5, dtype=torch.bool),
-        "output": torch.empty(2, 1, 4, 8), "causal": True, "scale": 1.0, "threads": 1,
+        "lengths": torch.tensor([7, 3]), "first_keys": torch.tensor([2, 0]),
+        "mask": torch.ones(3, 5, dtype=torch.bool), "output": torch.empty(2, 1, 4, 8),
+        "alibi_slopes": torch.ones(2, 4), "causal": True, "scale": 1.0, "threads": 1,
     }  # fmt: skip
 
 
@@ -82,6 +83,8 @@ def test_the_sound_arguments_of_these_tests_are_accepted():
         ("block_table", lambda x: x[:1], "a row of the block table"),
         ("lengths", lambda x: None, "lengths must be a CPU tensor"),
         ("query", lambda x: x[:, :, :3], "must divide the query heads"),
+        ("first_keys", lambda x: x[:1], "first_keys must have at least 2 elements"),
+        ("alibi_slopes", lambda x: x.view(4, 2), "each head needs a slope"),
         ("scale", str, "scale must be a number"),
     ],
 )

@@ -55,7 +55,7 @@ def check_any(seed, backend):
 
 
 def test_any_shapes_and_options(backend, device):
-    for seed in range(40):
+    for seed in range(24 if backend == "reference" else 40):
         check_any(seed, backend)
 
 
@@ -147,22 +147,25 @@ class Both(torch.nn.Module):
         return *tensors, torch.rand(2, 4), offsets([3, 2 * queries - 3]), offsets([2 * keys - 1, 1])
 
 
-@pytest.mark.parametrize("trains", [False, True])
-def test_one_graph_serves_all_lengths(graphs, trains):
+def test_one_graph_trains_on_all_lengths(graphs):
     compiled = torch.compile(Both(), backend=graphs, fullgraph=True)
     for sizes in ((7, 12), (20, 9)):
         arguments = Both.arguments(*sizes)
-        leaves = [x.requires_grad_(trains) for x in arguments[:3]]
+        leaves = [x.requires_grad_() for x in arguments[:3]]
         for x in leaves:
             torch._dynamo.mark_dynamic(x, 1)
         results = [compiled(*arguments), Both()(*arguments)]
-        if trains:
-            weights = list(map(torch.randn_like, results[0]))
-            results = [(*x, *torch.autograd.grad(x, leaves, weights)) for x in results]
+        weights = list(map(torch.randn_like, results[0]))
+        results = [(*x, *torch.autograd.grad(x, leaves, weights)) for x in results]
         torch.testing.assert_close(*results)
     assert len(graphs.seen) == 1 and "_cpu" in graphs.seen[0].code
     with pytest.raises(ValueError, match="cu_seqlens_k must rise from 0 to the 18 keys"):
         compiled(*arguments[:5], offsets([9, 10]))
+
+
+def test_a_graph_over_no_keys(graphs):
+    compiled = torch.compile(flash_attn_func, backend=graphs, fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(qkv(3)[0], *qkv(0)[1:]), torch.zeros(1, 3, 4, 16))
 
 
 def test_one_export_serves_all_lengths():

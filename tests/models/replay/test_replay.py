@@ -8,7 +8,7 @@ from torch import nn
 
 import models
 from benchmarks.batching import calls_in_a_step
-from layers import GatedMLP, RMSNorm
+from layers import GatedMLP, RMSNorm, SlidingWindowAttention
 from layers.linear import Linear
 from tests.support.checkpoints import assert_same_logits, padded_batch, small_model
 from tests.support.decoding import decode
@@ -60,6 +60,16 @@ def test_rewind_clone_copy_and_select(replaying):
         cache.rewind(3)
     cache.select([1, 0])
     assert_same_logits(decode(model, ids[[1, 0], 10:], cache), expected[[1, 0], 10:])
+
+
+def test_alibi_is_replayed(replaying):
+    model, _, ids = replaying
+    plain, cache = model(ids), model.new_cache()
+    for layer in model.modules():
+        if isinstance(layer, SlidingWindowAttention):
+            layer.alibi_slopes = torch.linspace(0.1, 1, layer.num_heads)
+    assert_same_logits(decode(model, ids, cache), model(ids))
+    assert cache.replayer.replays > 10 and not torch.allclose(model(ids), plain, atol=1e-3)
 
 
 def double(module, inputs, output):

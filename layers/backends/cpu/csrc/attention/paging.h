@@ -41,7 +41,8 @@ struct Paging : Call {
       if (!cu_seqlens) return {0, page_size - tokens, page_size, r, tokens - page_size, nullptr};
       const Index begin = cu_seqlens[r], end = cu_seqlens[r + 1];
       const Index shift = cu_seqlens_q ? cu_seqlens_q[r + 1] - end : tokens - page_size;
-      return {begin, cu_seqlens_q ? cu_seqlens_q[r] - shift : std::max(begin, -shift), end, 0, shift, nullptr};
+      return {begin,  cu_seqlens_q ? cu_seqlens_q[r] - shift : std::max(begin, -shift), end, 0, shift,
+              nullptr};
     }
     const Index end = lengths[r], shift = (cu_seqlens ? cu_seqlens[r + 1] : tokens) - end;
     const Index begin = first_keys ? first_keys[r] : 0, first_new = (cu_seqlens ? cu_seqlens[r] : 0) - shift;
