@@ -107,7 +107,7 @@ def _rows(
     if lengths is None:
         lengths = k_cache.shape[1] * (table.shape[1] if table.dim() == 2 else 1)
     if isinstance(lengths, (int, Integral)):
-        if not -NOWHERE <= lengths <= NOWHERE:
+        if not -NOWHERE <= lengths <= NOWHERE:  # type: ignore[operator]
             raise ValueError(f"cache_seqlens must be a length within the cache, got {lengths}")
         lengths = torch.full((batch,), lengths, dtype=torch.long, device="cpu")  # type: ignore[arg-type]
     check_indices("cache_seqlens", lengths, 1, batch)

@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.export import Dim, export
 
 from layers import SlidingWindowAttention
 from tests.support.attention import Case, cases, expected, feed, heads, qkv
@@ -49,13 +48,6 @@ def test_alibi_over_a_cache(backend):
     )
     tensors = qkv(50, batch=2)
     assert_matches(feed(layer, layer.new_cache(), tensors, [3, 1, 40, 1, 1, 4]), expected(layer, *tensors))
-
-
-def test_both_in_an_exported_program():
-    layer = SlidingWindowAttention(4, 8, 9, num_kv_heads=2, causal=False, keep_first=2, alibi_slopes=SLOPES)
-    program = export(layer, (qkv(11, 8)[0], *qkv(20, 8)[1:]), dynamic_shapes=[{1: Dim.DYNAMIC}] * 3)
-    tensors = qkv(140, 8)[0], *qkv(30, 8)[1:]
-    assert_matches(program.module()(*tensors), expected(layer, *tensors))
 
 
 def test_the_slopes_survive_casts_and_the_meta_device():

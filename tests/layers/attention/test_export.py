@@ -61,6 +61,13 @@ def test_any_batch_and_number_of_queries_and_keys():
         case(Exported(layer, program), *sizes).check()
 
 
+def test_alibi_and_more_queries_than_keys():
+    layer = SlidingWindowAttention(4, 8, 9, num_kv_heads=2, causal=False, keep_first=2)
+    layer.alibi_slopes = torch.rand(4) / 4
+    program = export(layer, (qkv(11, 8)[0], *qkv(20, 8)[1:]), dynamic_shapes=[{1: Dim.DYNAMIC}] * 3)
+    Case(Exported(layer, program), [qkv(140, 8)[0], *qkv(30, 8)[1:]], {}).check()
+
+
 def test_any_packing():
     layer = SlidingWindowAttention(4, 8, 5, num_kv_heads=2, causal=False, **EVERYTHING)
 

@@ -33,6 +33,7 @@ def test_the_operators_are_well_formed(name, options):
         call = AttentionCall(
             query, keys._replace(kept=kept), 3, False, 0.3, 2.0, dropout, sinks, kept_query, bounds
         )
+        call = call._replace(alibi_slopes=torch.rand(2, 4), window_ahead=2, with_lse=True)
     arguments = flattened(call)
     forward, backward = (
         getattr(torch.ops.ropewalk, f"train_attention_{name}{end}") for end in ("", "_backward")

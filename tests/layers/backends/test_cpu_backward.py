@@ -34,6 +34,7 @@ def test_any_combination_of_options(case, threads):
     [
         ({"window": None}, 390, None),
         ({"window": None, "causal": False}, 100, None),
+        ({"window": 30, "keep_first": 2, "causal": False, "alibi_slopes": [0.02, 0.0]}, 600, None),
         ({"window": 193, "causal": False}, 390, [0, 3, 3, 390]),
         ({"window": 194, "softcap": 2.0}, 261, [0, 100, 390]),
         ({"window": 20, "keep_first": 200, "causal": False, "learned_sinks": True}, 390, [0, 330, 390]),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layers import PagedKV, SlidingWindowAttention
-from tests.support.attention import DTYPES, expected, heads
+from tests.support.attention import DTYPES, expected, heads, qkv
 from tests.support.oracles import assert_matches
 from tests.support.pages import LAYOUTS, Scene
 
@@ -144,3 +144,12 @@ def test_a_lazily_negated_table():
     query, pages = heads(1, 1, 4, 16), torch.randn(2, 8, 4, 2, 16)
     output = layer(query, None, None, cache=PagedKV(*pages, torch._neg_view(-table), torch.tensor([6])))
     assert_matches(output, expected(layer, query, *pages[:, table[0]].flatten(1, 2)[:, None, :6]))
+
+
+def test_alibi_over_pages(backend):
+    layer = SlidingWindowAttention(
+        4, 16, 6, num_kv_heads=2, alibi_slopes=[0.3, 0.1, 0.05, 0], backend=backend
+    )
+    tensors, pages = qkv(9), torch.zeros(2, 3, 4, 2, 16)
+    cache = PagedKV(*pages, torch.tensor([[2, 0, 1]]), torch.tensor([9]))
+    assert_matches(layer(*tensors, cache=cache), expected(layer, *tensors))
