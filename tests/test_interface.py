@@ -152,7 +152,7 @@ def test_nothing_else_is_exported():
         "SlidingWindowAttention",
     }
     flash = {"flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"}
-    assert set(layers.functional.__all__) == flash
+    assert set(layers.functional.__all__) == {*flash, "chunk_gated_delta_rule"}
     assert set(layers.hf.__all__) == {"RotaryEmbedding", "patch", "unpatch"}
     assert set(models.__all__) == {"load", "from_config", "stream", "generate", "Step"}
     for cache in (layers.KVCache, DecoderCache):

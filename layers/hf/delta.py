@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.integrations import accelerate
 
 from layers import backends
@@ -14,7 +14,8 @@ from layers._support import checks
 from layers._support.torch_state import constant_in_graphs
 from layers.backends.ops import ConvolutionCall, DeltaRuleCall
 from layers.hf import packed_documents
-from layers.hf.classes import allocate, own_class
+from layers.hf.classes import own_class
+from layers.hf.stand_ins import Adapter
 
 Mix = Callable[..., Tensor]
 
@@ -27,14 +28,7 @@ _loading: Callable[[str], Callable[[Mix], Mix]] = getattr(
 )
 
 
-class RecurrentAdapter(nn.Module):
-    """This is the first base of a patched layer, which keeps its identity and members."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return allocate, (type(self).__bases__,), vars(self)
-
-
-class DeltaAdapter(RecurrentAdapter):
+class DeltaAdapter(Adapter):
     def forward(
         self, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> Tensor:
@@ -50,7 +44,7 @@ class DeltaAdapter(RecurrentAdapter):
         return own_class(self).forward(self, hidden_states, cache, attention_mask, **kwargs)
 
 
-class NGramAdapter(RecurrentAdapter):
+class NGramAdapter(Adapter):
     """Qwen4's n-gram layer calls this method for its dilated convolution."""
 
     def _short_conv(self, hidden_states: Tensor, cache: Any, **kwargs: Any) -> Tensor:

@@ -12,7 +12,7 @@ from layers._support import checks
 from layers.hf.attention import attend
 from layers.hf.batching import BatchingEntry
 from layers.hf.cache import adopt_cache_layers
-from layers.hf.classes import swap_class
+from layers.hf.classes import own_class, swap_class
 from layers.hf.configs import (
     IMPLEMENTATION,
     config_of,
@@ -27,6 +27,7 @@ from layers.hf.mask import describe_mask
 from layers.hf.recurrent import patch_recurrent, unpatch_recurrent
 from layers.hf.rotary import patch_rotaries, unpatch_rotary
 from layers.hf.sparse import patch_sparse, unpatch_sparse
+from layers.hf.stand_ins import Adapter
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -81,6 +82,8 @@ def unpatch(model: Model) -> Model:
         unpatch_recurrent(module)
         unpatch_rotary(module)
         unpatch_sparse(module)
+        if isinstance(module, Adapter):
+            swap_class(module, own_class(module))
     restore_configs(model)
     return model
 

@@ -12,15 +12,16 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from layers._support.torch_state import assert_async
 from layers.hf import packed_documents
-from layers.hf.classes import combined, own_class, swap_class
+from layers.hf.classes import combined, swap_class
 from layers.hf.configs import config_of
-from layers.hf.delta import DeltaAdapter, NGramAdapter, RecurrentAdapter
+from layers.hf.decoder_call import document_starts
+from layers.hf.delta import DeltaAdapter, NGramAdapter
+from layers.hf.stand_ins import Adapter, by_name
 
 _DELTA = re.compile("Qwen(3Next|3_5|3_5Moe|4Text|4MoeText|4ExpText)GatedDeltaNet")
 _NGRAM = re.compile("Qwen4(Moe|Exp)TextPLELayer")
@@ -65,16 +66,14 @@ def patch_recurrent(model: nn.Module, config_types: Collection[type]) -> None:
             if (adapter := _adapter_for(layer.__class__)) is not None:
                 swap_class(layer, combined(adapter, layer.__class__))
         if layers and "ropewalk_documents" not in vars(decoder):
-            others = [type(layer) for layer in layers if not isinstance(layer, RecurrentAdapter)]
-            hook = _Documents(type(decoder), others)
+            others = [type(layer) for layer in layers if not isinstance(layer, Adapter)]
+            hook = _Documents(others)
             vars(decoder)["ropewalk_documents"] = decoder.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def unpatch_recurrent(module: nn.Module) -> None:
     if hook := vars(module).pop("ropewalk_documents", None):
         hook.remove()
-    if isinstance(module, RecurrentAdapter):
-        swap_class(module, own_class(module))
 
 
 def _has_packed_kernels(cls: Any) -> bool:
@@ -86,24 +85,21 @@ def _has_packed_kernels(cls: Any) -> bool:
 class _Documents:
     """This is the decoder's hook. `others` are the classes of its recurrent layers that are not ours."""
 
-    def __init__(self, decoder: Any, others: list[type]) -> None:
-        self.names = tuple(inspect.signature(decoder.forward).parameters)[1:]
+    def __init__(self, others: list[type]) -> None:
         self.other = others[0].__name__ if others else None
         self.kernels = all(map(_has_packed_kernels, others))
 
     def __call__(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = dict(zip(self.names, args, strict=False)) | kwargs
-        tokens = arguments.get("input_ids")
-        tokens = arguments.get("inputs_embeds") if tokens is None else tokens
-        if not isinstance(tokens, Tensor) or tokens.dim() < 2:
+        arguments, compiling = by_name(decoder, args, kwargs), torch.compiler.is_compiling()
+        if (starts := document_starts(arguments)) is None:
             return None
-        lengths, compiling = packed_documents.given_lengths(arguments), torch.compiler.is_compiling()
-        starts = _starts(arguments, lengths, tokens)
-        if starts is None or (lengths is None and not compiling and not starts.any()):
+        if packed_documents.given_lengths(arguments) is None and (
+            arguments.get("cache") is not None if compiling else not starts.any()
+        ):
             return None
         if self.other is not None:
             told = arguments.get("seq_idx") is not None and arguments.get("cu_seq_lens_q") is not None
-            if tokens.is_cpu or not (told and self.kernels):
+            if starts.is_cpu or not (told and self.kernels):
                 self._refuse(starts)
             return None
         added = {"seq_idx": starts.cumsum(dim=1).int()}
@@ -118,36 +114,3 @@ class _Documents:
             assert_async(~starts.any(), message)
         elif starts.any():
             raise ValueError(f"{message}, got {int(starts.sum()) + len(starts)} in {len(starts)}")
-
-
-def _starts(
-    arguments: dict[str, Any], lengths: packed_documents.Lengths | None, tokens: Tensor
-) -> Tensor | None:
-    """Mark in `[B, S]` each token that begins a document after its row's first, if the call may have any."""
-    batch, count = tokens.shape[:2]
-    if lengths is not None:
-        starts = packed_documents.given_starts(lengths, tokens.new_empty(batch, 0, count, 0), count)
-        return F.pad(starts[:, 1:], (1, 0))
-    positions, mask = arguments.get("position_ids"), arguments.get("attention_mask")
-    if positions is None or count < 2:
-        return None
-    if positions.dim() == 3:
-        if (
-            len(positions) == 3
-        ):  # without the text's own row; an image's positions fall back within a document
-            return None
-        positions = positions[0]
-    padded = isinstance(mask, Tensor) and mask.dim() == 2
-    cache = arguments.get("cache", arguments.get("past_key_values"))
-    # A cache with tokens or a ready mask is generation's, whose padding may repeat a position.
-    if cache is not None and (
-        torch.compiler.is_compiling() or (mask is not None and not padded) or cache.get_seq_length() > 0
-    ):
-        return None
-    positions = positions.to(tokens.device).expand(batch, count)
-    if not isinstance(mask, Tensor) or not padded:
-        return F.pad(positions.diff(dim=1) <= 0, (1, 0))
-    # Each real token is compared with the last real one before it.
-    real = mask[:, -count:].to(tokens.device).expand(batch, count) != 0
-    last = (torch.arange(count, device=tokens.device) - packed_documents.offsets_in_documents(real))[:, :-1]
-    return F.pad(real[:, 1:] & real.gather(1, last) & (positions[:, 1:] <= positions.gather(1, last)), (1, 0))

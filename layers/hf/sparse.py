@@ -5,18 +5,18 @@ import inspect
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from layers._support import checks
 from layers._support.torch_state import assert_async
 from layers.hf import packed_documents
-from layers.hf.classes import combined, own_class, swap_class
+from layers.hf.classes import combined, swap_class
 from layers.hf.configs import IMPLEMENTATION
+from layers.hf.decoder_call import document_starts
 from layers.hf.indexers import IndexerAdapter
 from layers.hf.sparse_attention import CompressedAdapter, CompressorAdapter, IndexedAdapter
-from layers.hf.stand_ins import Adapter, by_name
+from layers.hf.stand_ins import by_name
 
 _INDEXED = "DeepseekV32", "AXK2", "GlmMoeDsa", "HYV4"
 _GROUPED = "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText"
@@ -63,8 +63,6 @@ def patch_sparse(module: Any, decoder: Any = None) -> None:
 def unpatch_sparse(module: nn.Module) -> None:
     if hook := vars(module).pop("ropewalk_packing", None):
         hook.remove()
-    if isinstance(module, Adapter):
-        swap_class(module, own_class(module))
 
 
 def _separate_documents(decoder: Any, args: Any, kwargs: dict[str, Any], can_pack: bool) -> Any:
@@ -72,9 +70,7 @@ def _separate_documents(decoder: Any, args: Any, kwargs: dict[str, Any], can_pac
     if decoder.config._attn_implementation != IMPLEMENTATION:
         return None
     arguments = by_name(decoder, args, kwargs)
-    tokens = arguments.get("input_ids")
-    tokens = arguments.get("inputs_embeds") if tokens is None else tokens
-    if tokens is None or (starts := _starts(arguments, tokens)) is None:
+    if (starts := document_starts(arguments)) is None:
         return None
     mask, name = arguments.get("attention_mask"), type(decoder).__name__
     if torch.compiler.is_compiling():
@@ -93,30 +89,3 @@ def _separate_documents(decoder: Any, args: Any, kwargs: dict[str, Any], can_pac
         raise ValueError(f"{name} takes packed documents without padding, got a mask {checks.describe(mask)}")
     cu_seqlens = packed_documents.to_cu_seqlens(starts).int()
     return args, kwargs | {"cu_seq_lens_q": cu_seqlens, "cu_seq_lens_k": cu_seqlens}
-
-
-def _starts(arguments: dict[str, Any], tokens: Tensor) -> Tensor | None:
-    """Mark in `[B, S]` each token that begins a document after its row's first, if the call may have any."""
-    (batch, count), starts = tokens.shape[:2], None
-    cache, mask, positions = (arguments.get(x) for x in ("cache", "attention_mask", "position_ids"))
-    if (lengths := packed_documents.given_lengths(arguments)) is not None:
-        keys = count if cache is None else count + int(cache.get_seq_length())
-        starts = packed_documents.given_starts(lengths, tokens.new_empty(batch, 0, count, 0), keys)[:, 1:]
-    elif positions is not None and count > 1:
-        if positions.dim() == 3:
-            if len(positions) == 3:  # an image's positions fall back within a document
-                return None
-            positions = positions[0]
-        positions = positions.to(tokens.device).expand(batch, count)
-        if isinstance(mask, dict):  # as `generate` prepares it for a static cache
-            counted = mask.get("compression", mask.get("indexed_attention"))
-            mask = None if counted is None else torch.atleast_2d(counted).diff(dim=1) == 1
-        if mask is None or mask.ndim != 2:
-            starts = positions.diff(dim=1) <= 0
-        else:  # padding may have any position
-            real = mask[:, -count:].to(tokens.device).expand(batch, count) != 0
-            last = (torch.arange(count, device=real.device) * real).cummax(dim=1).values[:, :-1]
-            starts = real[:, 1:] & real.gather(1, last) & (positions[:, 1:] <= positions.gather(1, last))
-        if cache is not None:
-            starts = starts & (cache.get_seq_length() == 0)
-    return None if starts is None else F.pad(starts, (1, 0))

@@ -117,9 +117,8 @@ def _plain_backward(gradients: list[Tensor], *arguments: Any) -> list[Tensor]:
         kernels.adjacent_channels(gradients[0].resolve_neg()),
         gradients[1].resolve_neg().contiguous(),
     )
-    shared = (
-        value.shape[2] != query.shape[2]
-    )  # then the heads' gradients are added up before they are rounded
+    # The gradients of heads that share a key are added up before they are rounded.
+    shared = value.shape[2] != query.shape[2]
     shape = *value.shape[:3], query.shape[3]
     d_query, d_key = (new_result(strength if shared else query, shape) for _ in range(2))
     d_value, d_state = _plain_results(*arguments)

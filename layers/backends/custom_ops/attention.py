@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from layers._support.allocation import new_result
-from layers._support.torch_state import is_batched, needs_gradient
+from layers._support.torch_state import is_batched
+from layers.backends.custom_ops.backward import traced_gradients
 from layers.backends.ops import AttentionCall, Kept, Keys, Paging
 
 Kernel = Callable[[AttentionCall], Tensor]
@@ -132,6 +133,10 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
 
+    def traceable(*arguments: Any) -> list[Tensor]:
+        """This holds every weight, so it serves only a second derivative or a batch of gradients."""
+        return [passes.traceable(_call_of(arguments), _generator_of(arguments))]
+
     def backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         saved, gradient = ctx.saved_tensors, gradients[0]
         _check_unchanged(saved, ctx.forms)
@@ -139,7 +144,7 @@ def with_autograd(name: str, passes: Passes) -> Kernel:
         if gradient is None:
             return (None,) * len(arguments)
         if torch.is_grad_enabled() or is_batched(gradient):
-            return _traced_gradients(passes, arguments, gradient)
+            return traced_gradients(traceable, arguments, _OPERANDS, [gradient])
         found = iter(backward_op(gradient, notes, *arguments))
         return tuple(
             next(found) if i < _OPERANDS and x is not None else None for i, x in enumerate(arguments)
@@ -165,15 +170,3 @@ def _check_unchanged(saved: tuple[Tensor | None, ...], forms: list[Any]) -> None
                 "a tensor that attention saved for its backward must come back with its dtype, shape and "
                 f"device, {form}, got {found}; see to the unpack hook"
             )
-
-
-def _traced_gradients(passes: Passes, arguments: tuple[Any, ...], gradient: Tensor) -> tuple[Any, ...]:
-    """Differentiate in PyTorch, for a second derivative or a batch of gradients. This holds every weight."""
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views keep the operands apart, should one be made from another or be passed twice.
-        views = {i: x.view_as(x) for i, x in enumerate(arguments[:_OPERANDS]) if needs_gradient(x)}
-        arguments = tuple(views.get(i, x) for i, x in enumerate(arguments))
-        output = passes.traceable(_call_of(arguments), _generator_of(arguments))
-    found = torch.autograd.grad(output, list(views.values()), gradient, create_graph=again, allow_unused=True)
-    return tuple(map(dict(zip(views, found, strict=True)).get, range(len(arguments))))

@@ -77,5 +77,5 @@ def traced_gradients(
     outputs, given = zip(
         *(pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad), strict=True
     )
-    found = torch.autograd.grad(outputs, list(views.values()), given, create_graph=again)
+    found = torch.autograd.grad(outputs, list(views.values()), given, create_graph=again, allow_unused=True)
     return tuple(map(dict(zip(views, found, strict=True)).get, range(len(arguments))))

@@ -196,7 +196,8 @@ typedef float Quad __attribute__((vector_size(16)));
 
 // Sums the lanes of each vector. Folding in pairs shares the shuffles between them.
 INLINE Quad sums_of(Vec a, Vec b, Vec c, Vec d) {
-  const auto fold = [](Vec x, Vec y) __attribute__((always_inline)) {
+  // A lambda that cannot capture gets a function pointer too, which GCC builds without the vector units.
+  const auto fold = [&](Vec x, Vec y) __attribute__((always_inline)) {
     return shuffle<Pick::near_evens>(x, y) + shuffle<Pick::near_odds>(x, y);
   };
   const Vec folded = fold(fold(a, b), fold(c, d));
