@@ -11,12 +11,14 @@ from torch.utils.checkpoint import checkpoint
 from layers._support.torch_state import is_transformed, needs_gradient, without_autocast
 from layers.backends.ops import Distant, IndexerCall, Keys, Places, SparseAttentionCall
 
-_MOST_QUERIES = 128  # in one block
+_MOST_SCORING = 128  # queries in one block that scores all keys
+# In one block that copies its chosen keys. Many smaller blocks fragment the heap until it holds all of them.
+_MOST_COPYING = 1024
 _MOST_VALUES = 2**24  # in one tensor of a block: 64 MiB of float32
 
 
-def _block_size(values_per_query: int) -> int:
-    return max(1, min(_MOST_QUERIES, _MOST_VALUES // values_per_query))
+def _block_size(values_per_query: int, most: int) -> int:
+    return max(1, min(most, _MOST_VALUES // values_per_query))
 
 
 def _places(keys: Keys, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +44,7 @@ def _select_batched(query: Tensor, weights: Tensor, distant: Distant, budget: in
     most, wide = distant.most(), torch.promote_types(query.dtype, torch.float32)
     indices = torch.arange(most, device=query.device)
     keys = distant.keys.key[:, :, 0][_places(distant.keys, distant.rows[:, :1], indices[None])].to(wide)
-    size, chosen = _block_size(batch * heads * most), []
+    size, chosen = _block_size(batch * heads * most, _MOST_SCORING), []
     with without_autocast(query):
         parts = (x.split(size, dim=1) for x in (query, weights, distant.counts[..., None]))
         for queries, head_weights, counts in zip(*parts, strict=True):
@@ -70,7 +72,7 @@ def indexer_scores(call: IndexerCall, chosen: Tensor) -> Tensor:
         own = keys.key[:, :, 0][_places(keys, rows[..., None], chosen.long().clamp(min=0))].to(wide)
         return (weights.to(wide)[:, :, None] @ (query.to(wide) @ own.mT).relu())[:, :, 0]
 
-    size = _block_size(len(query) * chosen.shape[2] * max(query.shape[2:]))
+    size = _block_size(len(query) * chosen.shape[2] * max(query.shape[2:]), _MOST_COPYING)
     trains = needs_gradient(query, weights, keys.key)
     return _by_blocks(score, size, trains, query, weights, call.distant.rows, chosen)
 
@@ -98,7 +100,7 @@ def _for_each_query(function: Callable[..., Tensor], call: SparseAttentionCall) 
         chosen = call.chosen
 
     keys_each = call.window + chosen.shape[2] * call.run
-    step = _block_size(batch * keys_each * max(heads, near.key.shape[2] * size))
+    step = _block_size(batch * keys_each * max(heads, near.key.shape[2] * size), _MOST_COPYING)
     trains = needs_gradient(query, *near[:2], *distant.keys[:2], call.sinks)
     return _by_blocks(partial(function, call), step, trains, query, own, distant.rows, distant.counts, chosen)
 

@@ -1,5 +1,7 @@
 """These tests compare each backend's indexer and sparse attention with dense masks in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from layers import backends
 from layers.attention.sparse import distant
+from layers.backends import reference
 from layers.backends.ops import IndexerCall, Keys, MoECall, Places, SinkhornCall, SparseAttentionCall
 from tests.support.kernels import (
     ANY_DTYPE,
@@ -84,7 +87,8 @@ def test_one_softmax_over_window_choice_and_sinks(
     truth = torch.einsum("bsnk,bknd->bsnd", logits.softmax(dim=-1)[..., :-1], value)
     for x in far[:2]:
         x[:, tokens // rate :] = torch.nan  # no query sees these
-    assert_both_give(SparseAttentionCall(query, near, window, seen, chosen, run, 0.2, 0.0, sinks), truth)
+    with mock.patch.object(reference.sparse_attention, "_MOST_VALUES", 2**20):  # for several blocks
+        assert_both_give(SparseAttentionCall(query, near, window, seen, chosen, run, 0.2, 0.0, sinks), truth)
 
 
 def test_experts_within_a_limit():

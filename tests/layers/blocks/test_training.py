@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 import layers
+from layers.backends.reference import sparse_attention
 from tests.support.blocks import BLOCKS, EIGHT, MIXERS, SIZE, assert_same, full_loss, gradients
 from tests.support.ranks import on_ranks
 
@@ -100,7 +101,9 @@ def data_parallel(mesh):
     for name in EIGHT:
         block = fully_shard(BLOCKS[name](device="meta"), mesh=mesh).to_empty(device="cpu")
         block.reset_parameters()
-        block(hidden[0]).square().sum().backward()
+        for method in {"balance_loss", "indexer_loss"} & set(dir(block)):
+            register_fsdp_forward_method(block, method)
+        full_loss(block, hidden[0]).backward()
         assert all(x.grad.full_tensor().isfinite().all() for x in block.parameters())
 
 
@@ -144,8 +147,9 @@ def test_routing_by_token_id():
             block(hidden, ids)
 
 
-def test_the_indexer_loss_is_deepseeks_divergence():
+def test_the_indexer_loss_is_deepseeks_divergence(monkeypatch):
     """At position 0 nothing is rotated, so the dense formula needs only the projections."""
+    monkeypatch.setattr(sparse_attention, "_MOST_VALUES", 10_000)  # for several blocks of queries
     block, x, causal = (
         MIXERS["sparse"](index_heads=24).double(),
         torch.randn(150, SIZE).double(),
@@ -167,6 +171,14 @@ def test_the_indexer_loss_is_deepseeks_divergence():
     actual = block.indexer_loss(x, positions=torch.zeros(150).long())
     assert_same(actual, expected)
     assert_same(gradients(actual, block), gradients(expected, block))
+
+
+@pytest.mark.parametrize("name", ["sparse", "indexed"])
+def test_recomputed_blocks_of_queries_give_the_same_gradients(name, monkeypatch):
+    block, hidden = MIXERS[name](), torch.randn(2, 24, SIZE, requires_grad=True)
+    expected = gradients(full_loss(block, hidden), block, hidden)
+    monkeypatch.setattr(sparse_attention, "_MOST_COPYING", 7)
+    assert_same(gradients(full_loss(block, hidden), block, hidden), expected)
 
 
 @pytest.mark.parametrize("name", ["sparse", "indexed"])
