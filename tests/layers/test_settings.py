@@ -151,7 +151,13 @@ CASES = {
     ShardedEmbedding: (lambda: ShardedEmbedding(12, 4, 2), run_table),
     NGramEmbedding: (ngrams, lambda m: m(POSITIONS, torch.float32, STEP)),
 }
-OTHER_VALUES = {"backend": "reference", "output_gate": "sigmoid", "dropout": 0.5, "dtype": torch.float16}
+OTHER_VALUES = {
+    "alibi_slopes": torch.tensor([0.5, 0.25]),
+    "backend": "reference",
+    "output_gate": "sigmoid",
+    "dropout": 0.5,
+    "dtype": torch.float16,
+}
 
 
 def built(kind):
