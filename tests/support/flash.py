@@ -31,6 +31,9 @@ def on(backend):
 class Draw(random.Random):
     """Holds the sizes and options of one call. A device's stand-ins get short and plainer ones."""
 
+    def __new__(cls, *arguments, **options):
+        return super().__new__(cls)  # in Python 3.10 it takes only a seed
+
     def __init__(self, seed, backend):
         super().__init__(seed)
         torch.manual_seed(seed)
