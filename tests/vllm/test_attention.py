@@ -1,4 +1,4 @@
-"""The attention backend as vLLM's `AttentionCall` layer drives it, against vLLM's CPU backend."""
+"""The attention backend as vLLM's `Attention` layer drives it, against vLLM's CPU backend."""
 
 from itertools import accumulate, count
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.forward_context import ForwardContext, override_forward_context
-from vllm.model_executor.layers.attention import AttentionCall
+from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionType, CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -38,7 +38,7 @@ class Layer:
         config.model_config.dtype = dtype
         self.name, self.page_size = next(NAMES), page_size
         with set_default_torch_dtype(dtype):
-            self.module = AttentionCall(num_heads, size, size**-0.5, kv_heads, prefix=self.name, **options)
+            self.module = Attention(num_heads, size, size**-0.5, kv_heads, prefix=self.name, **options)
         self.module.kv_cache = torch.zeros(pages, kv_heads, page_size, 2 * size, dtype=dtype)
         spec = AttentionSpec(block_size=page_size, num_kv_heads=kv_heads, head_size=size, dtype=dtype)
         self.builder = self.module.attn_backend.get_builder_cls()(spec, [self.name], config, "cpu")
