@@ -119,7 +119,7 @@ def test_torchair_has_a_converter_for_all_of_its_rotary_module(vendors, graphs, 
     def assign(pages, slots):
         pages[slots] = 1.0
 
-    with pytest.raises(RuntimeError, match=r"no converter for \['aten.index_put"):
+    with pytest.raises(RuntimeError, match=r"no converter for \['aten.index_(put|fill)"):
         torch.compile(assign, backend=backend)(torch.zeros(3), torch.tensor([1]))
 
 

@@ -100,7 +100,8 @@ def _for_each_query(function: Callable[..., Tensor], call: SparseAttentionCall) 
         chosen = call.chosen
 
     keys_each = call.window + chosen.shape[2] * call.run
-    step = _block_size(batch * keys_each * max(heads, near.key.shape[2] * size), _MOST_COPYING)
+    most = _MOST_SCORING if call.chosen is None else _MOST_COPYING
+    step = _block_size(batch * keys_each * max(heads, near.key.shape[2] * size), most)
     trains = needs_gradient(query, *near[:2], *distant.keys[:2], call.sinks)
     return _by_blocks(partial(function, call), step, trains, query, own, distant.rows, distant.counts, chosen)
 

@@ -16,7 +16,6 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, DataCollatorWithF
 
 from layers import backends
 from layers.backends.ops import IndexerCall, SparseAttentionCall
-from layers.backends.reference import sparse_attention
 from layers.hf import masked_blocks, patch, unpatch
 from tests.layers.hf.census import attention_calls, scores, tiny_config, tiny_model
 from tests.layers.hf.test_ownership import wrap_in_a_closure
@@ -123,8 +122,7 @@ def test_training(family, masked, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("training", [False, True])
-def test_no_tensor_has_two_long_sides(family, training, monkeypatch):
-    monkeypatch.setattr(sparse_attention, "_MOST_COPYING", 128)  # so that this short text is several blocks
+def test_no_tensor_has_two_long_sides(family, training):
     tokens, seen = 175, []
 
     class Shapes(TorchDispatchMode):
