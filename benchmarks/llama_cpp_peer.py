@@ -1,7 +1,9 @@
 """Runs our weights in llama.cpp, as F16 or through its own quantizer. It needs the `llama-cpp` extra."""
 
 import ctypes
+import functools
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy
 import torch
 from torch import Tensor
 
+import models
 from models.decoder import CausalLM
 
 
@@ -39,8 +42,18 @@ def write_gguf(model: CausalLM, path: Path) -> None:
     writer.close()
 
 
-def quantized(whole: Path, ftype: str) -> Path:
-    """Q4_0 gets an 8-bit embedding, as ours has."""
+@functools.cache
+def _whole(name: str) -> tuple[Path, object]:
+    """Write a model as F16, and return the file with its folder, which lasts as long as the process."""
+    folder = tempfile.TemporaryDirectory()
+    write_gguf(models.load(name), path := Path(folder.name) / "F16.gguf")
+    return path, folder
+
+
+@functools.cache
+def quantized(name: str, ftype: str) -> Path:
+    """Quantize the model of that name, once for all groups. Q4_0 gets an 8-bit embedding, as ours has."""
+    whole, _ = _whole(name)
     path, settings = whole.with_stem(ftype), llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{ftype}")
     if ftype == "Q4_0":

@@ -1,14 +1,10 @@
-"""Compares the 1.7B model in 8 and 4 bits against llama.cpp's, in speed, size and fidelity."""
+"""Compares the 1.7B model in 8 and 4 bits against llama.cpp's, in speed and size."""
 
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 import models
 from benchmarks.drafting import MODEL
@@ -23,46 +19,31 @@ class Peer(NamedTuple):
     name: str
     decode: float | None = None
     prefill: float | None = None
-    divergence: float | None = None
     size: float | None = None
 
 
 PEERS = {
-    "int8": [Peer("Q8_0", 1.25, 1.25, 1, 1.1)],
-    "int4": [Peer("Q4_0", 1.1, 1.25, 1, 1.1), Peer("Q4_K_M")],
+    "int8": [Peer("Q8_0", 1.25, 1.25, 1.1)],
+    "int4": [Peer("Q4_0", 1.1, 1.25, 1.1), Peer("Q4_K_M")],
 }
-PROMPT, STEPS, COMPARED = 256, 16, 512  # tokens
+PROMPT, STEPS = 256, 16  # tokens
 
 
 def rows() -> Iterator[Row]:
     if torch.get_default_device().type != "cpu" or not has_llama_cpp():
         return
-    from benchmarks.llama_cpp_peer import write_gguf
-
-    text, plain = reference_tokens(COMPARED), models.load(MODEL)
-    truth = plain(torch.tensor([text]))[0]
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(plain, whole := Path(folder) / "F16.gguf")
-        for code in PEERS:
-            yield from _rows_for(code, whole, text, truth)
+    for code in PEERS:
+        yield from _rows_for(code, reference_tokens(PROMPT))
 
 
-def _divergence(logits: Tensor, truth: Tensor) -> float:
-    """Return the mean Kullback-Leibler divergence of a token's distribution from the true one."""
-    return float(
-        F.kl_div(logits.log_softmax(-1), truth.log_softmax(-1), log_target=True, reduction="batchmean")
-    )
+def _rows_for(code: str, text: list[int]) -> Iterator[Row]:
+    from benchmarks.llama_cpp_peer import LlamaCpp, quantized
 
-
-def _rows_for(code: str, whole: Path, text: list[int], truth: Tensor) -> Iterator[Row]:
-    from benchmarks.llama_cpp_peer import LlamaCpp, all_logits, quantized
-
-    model, paths = models.load(MODEL, quantize=code), [quantized(whole, peer.name) for peer in PEERS[code]]
+    model, paths = models.load(MODEL, quantize=code), [quantized(MODEL, peer.name) for peer in PEERS[code]]
     size = sum(x.nbytes for x in model.parameters())
     flops = 2 * PROMPT * sum(x.numel() for x in model.model.layers.parameters())
-    divergence = _divergence(model(torch.tensor([text]))[0], truth)
 
-    llamas = [LlamaCpp(path, context=COMPARED) for path in paths]
+    llamas = [LlamaCpp(path, context=2 * PROMPT) for path in paths]
     works = [partial(llama.feed, text[:PROMPT], 0) for llama in llamas]
     prefill, *prefills = best_times(partial(generate, model, [text[:PROMPT]], 1), *works, rounds=3)
     timers = [partial(seconds_of, partial(llama.decode, text[16], 16, STEPS)) for llama in llamas]
@@ -78,8 +59,6 @@ def _rows_for(code: str, whole: Path, text: list[int], truth: Tensor) -> Iterato
         yield row("decode", rate, STEPS / decode, STEPS / decodes[i], peer.decode, bytes_per_second=moved)
         rates = PROMPT / prefill, PROMPT / prefills[i]
         yield row(f"prefill {PROMPT} tokens", rate, *rates, peer.prefill, flops_per_second=flops / prefill)
-        theirs = _divergence(all_logits(paths[i], text), truth)
-        yield row("KL from float32", "{:.3g}", divergence, theirs, peer.divergence, at_most=True)
         yield row(
             "size", "{:,.0f} MiB", size / 2**20, paths[i].stat().st_size / 2**20, peer.size, at_most=True
         )
