@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from models.cli import distributed
+from models.cli import distributed, pipes
 
 
 class Stdout:
@@ -20,7 +20,9 @@ class Stdout:
     def write(self, text: str) -> None:
         try:
             print(text, end="", flush=True)
-        except BrokenPipeError:
+        except OSError as error:
+            if not pipes.is_broken(error):
+                raise
             _discard(sys.stdout)
             self._closed = True
 
