@@ -13,15 +13,29 @@ from tests.support.oracles import assert_matches
 THREADS = st.sampled_from([1, 2, 3, 5])
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
-def instruction_set(request, monkeypatch):
+SETS = [] if native.LOAD_ERROR else native.kernels.instruction_sets()
+# A set such as avx512_vnni adds dot products to the one that its name starts with, and shares its other code.
+_FASTEST_OF_EACH_WIDTH = {name.split("_")[0]: name for name in reversed(SETS)}
+
+
+def _using(request, monkeypatch):
     monkeypatch.setattr(cpu_linear, "HAS_BFLOAT16_UNITS", False)  # so that the kernel takes every product
     original, threads = native.kernels.instruction_set(), torch.get_num_threads()
-    if not native.kernels.use_instruction_set(request.param):
-        pytest.skip(f"this processor lacks {request.param}")
-    yield
+    assert native.kernels.use_instruction_set(request.param)
+    yield request.param
     native.kernels.use_instruction_set(original)
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=_FASTEST_OF_EACH_WIDTH.values())
+def instruction_set(request, monkeypatch):
+    yield from _using(request, monkeypatch)
+
+
+@pytest.fixture(params=SETS)
+def every_instruction_set(request, monkeypatch):
+    """Serve the tests of kernels that use dot products where a set has them."""
+    yield from _using(request, monkeypatch)
 
 
 def unaligned(tensor):

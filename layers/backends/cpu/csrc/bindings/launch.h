@@ -87,14 +87,26 @@ struct Launch {
   virtual void run() const = 0;
 };
 
+// Names the dot-product instructions that a kernel uses where a set has them.
+enum class Dots { none, integer, bfloat16 };
+
 struct Kernel {
   const char* name;
   Launch* (*prepare)(const Arguments&);
+  Dots dots;
 };
 
+// A set that adds dot products to a `base` holds only the kernels that use them. The others are null.
 struct InstructionSet {
   const char* name;
+  bool (*is_supported)();
   const Kernel *begin, *end;
+  const InstructionSet* base;
+
+  const Kernel& kernel(Index place) const {
+    return begin[place].prepare ? begin[place] : base->kernel(place);
+  }
 };
 
-extern const InstructionSet portable_set, avx2_set, avx512_set;
+extern const InstructionSet portable_set, avx2_set, avx2_vnni_set, avx512_set, avx512_vnni_set,
+    avx512_bf16_set;

@@ -17,21 +17,23 @@ float* scratch(Index floats) {
 
 namespace {
 
+// The fastest comes first.
+constexpr const InstructionSet* SETS[] = {
+#ifdef __x86_64__
+    &avx512_bf16_set, &avx512_vnni_set, &avx512_set, &avx2_vnni_set, &avx2_set,
+#endif
+    &portable_set,
+};
+
 std::vector<const InstructionSet*> supported_sets() {
   std::vector<const InstructionSet*> found;
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    found.push_back(&avx512_set);
+  for (const InstructionSet* set : SETS) {
+    if (set->is_supported()) found.push_back(set);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_set);
-#endif
-  found.push_back(&portable_set);
   return found;
 }
 
-const InstructionSet* current_set = supported_sets().front();
+const InstructionSet* current_set;
 
 template <class Body>
 PyObject* raising_in_python(Body body) {
@@ -54,7 +56,7 @@ PyObject* prepare(PyObject* number, PyObject* const* values, Py_ssize_t position
   return raising_in_python([&]() -> PyObject* {
     Arguments::require(positional == 0, "a kernel takes only keyword arguments");
     const Arguments in(reinterpret_cast<void* const*>(values), names);
-    std::unique_ptr<Launch> launch(current_set->begin[PyLong_AsLong(number)].prepare(in));
+    std::unique_ptr<Launch> launch(current_set->kernel(PyLong_AsLong(number)).prepare(in));
     launch->in.close();
     return PyCapsule_New(launch.release(), LAUNCH, [](PyObject* capsule) { delete launch_in(capsule); });
   });
@@ -104,6 +106,14 @@ PyObject* member_ids(PyObject*, PyObject* dictionaries) {
 
 PyObject* instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(current_set->name); }
 
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  const auto sets = supported_sets();
+  PyObject* names = PyList_New(sets.size());
+  for (size_t i = 0; names && i < sets.size(); i++)
+    PyList_SetItem(names, i, PyUnicode_FromString(sets[i]->name));
+  return names;
+}
+
 PyObject* use_instruction_set(PyObject*, PyObject* name) {
   for (const InstructionSet* candidate : supported_sets()) {
     if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, candidate->name) == 0) {
@@ -133,6 +143,7 @@ PyMethodDef methods[] = {
     {"adjacent_channels", adjacent_channels, METH_O, "Copies a tensor if its last axis is strided."},
     {"member_ids", member_ids, METH_O, "Packs the addresses of all keys and values in a list of dicts."},
     {"instruction_set", instruction_set, METH_NOARGS, "Names the instruction set in use."},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "Names the sets that the CPU has, fastest first."},
     {"has_bfloat16_units", has_bfloat16_units, METH_NOARGS, "Says whether the CPU multiplies bfloat16."},
     {"use_instruction_set", use_instruction_set, METH_O,
      "Switches to a set, for tests. Returns False if the CPU lacks it."},
@@ -155,6 +166,7 @@ bool add_kernel(PyObject* module, long place) {
 }  // namespace
 
 PyMODINIT_FUNC PyInit__kernels() {
+  current_set = supported_sets().front();
   PyObject* module = dlpack::connect() ? PyModule_Create(&definition) : nullptr;
   for (long place = 0; module && place < portable_set.end - portable_set.begin; place++) {
     if (!add_kernel(module, place)) Py_CLEAR(module);

@@ -1,4 +1,4 @@
-// Lists every kernel. Each file in isa/ compiles them all, and their unnamed namespace keeps the copies
+// Lists every kernel. Each file in isa/ compiles them anew, and their unnamed namespace keeps the copies
 // apart.
 #pragma once
 
@@ -32,12 +32,12 @@ Launch* prepare(const Arguments& arguments) {
 
 constexpr Kernel KERNELS[] = {
     {"combine", prepare<ElementwiseArgs, combine>},
-    {"rotate", prepare<RotaryArgs, rotate>},
+    {"rotate", prepare<RotaryArgs, rotate>, Dots::bfloat16},
     {"normalize", prepare<NormArgs, normalize>},
-    {"project", prepare<LinearArgs, project_linear>},
-    {"multiply_heads", prepare<HeadProductArgs, multiply_heads>},
+    {"project", prepare<LinearArgs, project_linear>, Dots::integer},
+    {"multiply_heads", prepare<HeadProductArgs, multiply_heads>, Dots::integer},
     {"route", prepare<RoutingArgs, route>},
-    {"moe", prepare<MoEArgs, moe>},
+    {"moe", prepare<MoEArgs, moe>, Dots::integer},
     {"sinkhorn", prepare<SinkhornArgs, sinkhorn>},
     {"convolve", prepare<ConvolutionArgs, convolve>},
     {"convolve_backward", prepare<ConvolutionBackwardArgs, convolve_backward>},
@@ -47,8 +47,17 @@ constexpr Kernel KERNELS[] = {
     {"select_keys", prepare<IndexerArgs, select_keys>},
     {"attend_sparse", prepare<SparseAttentionArgs, attend_sparse>},
     {"store", prepare<StoreArgs, store_tokens>},
-    {"attend", prepare<AttentionArgs, attend>},
-    {"attend_backward", prepare<AttentionBackwardArgs, attend_backward>},
+    {"attend", prepare<AttentionArgs, attend>, Dots::bfloat16},
+    {"attend_backward", prepare<AttentionBackwardArgs, attend_backward>, Dots::bfloat16},
 };
+
+// The compiler generates no code for the kernels that this leaves out.
+constexpr auto kernels_using(Dots dots) {
+  std::array<Kernel, std::size(KERNELS)> chosen{};
+  for (size_t i = 0; i < chosen.size(); i++) {
+    if (KERNELS[i].dots == dots) chosen[i] = KERNELS[i];
+  }
+  return chosen;
+}
 
 }  // namespace

@@ -1,21 +1,14 @@
-#include "bindings/launch.h"
+// 256-bit vectors: Haswell, Zen and later.
+#include "isa/target.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
-
+BEGIN_TARGET(AVX2_FEATURES)
 #define LANES 8
 #define REGISTERS 16
 #include "bindings/registry.h"
+END_TARGET
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+static bool is_supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-const InstructionSet avx2_set{"avx2", std::begin(KERNELS), std::end(KERNELS)};
+const InstructionSet avx2_set{"avx2", is_supported, std::begin(KERNELS), std::end(KERNELS)};
 #endif

@@ -1,29 +1,17 @@
-#include "bindings/launch.h"
+// 512-bit vectors: Skylake servers, Zen 4 and later.
+#include "isa/target.h"
 
 #ifdef __x86_64__
-// GCC 12 warns about the vectors that its own intrinsics leave undefined on purpose.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c"))), \
-                             apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
-#endif
-
+BEGIN_TARGET(AVX512_FEATURES)
 #define LANES 16
 #define REGISTERS 32
 #include "bindings/registry.h"
+END_TARGET
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+static bool is_supported() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
+}
 
-const InstructionSet avx512_set{"avx512", std::begin(KERNELS), std::end(KERNELS)};
+const InstructionSet avx512_set{"avx512", is_supported, std::begin(KERNELS), std::end(KERNELS)};
 #endif

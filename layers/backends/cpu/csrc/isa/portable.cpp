@@ -3,4 +3,4 @@
 
 #include "bindings/registry.h"
 
-const InstructionSet portable_set{"portable", std::begin(KERNELS), std::end(KERNELS)};
+const InstructionSet portable_set{"portable", [] { return true; }, std::begin(KERNELS), std::end(KERNELS)};
