@@ -7,6 +7,7 @@ from torch import nn
 
 from layers import backends
 from layers._support import checks
+from layers._support.edits import note_edit
 
 Check = Callable[[str, Any], Any]  # from an attribute's name and a value to what is stored
 
@@ -29,6 +30,7 @@ class Configured(nn.Module):
             value = self._checks[name](name, value)
         elif name == "backend":
             backends.check_name(value)
+        note_edit()
         super().__setattr__(name, value)
 
 

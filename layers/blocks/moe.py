@@ -8,17 +8,18 @@ from typing_extensions import Self
 
 from layers import backends
 from layers._support import checks
-from layers._support.fast_path import is_plain, replay_safe
+from layers._support.fast_path import replay_safe
 from layers._support.torch_state import abandon_recording, needs_gradient, readable
 from layers.backends.common.moe import weighted_sum
 from layers.backends.ops import MoECall
 from layers.backends.reference.moe import mix_with_gradients
 from layers.blocks.base import Block, Device, building, check_hidden
 from layers.blocks.configs import DEEPSEEK, LayerConfig
+from layers.blocks.expert_weights import all_weights, weights_of
 from layers.blocks.mlp import GatedMLP
 from layers.blocks.router import Router
 from layers.linear import Linear
-from layers.quantization.tensor import WEIGHT_TYPES, QuantizedTensor
+from layers.quantization.tensor import QuantizedTensor
 from layers.settings import flag
 
 
@@ -154,26 +155,14 @@ class MixtureOfExperts(Block):
 
     def _as_one_call(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> MoECall | None:
         """Return None if the experts have to be called, since one was changed."""
-        held = [int(name) for name, _ in self.experts.items()]  # as torch 2.10 can trace it
-        # A graph or a recording has to serve any choice. Otherwise most experts need not be looked at.
-        numbers = sorted(set(held).intersection(chosen.flatten().tolist())) if readable(chosen) else held
-        matrices: list[Tensor] = []
-        for number in numbers:
-            expert: GatedMLP = self.experts[str(number)]  # type: ignore[assignment]
-            if not is_plain(expert, GatedMLP) or expert.limit != self.limit:
-                return None
-            for linear in (expert.gate_proj, expert.up_proj, expert.down_proj):
-                if not is_plain(linear, Linear) or linear.bias is not None:
-                    return None
-                matrices.append(linear.weight)
-        if not matrices:
-            return None
-        inner, hidden = matrices[0].shape[0], tokens.shape[1]
-        for i, matrix in enumerate(matrices):
-            shape = (hidden, inner) if i % 3 == 2 else (inner, hidden)
-            if type(matrix) not in WEIGHT_TYPES or matrix.shape != shape:
-                return None
-        return MoECall(tokens, weights, chosen, numbers, matrices, self.limit)
+        experts, size = self.experts, self.hidden_size
+        # A device, a graph or a recording has to serve any choice. The host need only look at the chosen.
+        if readable(chosen) and self.backend not in ("cuda", "npu"):
+            numbers = [number for number in sorted(set(chosen.flatten().tolist())) if str(number) in experts]
+            found = weights_of(experts, numbers, size, self.limit)
+        else:
+            found = all_weights(experts, size, self.limit)
+        return None if found is None else MoECall(tokens, weights, chosen, *found)
 
 
 def _is_quantized(matrix: Tensor) -> bool:

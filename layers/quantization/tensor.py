@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from layers._support import torch_state
+from layers._support.edits import note_edit
 from layers._support.readonly import ReadOnly
 from layers._support.torch_state import PLAIN_TYPES, outside_inference_mode, tree_map_only
 from layers.quantization.formats import BITS, RUN, decode, decode_scales
@@ -132,6 +133,8 @@ class QuantizedTensor(Tensor):
         return self.detach()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name == "__dict__":  # and so not while it is built
+            note_edit()
         if name == "data":
             self._become(value.replaced() if isinstance(value, QuantizedTensor) else value.detach())
         elif name == "requires_grad":

@@ -1,8 +1,11 @@
 """A mixture of experts makes these calls. Any matrix of weights may be a `QuantizedTensor`."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+
+_Result = TypeVar("_Result")
 
 
 class RoutingCall(NamedTuple):
@@ -35,3 +38,12 @@ class MoECall(NamedTuple):
     numbers: list[int]
     matrices: list[Tensor]
     limit: float | None = None
+    derived: dict[Hashable, Any] | None = None  # the same dict, for as long as no matrix is moved or replaced
+
+    def once(self, name: Hashable, make: Callable[[], _Result]) -> _Result:
+        """Return `make()`, which may depend on `numbers` and on where the matrices lie, but not on values."""
+        if self.derived is None:
+            return make()
+        if name not in self.derived:
+            self.derived[name] = make()
+        return self.derived[name]
