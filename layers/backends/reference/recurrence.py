@@ -1,6 +1,7 @@
 """This module holds the causal convolution, and the gated delta rule in its chunked form."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
@@ -27,11 +28,12 @@ def convolve(call: ConvolutionCall) -> Tensor:
     return F.silu(total).to(call.input.dtype)
 
 
-def _recur(call: DeltaRuleCall) -> Tensor:
+def recur_by(advance: Callable[[PlainDeltaRuleCall], tuple[Tensor, Tensor]], call: DeltaRuleCall) -> Tensor:
+    """Run `call` over its cached states, with `advance` for the rule itself."""
     batch, tokens, heads, value_size = shape = call.output_shape()
     states, spans, paging = call.states, call.spans, call.paging
     if states is None or spans is None or paging is None:
-        return recur_plain(call.plain())[0]
+        return advance(call.plain())[0]
 
     output, own = call.input.new_empty(batch * tokens, heads, value_size), paging.read(tokens)[1]
     starts = [0, *accumulate(own)]
@@ -45,14 +47,14 @@ def _recur(call: DeltaRuleCall) -> Tensor:
             if count:
                 steps = torch.arange(count, device=rows.device)
                 inputs, gates = (x.at(rows[:, None], begins[:, None] + steps) for x in call.histories())
-                result, state = recur_plain(call._replace(input=inputs, gates=gates).plain(state))
+                result, state = advance(call._replace(input=inputs, gates=gates).plain(state))
                 if number == 0:
                     output[firsts[:, None] + steps[:new]] = result[:, -new:]
             states[targets] = state
     return output.view(shape)
 
 
-recur = opaque_in_graphs("recur_reference", _recur)
+recur = opaque_in_graphs("recur_reference", lambda call: recur_by(recur_plain, call))
 
 
 def recur_plain(call: PlainDeltaRuleCall) -> tuple[Tensor, Tensor]:
