@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from itertools import compress, count, islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from layers._support.torch_state import needs_gradient
 from layers.backends.cpu.replay.recording import run_and_record
 from layers.cache.protocol import OpenStep
 from layers.indices import IndexHolder, check_range
+from layers.quantization.quantize import selected
+from layers.quantization.tensor import expanded, put_together, taken_apart
 from layers.settings import Configured
 
 # Over all tables of a model, which then takes a second or two to build. Qwen4 has 16 and 512 for each.
@@ -39,22 +42,28 @@ def _primes_from(least: int) -> Iterator[int]:
 def _look_up(
     rows: Tensor, numbers: list[int], shards: list[Tensor], shard_rows: int, width: int, dtype: torch.dtype
 ) -> Tensor:
-    output, homes = rows.new_zeros((*rows.shape, width), dtype=dtype), rows // shard_rows
+    """Gather the rows where the shards lie, so that only those rows are expanded and sent to the device."""
+    local = rows.to(shards[0].device) if shards else rows
+    output, homes = local.new_zeros((*rows.shape, width), dtype=dtype), local // shard_rows
     needed = set(homes.unique().tolist())
     for number, shard in zip(numbers, shards, strict=True):
         if number in needed:
             own = homes == number
-            output[own] = shard[rows[own] % shard_rows].to(dtype)
-    return output
+            output[own] = expanded(selected(shard, 0, local[own] % shard_rows), dtype)
+    return output.to(rows.device)
 
 
-_look_up_op = torch.library.custom_op("ropewalk::look_up", _look_up, mutates_args=())
+@torch.library.custom_op("ropewalk::look_up", mutates_args=())
+def _look_up_op(
+    rows: Tensor, numbers: list[int], data: list[Tensor], extras: list[Tensor | None], formats: list[int],
+    shard_rows: int, width: int, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    return _look_up(rows, numbers, put_together(data, extras, formats), shard_rows, width, dtype)
 
 
 @_look_up_op.register_fake
-def _(
-    rows: Tensor, numbers: object, shards: object, shard_rows: int, width: int, dtype: torch.dtype
-) -> Tensor:
+def _(rows: Tensor, *arguments: Any) -> Tensor:
+    *_, width, dtype = arguments
     return rows.new_empty((*rows.shape, width), dtype=dtype)
 
 
@@ -69,7 +78,8 @@ class Shard(nn.Module):
 class ShardedEmbedding(Configured):
     """Holds a table in the pieces that checkpoints store, which can stay mapped: it may take 95 GiB.
 
-    The rows of a shard that another rank holds come as zeros.
+    The shards may be quantized, and may lie on the host while the model runs on a device. The rows of a
+    shard that another rank holds come as zeros.
     """
 
     _fixed = ("rows", "shard_rows", "width")
@@ -83,11 +93,11 @@ class ShardedEmbedding(Configured):
     def forward(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         shards: list[Shard] = list(self.children())  # type: ignore[arg-type]
         weights: list[Tensor] = [shard.weight for shard in shards]
-        call = rows, [shard.number for shard in shards], weights, self.shard_rows, self.width, dtype
+        numbers, layout = [shard.number for shard in shards], (self.shard_rows, self.width, dtype)
         if torch.compiler.is_compiling() and not needs_gradient(*weights):
-            return _look_up_op(*call)
+            return _look_up_op(rows, numbers, *taken_apart(weights), *layout)
         output = rows.new_empty((*rows.shape, self.width), dtype=dtype)
-        run_and_record(lambda: output.copy_(_look_up(*call)))
+        run_and_record(lambda: output.copy_(_look_up(rows, numbers, weights, *layout)))
         return output
 
 

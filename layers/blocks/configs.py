@@ -43,7 +43,11 @@ HYBRID = {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID._replace(experts="all", normalize_routing=True),
 }
-QWEN4 = {"qwen4_text": _HYBRID, "qwen4_moe_text": _HYBRID._replace(experts="all")}
+QWEN4 = {
+    "qwen4_text": _HYBRID,
+    "qwen4_moe_text": _HYBRID._replace(experts="all"),
+    "qwen4_exp_text": _HYBRID._replace(experts="all"),
+}
 DEEPSEEK = {
     # transformers' V2 never normalizes, nor does a published one.
     "deepseek_v2": Variant(mlp_bias="mlp_bias", experts="first_k_dense_replace", normalize_routing=False),

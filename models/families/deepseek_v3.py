@@ -1,4 +1,7 @@
-"""DeepSeek V2, V3 and R1: latent attention, dense first layers, then routed and shared experts."""
+"""DeepSeek V2, V3 and R1: latent attention, dense first layers, then routed and shared experts.
+
+Kimi-K2 and the language model of Kimi-K2.5 are V3 under other names.
+"""
 
 from typing import Any
 
@@ -11,6 +14,8 @@ from layers.rotary.angles import Angles
 from layers.rotary.base import RotaryBase
 from models.decoder import CausalLM, Decoder, Options
 from models.families.family import Family
+
+_ALIASES = ("kimi_k2", "kimi_k25_text")
 
 
 @replay_safe
@@ -33,9 +38,16 @@ def build(config: Any, options: Options) -> CausalLM:
     return CausalLM(config, options, Decoder(config, layers, options.norm(config), rotary_emb=rotary))
 
 
+def _respell_config(values: dict[str, Any]) -> None:
+    if values["model_type"] in _ALIASES:
+        values["model_type"] = "deepseek_v3"
+
+
 FAMILY = Family(
-    ("deepseek_v2", "deepseek_v3"),
+    ("deepseek_v2", "deepseek_v3", *_ALIASES),
     build,
     sizes=("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    respell_config=_respell_config,
+    renames=((r"^blocks\.", "layers."),),  # transformers saves Kimi-K2.5's layers under this name
     prediction_layers=("deepseek_v3",),
 )

@@ -1,4 +1,4 @@
-"""Qwen4, dense and with experts.
+"""Qwen4, dense and with experts. `qwen4_exp` is the network with experts under another name.
 
 It has Qwen3.5's delta-rule and gated attention layers, with two changes. Attention is sparse: an indexer
 averages small keys over blocks of tokens, and a query attends to the tokens of its best blocks and to those
@@ -18,7 +18,7 @@ from layers import GatedDeltaNet, GroupedQueryAttention, RMSNorm
 from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers.attention.sparse import Groups, Selector, SparseAttention, stored_keys
-from layers.blocks.configs import LayerConfig
+from layers.blocks.configs import QWEN4, LayerConfig
 from layers.blocks.grouped_query import grouped_query_arguments
 from layers.blocks.indexed import tied_to
 from layers.blocks.norm import plus_one, unit_rms
@@ -224,7 +224,7 @@ def build(config: Any, options: Options) -> CausalLM:
 
 
 FAMILY = Family(
-    ("qwen4_text", "qwen4_moe_text"),
+    tuple(QWEN4),
     build,
     min_transformers="5.27",
     sizes=(

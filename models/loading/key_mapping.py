@@ -1,6 +1,8 @@
 """Brings stored tensors under the model's names, and checks that they are all that it needs and no more."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,18 +14,15 @@ from models.loading.layouts import respelled
 from models.loading.source import first_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to the names.
-_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# Wrappers that may stand anywhere in a name: DistributedDataParallel's `module`, and the private members of
+# torch.compile, FSDP, activation checkpointing and Lightning.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_\w+)\.")
+_PREFIX = re.compile(r"((?:[^.]+\.)*?)(?:layers\.\d+|embed_tokens|(lm_head))\.")
 # Tensors that take no part in the logits of a text: derived ones or a trainer's bookkeeping, and other parts.
 _DERIVED = re.compile(r".*\.(inv_freq|cos_cached|sin_cached|position_ids|_extra_state)")
 _OTHER_PARTS = re.compile(
-    r"""
-    (model\.)?(
-        v_head|value_head|score|classifier|qa_outputs|medusa_head|mtp  # other heads on the same decoder
-        | visual|vision_tower|vision_model|mm_projector|multi_modal_projector
-    )\..*
-    """,
-    re.VERBOSE,
+    r"v_head|value_head|score|classifier|qa_outputs|medusa_head|mtp"  # other heads on the same decoder
+    r"|visual|vision_tower|vision_model|mm_projector|multi_modal_projector"
 )
 
 
@@ -34,10 +33,9 @@ def renamed(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -
 
 def stored_names(stored: Mapping[str, Tensor], names: Collection[str], config: Any) -> dict[str, str]:
     """Map the model's name for each tensor that is no leftover to the name that it has in `stored`."""
-    modules = {_module_of(name) for name in names}
     origins: dict[str, str] = {}
-    for origin, tensor in stored.items():
-        name = _own_name(origin, modules, config.model_type)
+    for origin, name in _own_names(stored, names, config).items():
+        tensor = stored[origin]
         if name not in names and _is_leftover(name, tensor, config):
             continue
         if name in origins and not torch.equal(stored[origins[name]], tensor):
@@ -48,17 +46,15 @@ def stored_names(stored: Mapping[str, Tensor], names: Collection[str], config: A
 
 def of_other_parts(stored: Collection[str], names: Collection[str], config: Any) -> frozenset[str]:
     """Return the stored names of vision towers, prediction layers and other heads, which no model holds."""
-    modules = {_module_of(name) for name in names}
+    own = _own_names(stored, names, config)
     return frozenset(
-        origin
-        for origin in stored
-        if origin not in names and _is_other_part(_own_name(origin, modules, config.model_type), config)
+        origin for origin in stored if origin not in names and _is_other_part(own[origin], config)
     )
 
 
 def unwrapped(name: str) -> str:
     """Remove what training wrappers add to a tensor's name."""
-    return _WRAPPERS.sub("", _WRAPPERS.sub("", name))  # twice, since either may hold the other
+    return _WRAPPERS.sub("", name)
 
 
 def _module_of(name: str) -> str:
@@ -66,11 +62,34 @@ def _module_of(name: str) -> str:
     return ".".join(name.split(".")[: 2 if name.startswith("model.") else 1])
 
 
-def _own_name(name: str, modules: Collection[str], model_type: str) -> str:
-    """The bare decoder saves its tensors without `model.`, and a wrapper round the model with one more."""
-    name = respelled(unwrapped(name), model_type)
-    spellings = (name, f"model.{name}", name.removeprefix("model."))
-    return next((spelling for spelling in spellings if _module_of(spelling) in modules), name)
+def _own_names(stored: Collection[str], names: Collection[str], config: Any) -> dict[str, str]:
+    """Give each stored name our spelling, whatever modules held the decoder when it was saved.
+
+    A name that lies in none of the model's modules stays as it is stored, for an error to show.
+    """
+    modules, holders = {_module_of(name) for name in names}, _holders(stored)
+    own = {}
+    for origin in stored:
+        bare = ".".join(itertools.dropwhile(holders.__contains__, unwrapped(origin).split(".")))
+        name = respelled(bare, config.model_type)
+        spellings = (name, f"model.{name}")
+        unknown = name if _OTHER_PARTS.fullmatch(name.partition(".")[0]) else origin
+        own[origin] = next((x for x in spellings if _module_of(x) in modules), unknown)
+    return own
+
+
+def _holders(stored: Collection[str]) -> set[str]:
+    """Name the modules above the decoder, which are the prefix that most of its tensors have.
+
+    Only one prefix counts, so that a teacher's or a draft model's tensors are never taken for its own.
+    """
+    votes: Counter[tuple[bool, str]] = Counter()
+    for match in filter(None, (_PREFIX.match(unwrapped(name)) for name in stored)):
+        if not any(map(_OTHER_PARTS.fullmatch, match[1].split("."))):
+            votes[match[2] is None, match[1]] += 1
+    # The head lies above the decoder, so its prefix serves only where nothing else is stored.
+    _, prefix = max(votes, key=lambda vote: (vote[0], votes[vote]), default=(False, ""))
+    return {"model", "language_model", *prefix.split(".")}
 
 
 def _is_other_part(name: str, config: Any) -> bool:
@@ -81,7 +100,7 @@ def _is_other_part(name: str, config: Any) -> bool:
         and int(layer[1]) >= config.num_hidden_layers
     ):
         return True
-    return _OTHER_PARTS.fullmatch(name) is not None
+    return _OTHER_PARTS.fullmatch(name.partition(".")[0]) is not None
 
 
 def _is_leftover(name: str, tensor: Tensor, config: Any) -> bool:

@@ -10,12 +10,11 @@ from torch import Tensor
 from models.families import FAMILIES
 from models.loading.safetensors_io import FUSED_EXPERTS, per_expert
 
-_TABLE = re.compile(r"(.+\.ngram_embedding)\.(shard_(\d+)\.)?weight")
+TABLE = re.compile(r"(.+\.ngram_embedding)\.(shard_(\d+)\.)?weight")
 
 
 def respelled(name: str, model_type: str) -> str:
-    """Apply the family's renames, and take a multimodal checkpoint's language model as the whole."""
-    name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name)
+    """Apply the family's renames to a name without its prefix, such as `layers.0.attn.wq_a.weight`."""
     for pattern, replacement in FAMILIES[model_type].renames:
         name = re.sub(pattern, replacement, name)
     return name
@@ -57,6 +56,6 @@ def reshard_tables(tensors: dict[str, Tensor], shapes: Mapping[str, torch.Size])
 def _shards(names: Mapping[str, object]) -> dict[str, list[str]]:
     """List the names of each table's shards, in order."""
     tables: dict[str, list[str]] = {}
-    for match in sorted(filter(None, map(_TABLE.fullmatch, names)), key=lambda match: int(match[3] or 0)):
+    for match in sorted(filter(None, map(TABLE.fullmatch, names)), key=lambda match: int(match[3] or 0)):
         tables.setdefault(match[1], []).append(match[0])
     return tables

@@ -37,6 +37,13 @@ def weight_files(source: Source) -> list[str]:
     return [str(name) for name in (SINGLE, INDEX, own, _named_by_autogptq(source)) if name]
 
 
+def listed_names(source: Source) -> list[str]:
+    """List the tensors that the index names, if the weights are in shards. None of them is downloaded."""
+    folder = source.fetch([INDEX])
+    is_sharded = (folder / INDEX).is_file() and not (folder / SINGLE).is_file()
+    return list(_weight_map(folder / INDEX)) if is_sharded else []
+
+
 def _named_by_autogptq(source: Source) -> str | None:
     """Return AutoGPTQ's own name for the weights, such as `gptq_model-4bit-128g.safetensors`."""
     path = source.fetch([GPTQ_CONFIG]) / GPTQ_CONFIG
@@ -58,10 +65,15 @@ def read_file(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
 
 
-def _read_shards(source: Source, index: Path) -> dict[str, Tensor]:
+def _weight_map(index: Path) -> dict[str, object]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{index} must have a weight_map from tensor names to files")
+    return weight_map
+
+
+def _read_shards(source: Source, index: Path) -> dict[str, Tensor]:
+    weight_map = _weight_map(index)
     shards = sorted({_inside(index, str(shard)) for shard in weight_map.values()})
     folder = source.fetch(shards)
     copies: dict[str, dict[str, Tensor]] = {}  # of each tensor, by shard

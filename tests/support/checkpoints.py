@@ -116,6 +116,8 @@ STATEFUL = {
     "deepseek_v32": ("deepseek_v32", {**LATENT, **INDEXER, "index_topk": 11, "n_group": 4, "topk_group": 2}),
     "deepseek_v4": ("deepseek_v4", V4),
 }
+# The same networks under other names.
+ALIASES = {"qwen4_exp": ("qwen4_exp", {**STATEFUL["qwen4_moe"][1], "indexer_kv_heads": 1})}
 VISION = {
     "qwen2_5_vl": (
         "qwen2_5_vl",
@@ -162,7 +164,7 @@ PATCH_ONLY = {
 
 
 def small_config(family, **changes):
-    model_type, settings = {**DECODERS, **STATEFUL, **VISION, **PATCH_ONLY}[family]
+    model_type, settings = {**DECODERS, **STATEFUL, **ALIASES, **VISION, **PATCH_ONLY}[family]
     if model_type not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
     settings = copy.deepcopy({**COMMON, **settings, **changes})

@@ -15,7 +15,14 @@ import models
 from layers.ngram_embedding import NGramEmbedding
 from models.loading import layouts, safetensors_io
 from tests.support.adapters import adapt
-from tests.support.checkpoints import STATEFUL, VISION, assert_same_logits, padded_batch, small_model
+from tests.support.checkpoints import (
+    STATEFUL,
+    VISION,
+    assert_same_logits,
+    padded_batch,
+    randomize,
+    small_model,
+)
 from tests.support.folders import CONFIG, WEIGHTS, assert_loads_as, edit_json, edit_tensors
 
 # Fewer layers and experts than the defaults have, which would take minutes to build.
@@ -259,3 +266,24 @@ def test_a_config_that_cannot_be_honoured(saved, tmp_path, family, changes, mess
     edit_json(tmp_path / CONFIG, **changes)
     with pytest.raises(ValueError, match=message):
         models.load(tmp_path, device="meta")
+
+
+def test_kimi_k2_is_deepseek_v3(saved, tmp_path):
+    peer, folder = saved("deepseek_v3")[0], shutil.copytree(saved("deepseek_v3")[1], tmp_path / "kimi")
+    edit_json(folder / CONFIG, model_type="kimi_k2", auto_map={"AutoConfig": "absent.DeepseekV3Config"})
+    assert_loads_as(folder, peer)
+    models.load(folder).save_pretrained(tmp_path)
+    assert AutoConfig.from_pretrained(tmp_path).model_type == "deepseek_v3"
+
+
+def test_the_language_model_of_kimi_k25(saved, tmp_path):
+    if "kimi_k25" not in CONFIG_MAPPING:
+        pytest.skip("this transformers has no kimi_k25")
+    text = {**saved("deepseek_v3")[0].config.to_dict(), "model_type": "kimi_k2"}
+    tower = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "kimi_k25", text_config=text, vision_config=tower, tie_word_embeddings=False
+    )
+    peer = randomize(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    peer.save_pretrained(tmp_path)
+    assert_loads_as(tmp_path, peer)

@@ -147,7 +147,7 @@ def test_the_file_beside_the_config_completes_it(holding):
 @pytest.mark.parametrize(
     ("case", "settings", "message"),
     [
-        (GPTQ, {"quant_method": "bitsandbytes"}, "quantized with 'bitsandbytes'; only 'fp8', 'gptq'"),
+        (GPTQ, {"quant_method": "hqq"}, "quantized with 'hqq'; only 'fp8', 'gptq'"),
         (GPTQ, {"checkpoint_format": "marlin"}, "GPTQ's layout .* got 'marlin'"),
         (GPTQ, {"is_marlin_format": True}, "is_marlin_format"),
         (GPTQ, {"rotation": "hadamard"}, "with rotation"),

@@ -155,12 +155,51 @@ def test_a_tied_model_saved_from_the_bare_decoder(tmp_path):
     assert_loads_as(tmp_path, peer)
 
 
-@pytest.mark.parametrize("prefix", ["model.", "module.", "_orig_mod.", "_orig_mod.module."])
-def test_names_saved_through_a_wrapper(saved, copy_of, prefix):
-    folder = copy_of("qwen3")
+def rename_tensors(folder, rename):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
-    edit_tensors(folder, {**dict.fromkeys(tensors), **{prefix + name: x for name, x in tensors.items()}})
+    edit_tensors(folder, {**dict.fromkeys(tensors), **{rename(name): x for name, x in tensors.items()}})
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix"),
+    [
+        *(("qwen3", x) for x in ("model.", "module.module.", "_orig_mod.module.", "_forward_module.model.")),
+        *(("qwen3", x) for x in ("base_model.model.", "pretrained_model.", "actor.0.llm.", "model.model.")),
+        ("qwen3_5", "module.policy."),  # with a vision tower
+        ("deepseek_v4", "student.model."),  # with its makers' names
+        ("qwen3_moe", "thinker."),
+    ],
+)
+def test_names_saved_through_a_wrapper(saved, copy_of, family, prefix):
+    folder = copy_of(family)
+    rename_tensors(folder, lambda name: prefix + name.replace(".1.", ".1._checkpoint_wrapped_module.", 1))
+    edit_tensors(folder, {f"{prefix.partition('.')[0]}.v_head.summary.weight": torch.ones(1, 48)})
+    assert_loads_as(folder, saved(family)[0])
+
+
+@pytest.mark.parametrize("other", ["draft.lm_head.weight", "teacher.model.layers.0.mlp.up_proj.weight"])
+def test_a_second_models_tensors_are_not_taken(copy_of, other):
+    folder = copy_of("qwen2")  # tied, so that it would take any head
+    rename_tensors(folder, lambda name: f"student.{name}")
+    edit_tensors(folder, {other: torch.ones(97, 48)})
+    with pytest.raises(ValueError, match=f"has the tensor {other}, which"):
+        models.load(folder)
+
+
+@pytest.mark.parametrize("method", [{"quant_method": "bitsandbytes"}, {}])
+def test_a_config_that_still_names_bitsandbytes(saved, copy_of, method):
+    folder = copy_of("qwen3")
+    edit_json(folder / CONFIG, quantization_config={**method, "load_in_4bit": True, "load_in_8bit": False})
     assert_loads_as(folder, saved("qwen3")[0])
+    assert not hasattr(models.load(folder).config, "quantization_config")
+
+    edit_tensors(folder, {UP: torch.zeros(1728, 1, dtype=torch.uint8), f"{UP}.absmax": torch.ones(54)})
+    with pytest.raises(ValueError, match=f"quantized with 'bitsandbytes' .it has {UP}.absmax"):
+        models.load(folder)
+    (folder / WEIGHTS).unlink()  # an index is enough to tell, so that no shard is downloaded
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"lm_head.SCB": "absent.safetensors"}}))
+    with pytest.raises(ValueError, match=r"quantized with 'bitsandbytes' .it has lm_head\.SCB"):
+        models.load(folder)
 
 
 @pytest.mark.parametrize(
