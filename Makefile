@@ -7,16 +7,17 @@ OLDEST_PYTHON ?= python3.10
 OLDEST_ENV ?= .venv-oldest
 NEWEST_ENV ?= .venv-newest
 VLLM_ENV ?= .venv-vllm
+NPU_ENV ?= .venv-npu
 VLLM := 0.35.0
 NATIVE := $(shell find layers/backends/cpu/csrc -type f)
 
-.PHONY: generate test test-oldest test-newest test-vllm lint benchmark benchmark-vllm sanitize
+.PHONY: generate test test-oldest test-newest test-vllm test-npu lint benchmark benchmark-vllm sanitize
 
 generate: .venv/built
 	@$(BIN)/python scripts/generate.py --prompt "$$PROMPT" $(ARGS)
 
 # Idle OpenMP threads spin by default, and would take the other worker's cores.
-test test-oldest test-newest: export OMP_WAIT_POLICY = PASSIVE
+test test-oldest test-newest test-npu: export OMP_WAIT_POLICY = PASSIVE
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 
 test: .venv/built .venv/tools
@@ -30,6 +31,14 @@ test-newest: $(NEWEST_ENV)/built
 
 test-vllm: $(VLLM_ENV)/built $(VLLM_ENV)/kernels
 	$(VLLM_ENV)/bin/python -m pytest tests/vllm $(ARGS)
+
+# The real torch_npu over a CANN that computes nothing. NPU_TESTS=tests/layers runs more, for longer.
+NPU_TESTS ?= tests/layers/backends/test_npu_attention.py
+test-npu: export LD_LIBRARY_PATH = $(abspath $(NPU_ENV))/cann
+test-npu: export TASK_QUEUE_ENABLE = 0
+test-npu: export PYTORCH_NPU_ALLOC_CONF = expandable_segments:False
+test-npu: $(NPU_ENV)/cann/libnullcann.so
+	$(NPU_ENV)/bin/python $(PYTEST) --device npu --null-cann $(NPU_TESTS) $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -89,6 +98,15 @@ $(VLLM_ENV)/runtime: requirements-vllm.txt
 $(VLLM_ENV)/kernels: $(VLLM_ENV)/runtime tests/vllm/cpu_platform/build_kernels.py
 	$(@D)/bin/python tests/vllm/cpu_platform/build_kernels.py $(@D)/vllm-$(VLLM).tar.gz
 	touch $@
+
+# CPU_WHEELS is the index of PyTorch's CPU builds, unless pip finds one already.
+$(NPU_ENV)/runtime: requirements-npu.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(CPU_WHEELS:%=--extra-index-url %) -r $<
+	touch $@
+
+$(NPU_ENV)/cann/libnullcann.so: $(NPU_ENV)/runtime tests/support/null_cann/build.py tests/support/null_cann/runtime.c
+	$(NPU_ENV)/bin/python tests/support/null_cann/build.py $(@D)
 
 # The environments share one build of the kernels, which serves every Python and torch.
 .venv/built $(OLDEST_ENV)/built $(NEWEST_ENV)/built $(VLLM_ENV)/built: %/built: %/runtime pyproject.toml setup.py $(NATIVE)

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", default="cpu", choices=("cpu", "cuda", "npu"), help="run the layer tests here"
     )
+    parser.addoption("--null-cann", action="store_true", help="the NPU is that of `make test-npu`")
 
 
 def pytest_configure(config):
@@ -44,6 +45,16 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def null_device(request):
+    """Under `--null-cann`, what computes for the NPU and counts its waits. Otherwise None."""
+    if not request.config.getoption("--null-cann"):
+        return None
+    from tests.support.null_cann.device import NullDevice
+
+    return NullDevice()
+
+
 @pytest.fixture
 def device(request):
     """Makes the device of `--device` the default one."""
@@ -66,20 +77,38 @@ def backend(request, device):
 
 
 @pytest.fixture
-def install_npu(monkeypatch):
-    """Puts a new stand-in for `torch_npu` in place, as in a new process on the named chip."""
+def install_npu(request, monkeypatch, null_device):
+    """Puts a new stand-in for `torch_npu` in place, as in a new process on the named chip.
+
+    Under `--null-cann` it goes behind the real `torch_npu` instead, and the NPU becomes the default device.
+    """
+    if null_device:
+        request.getfixturevalue("device")
 
     def install(chip, **options):
         stand_in = StandIn(chip, **options)
-        monkeypatch.setitem(sys.modules, "torch_npu", stand_in.module)
+        if null_device:
+            monkeypatch.setattr(null_device, "stand_in", stand_in)
+            monkeypatch.setattr(torch.npu, "get_soc_version", stand_in.module.npu.get_soc_version)
+        else:
+            monkeypatch.setitem(sys.modules, "torch_npu", stand_in.module)
         return stand_in
 
     return install
 
 
 @pytest.fixture
+def on_stand_ins(device, null_device):
+    """Skips a test that asks a stand-in what ran, if the device is a real one."""
+    if device != "cpu" and not null_device:
+        pytest.skip("needs the stand-ins")
+
+
+@pytest.fixture
 def install_cuda(monkeypatch, device):
     """Puts stand-ins for CUDA's attention kernels in place. With `--device cuda` it leaves the real ones."""
+    if device == "npu":
+        return lambda **options: pytest.skip("needs a CPU or a GPU")
     from tests.support.cuda_stand_in import CudaStandIn
 
     return lambda **options: CudaStandIn(monkeypatch, **options) if device == "cpu" else None
