@@ -37,6 +37,7 @@ class Family(NamedTuple):
         keep_dtype: The endings of the tensor names that `load(dtype=)` leaves as they are stored.
         never_quantize: The endings of the names of the linear layers that `load(quantize=)` leaves.
         splitters: Says for each of its own classes of block how to split one over ranks.
+        chat_template: The Jinja template for checkpoints whose tokenizer has none.
     """
 
     model_types: tuple[str, ...]
@@ -54,3 +55,4 @@ class Family(NamedTuple):
     keep_dtype: tuple[str, ...] = ()
     never_quantize: tuple[str, ...] = ()
     splitters: Mapping[type, Splitter] = MappingProxyType({})
+    chat_template: str | None = None
