@@ -15,6 +15,7 @@ from layers.rotary.ascend import AscendRotaryEmbedding
 from layers.rotary.deepseek import AscendDeepseekScalingRotaryEmbedding
 from layers.rotary.torchair import TorchairRotaryEmbedding
 
+__version__ = "0.2.0"
 __all__ = [
     "AscendDeepseekScalingRotaryEmbedding",
     "AscendRotaryEmbedding",
