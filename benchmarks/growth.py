@@ -106,7 +106,8 @@ def _long_chat() -> Row:
         tokenizer.save_pretrained(folder)
         flags = "--chat", "--window", "64", "--max-new-tokens", "16"
         device = torch.get_default_device().type
-        engine = Engine(parse_arguments(["--model", folder, "--device", device, *flags]), None)
+        engine = Engine(parse_arguments(["--model", folder, "--device", device, *flags]))
+        engine.read_weights()
 
     def turns(count: int) -> list[float]:
         reply = partial(Conversation(engine, "").reply, _TURN, lambda text: None, lambda: False)

@@ -29,8 +29,9 @@ FLASH = (
     "deterministic=False, return_attn_probs=False"
 )
 GENERATE = (
-    "model, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, repetition_penalty=None, "
-    "seed=None, stop_token_ids=None, cache=None, compile=False, batch_size=None, draft=None"
+    "model, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, min_p=None, "
+    "repetition_penalty=None, seed=None, stop_token_ids=None, cache=None, compile=False, batch_size=None, "
+    "draft=None"
 )
 PLACE = "backend=None, device=None, dtype=None"
 BLOCKS = {
@@ -166,7 +167,7 @@ def test_flags():
         "help prompt prompt-file chat system raw batch-size max-new-tokens stop json check explain "
         "temperature top-k top-p repetition-penalty seed model revision device dtype threads backend "
         "rotary compile rope-scaling window keep-first file chat-template-kwargs sample cache-dtype "
-        "draft quantize adapter"
+        "draft quantize adapter min-p messages chat-template"
     )
     assert set(_parser()._option_string_actions) == {"-h", *(f"--{flag}" for flag in flags.split())}
 

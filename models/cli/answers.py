@@ -138,7 +138,7 @@ class Answering:
             self._open[number] = answer, text, time.perf_counter()
             self._is_prefilling = True
             self.rates.prompt_tokens += len(answer.prompt)
-            yield Request(answer.prompt, engine.budget(len(tokens)), tokens[:cached])
+            yield Request(answer.prompt, engine.budget(len(tokens)), tokens[:cached], engine.seed(number))
 
     def _timed(self, steps: Iterator[Step], first_tokens: int) -> Iterator[Step]:
         rates, start = self.rates, time.perf_counter()

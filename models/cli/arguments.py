@@ -37,6 +37,7 @@ _THREADS = _value(int, "a whole number from 1 to 1024", lambda n: 0 < n <= 1024)
 _TEMPERATURE = _value(float, "a number from 0", lambda x: 0 <= x < math.inf)
 _FACTOR = _value(float, "a number above 0", lambda x: 0 < x < math.inf)
 _SHARE = _value(float, "a number above 0 and at most 1", lambda x: 0 < x <= 1)
+_SHARE_OR_ZERO = _value(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
 _OBJECT = _value(json.loads, "a JSON object", lambda x: isinstance(x, dict))
 _MESSAGE = _value(str, "text in UTF-8", lambda text: text.encode() is not None)  # may be empty
 _TEXT = _value(str, "some text in UTF-8", str.encode)
@@ -57,8 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     source.add_argument("--prompt-file", type=Path, metavar="FILE", help="one prompt per line, in UTF-8")
     source.add_argument(
-        "--chat", action="store_true", help="converse; Ctrl-C stops an answer, Ctrl-D the chat"
+        "--messages", type=Path, metavar="FILE", help='one conversation per line, as {"messages": [...]}'
     )
+    source.add_argument("--chat", action="store_true", help="converse; /help lists the commands")
     group.add_argument(
         "--file",
         action="append",
@@ -67,6 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         help="put this text before each prompt; - is standard input; repeatable",
     )
     group.add_argument("--system", type=_MESSAGE, metavar="TEXT", help="system message")
+    group.add_argument(
+        "--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the model's own"
+    )
     group.add_argument(
         "--chat-template-kwargs", type=_OBJECT, metavar="JSON", help="such as '{\"enable_thinking\": false}'"
     )
@@ -105,8 +110,21 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument(
         "--top-p", type=_SHARE, metavar="X", help="sample among the likeliest tokens that add up to X"
     )
+    group.add_argument(
+        "--min-p",
+        type=_SHARE_OR_ZERO,
+        metavar="X",
+        help="sample among the tokens that are at least X times as likely as the likeliest",
+    )
     group.add_argument("--repetition-penalty", type=_FACTOR, metavar="X", help="above 1 discourages repeats")
-    group.add_argument("--seed", type=_WHOLE, metavar="N", help="makes sampling repeatable")
+    group.add_argument(
+        "--seed",
+        action="extend",
+        nargs="+",
+        type=_WHOLE,
+        metavar="N",
+        help="makes sampling repeatable; one for all prompts, or one for each",
+    )
 
     group = parser.add_argument_group("model")
     group.add_argument(
@@ -163,7 +181,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 _CONFLICTS = {
-    "--raw": (("--chat", "--system", "--chat-template-kwargs"), "it needs the chat template"),
+    "--raw": (
+        ("--chat", "--messages", "--system", "--chat-template", "--chat-template-kwargs"),
+        "it needs the chat template",
+    ),
     "--chat": (("--json", "--check", "--batch-size"), "a chat has no list of prompts"),
     "--check": (
         ("--sample", "--temperature", "--repetition-penalty", "--window", "--keep-first"),
@@ -179,8 +200,14 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         for other in others:
             if all(getattr(arguments, name[2:].replace("-", "_")) not in (None, 0) for name in (flag, other)):
                 parser.error(f"{flag} cannot be used with {other}: {reason}")
-    if arguments.file.count("-") + (not arguments.prompt and not arguments.prompt_file) > 1:
-        parser.error("--file - takes all of standard input, so give it once, with --prompt or --prompt-file")
+    if (
+        arguments.file.count("-") + (not (arguments.prompt or arguments.prompt_file or arguments.messages))
+        > 1
+    ):
+        parser.error(
+            "--file - takes all of standard input, so give it once, "
+            "with --prompt, --prompt-file or --messages"
+        )
     if arguments.compile and arguments.rotary == "ascend":
         parser.error("--compile needs --rotary torchair")
     if arguments.device == "meta":

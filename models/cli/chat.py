@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from models.cache import DecoderCache
 from models.cli import distributed
 from models.cli.answers import Answer, Answering, note_if_cut
-from models.cli.chat_template import Message
 from models.cli.engine import Engine
+from models.cli.messages import Message
 from models.cli.output import Stdout, report
-from models.cli.prompts import Prompt, is_blank, limit_for
+from models.cli.prompts import Prompt, limit_for
 from models.cli.terminal import turns
 from models.cli.tokenization import PromptTooLong
 from models.generation.model_runner import new_cache
@@ -22,13 +22,17 @@ from models.generation.speculative.proposers import shared_length
 from models.generation.streaming import drafter_for
 
 _ROLLBACK = 512  # under a window; a template that rewrites more than this costs a new prefill
+_HELP = """\
+/clear  start anew, with the same --system and --file
+/help   list these commands
+/bye    end the chat, as Ctrl-D does
+Ctrl-C stops an answer. Any other line goes to the model."""
 
 
 class Conversation:
     def __init__(self, engine: Engine, documents: str) -> None:
         """`documents` go before the first turn, and stay in the conversation with it."""
         self._engine, self._documents = engine, documents
-        engine.encoder.check_length(Prompt(documents, "the text of --file"))
         self._messages: list[Message] = []
         self._cache: DecoderCache | None = None
         self._drafter: Drafter | None = None
@@ -51,8 +55,7 @@ class Conversation:
         self, text: str, show: Callable[[str], None], interrupted: Callable[[], bool]
     ) -> tuple[Answer | None, str]:
         """Return the answer, and a line of statistics."""
-        prompt = Prompt(text).after("" if self._messages else self._documents)
-        tokens = self._engine.encoder.encode(prompt, self._messages)
+        tokens = self._engine.encoder.encode(Prompt(text, history=self._messages).after(self._documents))
         self._cache = self._cache_for(tokens)
         reused, answering = self._cache.length, Answering(self._engine, show, interrupted)
         try:
@@ -62,7 +65,7 @@ class Conversation:
             return None, "stopped during prefill; this turn is dropped"
         self._cached = (tokens + array("i", answer.tokens))[: self._cache.length]
         written = set(answer.tokens) - self._engine.stop_tokens
-        self._messages += [Message("user", prompt.text), Message("assistant", answer.text, written)]
+        self._messages += [Message("user", text), Message("assistant", answer.text, written)]
         return answer, f"{reused} tokens from the cache, {answering.rates}"
 
 
@@ -81,19 +84,33 @@ def chat(engine: Engine, stdout: Stdout, documents: str) -> None:
     conversation = Conversation(engine, documents)
     lines = turns(limit_for(engine.arguments)) if distributed.is_first() else iter(())
     while (prompt := distributed.from_first(next(lines, None))) is not None:
-        if is_blank(prompt):
-            continue
-        try:
-            with _noting_interrupts() as interrupted:
-                answer, statistics = conversation.reply(
-                    prompt, stdout.write, lambda: interrupted() or stdout.is_closed()
-                )
-        except PromptTooLong as error:
-            report(f"error: {error}")
-            continue
-        stdout.write("\n")
-        if stdout.is_closed():
-            return
+        match prompt.strip():
+            case "":
+                pass
+            case "/bye":
+                return
+            case "/help":
+                report(_HELP)
+            case "/clear":
+                conversation = Conversation(engine, documents)
+                report("the conversation is cleared")
+            case _:
+                _take_turn(engine, conversation, prompt, stdout)
+                if stdout.is_closed():
+                    return
+
+
+def _take_turn(engine: Engine, conversation: Conversation, text: str, stdout: Stdout) -> None:
+    try:
+        with _noting_interrupts() as interrupted:
+            answer, statistics = conversation.reply(
+                text, stdout.write, lambda: interrupted() or stdout.is_closed()
+            )
+    except PromptTooLong as error:
+        report(f"error: {error}; /clear starts anew")
+        return
+    stdout.write("\n")
+    if not stdout.is_closed():
         if answer is not None:
             note_if_cut(engine, answer)
         report(statistics)

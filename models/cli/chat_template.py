@@ -3,29 +3,39 @@
 import contextlib
 import functools
 import inspect
+import json
 import re
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
 
 from models.cli.chunked_encode import Reencoder, encode_pieces
+from models.cli.messages import Message
+from models.cli.prompts import MOST_CHARACTERS, read_whole
 
 # Matches tokens such as <|user|>, which templates may piece together.
 _BARRED = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+>")
 
 
-class Message(NamedTuple):
-    role: str
-    content: str
-    written: Collection[int] = ()  # by the model; control tokens among them stay tokens
+def read_template(path: Path) -> str:
+    source = read_whole(path, MOST_CHARACTERS, "template")
+    with contextlib.suppress(json.JSONDecodeError):
+        json.loads(source)  # such as tokenizer_config.json, which would render as garbage
+        raise ValueError(f"{path} is JSON; --chat-template takes a file with the Jinja text alone")
+    return source + "\n"  # Jinja drops one last line end itself
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
         if not tokenizer.chat_template:
-            raise ValueError("this model has no chat template; use --raw to continue plain text")
+            raise ValueError(
+                "this model has no chat template; give one with --chat-template, "
+                "or use --raw to continue plain text"
+            )
         own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         if taken := (own - {"tools", "documents"}) & variables.keys():
             raise ValueError(f"--chat-template-kwargs cannot set {min(taken)}, which the command decides")
@@ -64,9 +74,13 @@ class ChatTemplate:
         if self._marker in rendered:
             # The real control tokens go by aliases, for a tokenizer that takes their own names as text.
             tokenizer, real = self._aliased
-            rendered = self._spelt.sub(lambda found: self._alias(found[0]), rendered)
-            names = {str(number): name for name, number in self._controls.items()}
-            rendered = re.sub(rf"{self._marker}_(\d+)_", lambda found: names[found[1]], rendered)
+            rendered = re.sub(
+                f"({self._marker}__)?({self._spelt.pattern})",
+                lambda found: found[2] if found[1] else self._alias(found[2]),
+                rendered,
+            )
+            names = {"": "", **{str(number): name for name, number in self._controls.items()}}
+            rendered = re.sub(rf"{self._marker}_(\d*)_", lambda found: names[found[1]], rendered)
         if all(message.role != "assistant" for message in messages):  # it may be huge, and have no next turn
             return ([real.get(token, token) for token in own] for own in encode_pieces(tokenizer, rendered))
         if self._conversation is None or self._conversation.tokenizer is not tokenizer:
@@ -77,9 +91,9 @@ class ChatTemplate:
         """Yield what is wrong with the rendered prompts, short of an error. `stops` end an answer."""
         roles = ("system", "user") if has_system else ("user",)
         rendered = self._render([Message(role, role + self._marker) for role in roles])
-        for role, what in (("system", "--system"), ("user", "the prompt")):
-            if role in roles and role + self._marker not in rendered:
-                yield f"the chat template leaves out the {role} message, so {what} has no effect"
+        for role in roles:
+            if role + self._marker not in rendered:
+                yield f"the chat template leaves out the {role} message, so that has no effect"
         start, end = self._tokenizer.bos_token, self._tokenizer.eos_token
         if start and rendered.startswith(start * 2):
             yield f"the chat template writes {start} twice"
@@ -109,13 +123,22 @@ class ChatTemplate:
             )
         except MemoryError:
             raise
+        except TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno} of the chat template is not Jinja: {error}") from error
         except Exception as error:  # a template may raise whatever it likes
             raise ValueError(f"the chat template refused the conversation: {error}") from error
 
     def _hide(self, message: Message) -> Message:
+        """Mark the control tokens that a message only spells, so that `encode` can tell them apart."""
+
         def hide(found: re.Match[str]) -> str:
             number = self._controls[found[0]]
-            return found[0] if number in message.written else f"{self._marker}_{number}_"
+            if number in message.written:
+                return found[0]
+            # In an answer the name stays in sight, since a template drops reasoning by finding its end tag.
+            return (
+                f"{self._marker}__{found[0]}" if message.role == "assistant" else f"{self._marker}_{number}_"
+            )
 
         if not self._spelt.search(message.content):  # a long chat asks for every message at every turn
             return message

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -56,8 +57,6 @@ def _peer_for(engine: Engine, with_tower: bool = False) -> tuple[Any, Any]:
 
 def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
     base, lora = engine.origin
-    if lora is not None and not is_peft_available():
-        raise ValueError("--check needs the peft package to compare a model with an adapter")
     # PEFT finds an adapter's modules only in the class that it was trained on.
     with_tower = lora is not None and any("language_model." in name for name in lora.stored())
     model_class, config = _peer_for(engine, with_tower)
@@ -77,10 +76,14 @@ def _without_adapter(source: Source) -> Iterator[Path]:
     if not any((folder / file).exists() for file in ADAPTER_FILES):
         yield folder
         return
-    with tempfile.TemporaryDirectory() as links:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as links:  # Windows keeps a mapped file
         for path in folder.iterdir():
             if path.name not in ADAPTER_FILES:
-                Path(links, path.name).symlink_to(path.absolute())
+                try:
+                    Path(links, path.name).symlink_to(path.absolute())
+                except OSError:  # Windows lets few users make a link
+                    if path.is_file():
+                        shutil.copy(path, links)
         yield Path(links)
 
 
@@ -91,7 +94,7 @@ def _from_our_weights(engine: Engine, dtype: torch.dtype) -> Any:
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     if model.process_group is not None:  # this rank holds only a part
-        model = engine.load_whole(device="cpu", backend=None)
+        model = engine.load(device="cpu", backend=None)
     decoder = "model." if config is config.get_text_config() else "model.language_model."
     weights = {re.sub(r"^model\.", decoder, name): x for name, x in model.state_dict().items()}
     with torch.device("meta"):
@@ -111,17 +114,26 @@ def _from_our_weights(engine: Engine, dtype: torch.dtype) -> Any:
     return peer
 
 
+def refuse_without_a_peer(engine: Engine) -> None:
+    """Refuse a model that transformers cannot run. This needs no weights."""
+    _peer_for(engine)
+    if engine.origin.adapter is not None and not _is_quantized(engine) and not is_peft_available():
+        raise ValueError("--check needs the peft package to compare a model with an adapter")
+
+
+def _is_quantized(engine: Engine) -> bool:
+    declared = engine.arguments.quantize or getattr(engine.model.config, "quantization_config", None)
+    return bool(declared) or any(isinstance(weight, QuantizedTensor) for weight in engine.model.parameters())
+
+
 class Checker:
     def __init__(self, engine: Engine) -> None:
         self._engine, model = engine, engine.model
         self._dtype = model.model.activation_dtype(model.model.embed_tokens.weight)
-        is_quantized = getattr(model.config, "quantization_config", None) or any(
-            isinstance(weight, QuantizedTensor) for weight in model.parameters()
-        )
-        self._peer = (_from_our_weights if is_quantized else _from_the_files)(engine, self._dtype)
+        self._peer = (_from_our_weights if _is_quantized(engine) else _from_the_files)(engine, self._dtype)
         self._peer.to(model.device)
         self._peer.generation_config = GenerationConfig()  # not the checkpoint's sampling defaults
-        self._unrounded = engine.load_whole(quantize=None) if engine.arguments.quantize else None
+        self._unrounded = engine.load(quantize=None) if engine.arguments.quantize else None
 
     @torch.no_grad()
     def agrees(self, prompt: list[int], answer: Answer) -> bool:

@@ -6,19 +6,21 @@ import contextlib
 import io
 import os
 import re
-import select
 import stat
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
+
+from models.cli import pipes
+from models.cli.messages import Message, is_conversation, parse_conversation
 
 # In characters. The first is about two million tokens, which is past every supported model's context.
 MOST_CHARACTERS, MOST_WITH_WINDOW = 8_000_000, 1_000_000_000
 _BLOCK = 2**20
-_LINES_BLOCK = 2**13  # bytes of a `--prompt-file` that are read at once
+_LINES_BLOCK = 2**13  # bytes of a file of lines that are read at once
 # Bad bytes get through the decoder, so that the error can say where they are.
 _DECODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": None}
 _LINE_END = re.compile("\r\n|\r|\n")
@@ -26,15 +28,28 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 class Prompt(NamedTuple):
+    """Holds the text to answer, which is the user's last turn if there is a `history`."""
+
     text: str
-    origin: str = "the prompt"  # for messages
+    origin: str = "the prompt"  # for errors
+    history: Sequence[Message] = ()
+    unread_keys: Sequence[str] = ()  # of a line of `--messages`
+
+    def messages(self) -> list[Message]:
+        return [*self.history, Message("user", self.text)]
 
     def after(self, documents: str) -> "Prompt":
-        return Prompt(documents + self.text, f"{self.origin} with --file") if documents else self
+        """Put `documents` before the user's first turn."""
+        if not documents:
+            return self
+        messages = self.messages()
+        first = [message.role for message in messages].index("user")
+        messages[first] = Message("user", documents + messages[first].content)
+        return Prompt(messages[-1].content, f"{self.origin} with --file", messages[:-1], self.unread_keys)
 
 
 class Prompts:
-    """Iterates over the prompts, holding only a few lines of a `--prompt-file` at a time.
+    """Iterates over the prompts, holding only a few lines of a file at a time.
 
     Attributes:
         documents: `--file` puts this text before each prompt.
@@ -42,19 +57,23 @@ class Prompts:
     """
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._file: Path | None = arguments.prompt_file
+        self._file: Path | None = arguments.prompt_file or arguments.messages
+        self._parse = _as_conversation if arguments.messages else _as_text
         self._limit = limit_for(arguments)
         self._lines: _Lines | None = None
         self._given = [Prompt(text) for text in arguments.prompt or ()]
         paths = [path for path in (*arguments.file, self._file) if path is not None]
         self._reads_stdin = arguments.chat or any(path == "-" or _is_stdin(path) for path in paths)
-        self.documents = "".join(_read_whole(path, self._limit) + "\n\n" for path in arguments.file)
-        if not (self._given or self._file or arguments.chat):
+        self.documents = "".join(read_whole(path, self._limit) + "\n\n" for path in arguments.file)
+        if arguments.chat:
+            _prepare_stdin()
+        elif not (self._given or self._file):
             if sys.stdin is None or sys.stdin.isatty() or _has_ranks():
                 raise ValueError(
-                    "no prompt: give --prompt, --prompt-file or --chat, or pipe one to a single process"
+                    "no prompt: give --prompt, --prompt-file, --messages or --chat, "
+                    "or pipe one to a single process"
                 )
-            self._given, self._reads_stdin = [Prompt(_read_whole("-", self._limit, "prompt"))], True
+            self._given, self._reads_stdin = [_piped_prompt(self._limit)], True
         piped = self._file is not None and not stat.S_ISREG(self._file.stat().st_mode)
         if piped and _has_ranks():
             raise ValueError(f"several ranks cannot share {self._file}; give a regular file")
@@ -63,7 +82,7 @@ class Prompts:
     def __iter__(self) -> Iterator[Prompt]:
         if self._file is None:
             return iter(self._given)
-        self._lines = _Lines(self._file, self._limit)
+        self._lines = _Lines(self._file, self._limit, self._parse)
         return self._lines
 
     def is_ready(self) -> bool:
@@ -77,9 +96,7 @@ class Prompts:
         with contextlib.suppress(OSError, ValueError):
             status = os.fstat(descriptor := sys.stdin.fileno())
             if stat.S_ISFIFO(status.st_mode):
-                poll = select.poll()
-                poll.register(descriptor, select.POLLIN)
-                return poll.poll(0) != [(descriptor, select.POLLHUP)]  # which is closed and empty
+                return not pipes.has_ended(descriptor)
             return stat.S_ISREG(status.st_mode) and os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
         return False
 
@@ -87,8 +104,8 @@ class Prompts:
 class _Lines(Iterator[Prompt]):
     """Yields the lines of a file that are not blank. It splits them itself: `readline` can only wait."""
 
-    def __init__(self, path: Path, limit: int) -> None:
-        self._path, self._limit = path, limit
+    def __init__(self, path: Path, limit: int, parse: Callable[[str, str], Prompt]) -> None:
+        self._path, self._limit, self._parse = path, limit, parse
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._decoder = codecs.getincrementaldecoder(_DECODING["encoding"])(_DECODING["errors"])
@@ -108,7 +125,7 @@ class _Lines(Iterator[Prompt]):
 
     def is_ready(self) -> bool:
         while not (self._whole or self._file.closed):
-            if not select.select([self._file], [], [], 0)[0]:
+            if pipes.would_wait(self._file.fileno()):
                 return False
             self._read()
         return True
@@ -142,14 +159,32 @@ class _Lines(Iterator[Prompt]):
             self._begun, self._number, self._size = [], self._number + 1, 0
             if not is_blank(text):
                 self._found = True
-                self._whole.append(Prompt(text, origin))
+                self._whole.append(self._parse(text, origin))
+
+
+def _as_conversation(line: str, origin: str) -> Prompt:
+    (*history, last), unread_keys = parse_conversation(line, origin)
+    return Prompt(last.content, origin, history, unread_keys)
+
+
+def _as_text(line: str, origin: str) -> Prompt:
+    if is_conversation(line):
+        raise ValueError(f"{origin} is a conversation in JSON; give the file to --messages instead")
+    return Prompt(line, origin)
+
+
+def _piped_prompt(limit: int) -> Prompt:
+    text = read_whole("-", limit, "prompt")
+    if all(is_conversation(line[0]) for line in re.finditer(r"\S.*", text)):
+        raise ValueError("standard input holds conversations in JSON; read it with --messages /dev/stdin")
+    return Prompt(text)
 
 
 def limit_for(arguments: argparse.Namespace) -> int:
     return MOST_WITH_WINDOW if arguments.window else MOST_CHARACTERS
 
 
-def standard_input() -> TextIO:
+def _prepare_stdin() -> TextIO:
     """Set standard input to UTF-8. Call this once, before anything is read."""
     if not isinstance(sys.stdin, io.TextIOWrapper):
         raise ValueError("standard input is closed")
@@ -191,11 +226,12 @@ def is_blank(text: str) -> bool:
     return not text or text.isspace()
 
 
-def _read_whole(path: str, limit: int, what: str = "text") -> str:
+def read_whole(path: str | Path, limit: int, what: str = "text") -> str:
+    """Read a file without its last line end. The string "-" is standard input."""
     if path == "-" and _has_ranks():
         raise ValueError("several ranks cannot share standard input; give --file a regular file")
-    origin = "standard input" if path == "-" else path
-    with contextlib.nullcontext(standard_input()) if path == "-" else Path(path).open(**_DECODING) as stream:
+    origin = "standard input" if path == "-" else str(path)
+    with contextlib.nullcontext(_prepare_stdin()) if path == "-" else Path(path).open(**_DECODING) as stream:
         text = read_text(stream, origin, limit, line=False) or ""
     if is_blank(text):
         raise ValueError(f"{origin} holds no {what}")

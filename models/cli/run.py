@@ -14,7 +14,7 @@ from transformers.utils import logging
 from models.cli import distributed
 from models.cli.answers import Answer, Answering, note_if_cut
 from models.cli.chat import chat
-from models.cli.check import Checker
+from models.cli.check import Checker, refuse_without_a_peer
 from models.cli.engine import Engine
 from models.cli.explain import explain
 from models.cli.output import Stdout, progress, report
@@ -34,10 +34,11 @@ def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
         torch.set_num_threads(arguments.threads)
 
     with distributed.joined(arguments.device) as mesh:
-        engine = Engine(arguments, mesh)
+        engine = Engine(arguments)
         longest = _check_ahead(engine, prompts)
         if prompts.leave_stdin_unread():
             engine.note("standard input is not read; --file - puts it before each prompt")
+        engine.read_weights(mesh)
         if arguments.explain:
             report(explain(engine.model, longest + engine.budget(longest)))
             if isinstance(engine.draft, CausalLM):
@@ -52,13 +53,21 @@ def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
 
 
 def _check_ahead(engine: Engine, prompts: Prompts) -> int:
-    """Refuse a too long prompt before any is answered. Return the longest's length, if a flag needs it."""
+    """Refuse what needs no weights to refuse. Return the longest prompt's length, if a flag needs it."""
+    arguments = engine.arguments
+    if arguments.seed and len(arguments.seed) not in (1, prompts.count):
+        others = f", or one for each prompt ({prompts.count:,})" if prompts.count else " for a chat or a pipe"
+        raise ValueError(f"--seed has {len(arguments.seed):,} values; expected one{others}")
+    if arguments.check:
+        refuse_without_a_peer(engine)
+    if arguments.chat and prompts.documents:
+        engine.encoder.check(Prompt(prompts.documents, "the text of --file"))
     if prompts.count is None:
         return 0
-    if engine.arguments.explain or engine.arguments.compile:
+    if arguments.explain or arguments.compile:
         return max((len(tokens) for _, tokens in _encoded(engine, prompts)), default=0)
     for prompt in prompts:
-        engine.encoder.check_length(prompt.after(prompts.documents))
+        engine.encoder.check(prompt.after(prompts.documents))
     return 0
 
 
@@ -71,7 +80,7 @@ def _answer_all(engine: Engine, prompts: Prompts, longest: int) -> bool:
     """Print every answer, and return False if `--check` found a mismatch."""
     arguments, stdout, agreed = engine.arguments, Stdout(), True
     checker = Checker(engine) if arguments.check else None
-    size = arguments.batch_size or (_FILE_BATCH_SIZE if arguments.prompt_file else prompts.count or 1)
+    size = arguments.batch_size or (len(arguments.prompt) if arguments.prompt else _FILE_BATCH_SIZE)
     streamed = prompts.count == 1 and not arguments.json
     show = stdout.write if streamed else lambda text: None
     answering = Answering(engine, show, stdout.is_closed, keep=arguments.check or not streamed)
@@ -85,9 +94,9 @@ def _answer_all(engine: Engine, prompts: Prompts, longest: int) -> bool:
     with progress(prompts.count, "prompt", wanted=prompts.count != 1) as bar:
         for index, answer in enumerate(answering.run(tokens(), size, longest, ready=prompts.is_ready)):
             bar.clear()
-            text = unanswered.popleft().text
+            prompt = unanswered.popleft()
             if arguments.json:
-                stdout.write(_as_json(text, answer) + "\n")
+                stdout.write(_as_json(prompt, answer, bool(arguments.messages)) + "\n")
             else:
                 stdout.write("\n" if streamed else ("\n" if index else "") + answer.text + "\n")
             if checker is not None:
@@ -100,10 +109,12 @@ def _answer_all(engine: Engine, prompts: Prompts, longest: int) -> bool:
     return agreed
 
 
-def _as_json(prompt: str, answer: Answer) -> str:
+def _as_json(prompt: Prompt, answer: Answer, with_messages: bool) -> str:
+    messages = [{"role": each.role, "content": each.content} for each in prompt.messages()]
     return json.dumps(
         {
-            "prompt": prompt,
+            **({"messages": messages} if with_messages else {}),
+            "prompt": prompt.text,
             "text": answer.text,
             "prompt_tokens": len(answer.prompt),
             "new_tokens": answer.new_tokens,

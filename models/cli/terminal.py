@@ -6,13 +6,13 @@ import os
 import sys
 from collections.abc import Iterator
 
-from models.cli.prompts import checked_text, read_text, standard_input
+from models.cli.prompts import checked_text, read_text
 
 _ORIGIN = "the input"
 
 
 def turns(limit: int) -> Iterator[str]:
-    stream = standard_input()
+    stream = sys.stdin
     while (line := _typed() if stream.isatty() else read_text(stream, _ORIGIN, limit, line=True)) is not None:
         yield line
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from models.cli.chat_template import ChatTemplate, Message
+from models.cli.chat_template import ChatTemplate
 from models.cli.chunked_encode import encode_raw
+from models.cli.messages import Message
 from models.cli.prompts import Prompt
 from models.loading.source import Source
 
@@ -56,21 +57,20 @@ class Encoder:
     ) -> None:
         self._tokenizer, self._context, self._note = tokenizer, context, note
         self._opening = [] if arguments.system is None else [Message("system", arguments.system)]
+        self._stops = {*stop_tokens, *arguments.stop}
+        self._tried: set[bool] = set()  # the template, with and without a system message
         self._template = None
         if not arguments.raw:
             self._template = ChatTemplate(tokenizer, arguments.chat_template_kwargs or {})
-            for warning in self._template.warnings(
-                arguments.system is not None, {*stop_tokens, *arguments.stop}
-            ):
-                note(warning)
+            self._note_flaws(self._template, has_system=bool(self._opening))
 
-    def encode(self, prompt: Prompt, history: Sequence[Message] = ()) -> "array[int]":
+    def encode(self, prompt: Prompt) -> "array[int]":
         """Refuse a prompt as soon as it leaves the model's context no room for an answer."""
         pieces: Iterator[Sequence[int]]
         if self._template is None:
             pieces = encode_raw(self._tokenizer.backend_tokenizer, prompt.text)
         else:
-            pieces = self._template.encode([*self._opening, *history, Message("user", prompt.text)])
+            pieces = self._through(self._template, prompt)
         tokens = array("i")  # a tenth of the size of a list
         for piece in pieces:
             tokens.extend(piece)
@@ -80,16 +80,38 @@ class Encoder:
                     f"context of {self._context:,}; stretch the context with --rope-scaling, "
                     "or slide over the text with a --window that fits it"
                 )
-        if self._template is None:
-            if list(tokens[:2]) == [self._tokenizer.bos_token_id] * 2:
-                self._note(f"a prompt starts with {self._tokenizer.bos_token} twice: the tokenizer adds one")
-        elif self._template.spelt_in(prompt.text):
-            self._note("a prompt spells a control token, which stays text; --raw reads it as the token")
+        if not tokens:
+            raise ValueError(f"{prompt.origin} comes to no tokens")
+        if self._template is None and list(tokens[:2]) == [self._tokenizer.bos_token_id] * 2:
+            self._note(f"a prompt starts with {self._tokenizer.bos_token} twice: the tokenizer adds one")
         return tokens
 
-    def check_length(self, prompt: Prompt) -> None:
-        """Refuse what `encode` would, but pass over a prompt that has too few bytes to be too long."""
-        if self._context is not None and self._frame + 2 * len(prompt.text.encode()) > self._context:
+    def _through(self, template: ChatTemplate, prompt: Prompt) -> Iterator[Sequence[int]]:
+        """A conversation's own system message takes the place of `--system`."""
+        messages = prompt.messages()
+        has_system = messages[0].role == "system"
+        try:
+            pieces = template.encode(messages if has_system else [*self._opening, *messages])
+        except ValueError as error:
+            raise ValueError(f"{prompt.origin}: {error}") from error
+        if has_system:
+            self._note_flaws(template, has_system)
+        if any(template.spelt_in(each.content) for each in messages if each.role != "assistant"):
+            self._note("a prompt spells a control token, which stays text; --raw reads it as the token")
+        for key in prompt.unread_keys:
+            self._note(f"--messages does not read the key {key!r:.60}")
+        return pieces
+
+    def _note_flaws(self, template: ChatTemplate, has_system: bool) -> None:
+        if has_system not in self._tried:
+            self._tried.add(has_system)
+            for warning in template.warnings(has_system, self._stops):
+                self._note(warning)
+
+    def check(self, prompt: Prompt) -> None:
+        """Refuse what `encode` would, but pass over a single turn that has too few bytes to be too long."""
+        most = self._frame + 2 * len(prompt.text.encode())
+        if prompt.history or (self._context is not None and most > self._context):
             self.encode(prompt)
 
     @functools.cached_property

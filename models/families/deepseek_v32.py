@@ -11,6 +11,7 @@ from layers.rotary.angles import Angles
 from layers.rotary.base import RotaryBase
 from models.decoder import CausalLM, Decoder, Options
 from models.families import deepseek_v3
+from models.families.deepseek_chat import V32_TEMPLATE
 from models.families.family import Family
 
 
@@ -44,4 +45,5 @@ FAMILY = Family(
     sizes=(*deepseek_v3.FAMILY.sizes, "index_n_heads", "index_head_dim", "index_topk"),
     prediction_layers=("deepseek_v32",),
     never_quantize=(".weights_proj",),
+    chat_template=V32_TEMPLATE,
 )

@@ -20,6 +20,7 @@ from layers.linear import project_in_float32
 from layers.rotary.angles import Angles
 from layers.rotary.base import RotaryBase
 from models.decoder import CausalLM, Decoder, Options
+from models.families.deepseek_chat import V4_TEMPLATE
 from models.families.family import Family, Rescale
 
 
@@ -167,4 +168,5 @@ FAMILY = Family(
         ".sinks", ".position_bias", "_hc.fn", "_hc.base", "_hc.scale", ".hc_fn", ".hc_base", ".hc_scale",
     ),
     never_quantize=(".weights_proj",),
+    chat_template=V4_TEMPLATE,
 )  # fmt: skip

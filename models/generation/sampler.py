@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import (
     LogitsProcessorList,
+    MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -39,8 +40,8 @@ class Sampler:
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
         repetition_penalty: float | None = None,
-        seed: int | None = None,
     ) -> None:
         self._greedy = checks.positive("temperature", temperature, or_zero=True) == 0
         self._processors = LogitsProcessorList()
@@ -54,16 +55,15 @@ class Sampler:
         if top_k is not None:
             filters.append(TopKLogitsWarper(checks.integer("top_k", top_k)))
         if top_p is not None:
-            if checks.positive("top_p", top_p) > 1:
-                raise ValueError(f"top_p must be at most 1, got {top_p}")
-            filters.append(TopPLogitsWarper(float(top_p)))
+            filters.append(TopPLogitsWarper(_probability("top_p", top_p)))
+        if min_p is not None:
+            filters.append(MinPLogitsWarper(_probability("min_p", min_p, or_zero=True)))
         if not self._greedy:  # a lower temperature would overflow the scores, and is as good as greedy
             self._processors += [TemperatureLogitsWarper(max(float(temperature), 1e-30)), *filters]
-        self._seed = None if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
 
-    def start(self, tokens: Iterable[int], own_stream: bool) -> SamplingState:
+    def start(self, tokens: Iterable[int], seed: int | None, own_stream: bool) -> SamplingState:
         """Build a row's state. With `own_stream` and no seed, it draws just one from the global generator."""
-        seen, seed = set(tokens if self._penalizes else ()), self._seed
+        seen = set(tokens if self._penalizes else ())
         if seed is None and own_stream and not self._greedy:
             seed = int(torch.randint(2**62, (), device="cpu"))
         return SamplingState(seen, None if seed is None else torch.Generator().manual_seed(seed), [])
@@ -93,3 +93,9 @@ class Sampler:
         while len(noise) <= len(ahead or ()):
             noise.append(torch.empty_like(scores).exponential_(generator=sampling.generator))
         return int((scores.softmax(dim=-1) / (noise.pop(0) if ahead is None else noise[len(ahead)])).argmax())
+
+
+def _probability(name: str, value: float, *, or_zero: bool = False) -> float:
+    if checks.positive(name, value, or_zero=or_zero) > 1:
+        raise ValueError(f"{name} must be at most 1, got {value}")
+    return float(value)

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     prompt: Sequence[int]
     max_new_tokens: int
     earlier: Sequence[int] = ()  # tokens that are cached already, for a repetition penalty and a draft
+    seed: int | None = None
 
 
 @dataclass
@@ -122,7 +123,7 @@ class Scheduler:
         expected = held + expected_length(len(request.prompt), request.max_new_tokens)
         self._runner.expect(row, expected)
         text = request.earlier, request.prompt
-        sampling = self._sampler.start(chain(*text), own_stream=self._drafter is not None)
+        sampling = self._sampler.start(chain(*text), request.seed, own_stream=self._drafter is not None)
         self._running[number] = _Running(number, row, request.prompt, request.max_new_tokens, sampling)
         if self._drafter is not None:
             self._drafter.start(row, chain(*text), sampling, expected)

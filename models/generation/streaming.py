@@ -14,6 +14,8 @@ from models.generation.speculative.proposers import DraftModel, Lookup
 
 Draft = CausalLM | Literal["lookup"] | None
 
+_MAX_SEED = 2**64 - 1
+
 
 def stream(
     model: CausalLM,
@@ -23,8 +25,9 @@ def stream(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
     repetition_penalty: float | None = None,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     stop_token_ids: Collection[int] | None = None,
     cache: DecoderCache | None = None,
     compile: bool = False,
@@ -35,7 +38,9 @@ def stream(
 
     Args:
         prompts: Each is a list of token ids, of any length.
-        seed: Seeds every row alike, so that a row samples as it would alone.
+        min_p: Leaves out the tokens whose probability is below this share of the likeliest one's.
+        seed: One for each prompt, or one for all, which gives equal prompts equal samples. Either way
+            a row samples as it would alone.
         stop_token_ids: None takes the checkpoint's, and `()` none.
         cache: The prompts continue it. It ends up holding all but each row's last new token.
         compile: Decodes as one graph. A cache that is passed in must then have a `max_length`.
@@ -45,7 +50,8 @@ def stream(
     """
     rows = _checked_prompts(prompts, model.config.vocab_size)
     checks.integer("max_new_tokens", max_new_tokens, 0)
-    sampler = Sampler(temperature, top_k, top_p, repetition_penalty, seed)
+    sampler = Sampler(temperature, top_k, top_p, min_p, repetition_penalty)
+    seeds = _checked_seeds(seed, len(rows))
     if stop_token_ids is not None and not isinstance(stop_token_ids, Collection):
         raise ValueError(f"stop_token_ids must be a list of token ids, got {stop_token_ids!r}")
     stop_ids = model.stop_token_ids if stop_token_ids is None else stop_token_ids
@@ -68,7 +74,9 @@ def stream(
     scheduler = Scheduler(
         runner, sampler, stops, batch_size=batch_size, recycled=cache is None, drafter=drafter
     )
-    return scheduler.steps(Request(prompt, max_new_tokens) for prompt in rows)
+    return scheduler.steps(
+        Request(row, max_new_tokens, seed=own) for row, own in zip(rows, seeds, strict=True)
+    )
 
 
 def drafter_for(
@@ -90,8 +98,9 @@ def generate(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
     repetition_penalty: float | None = None,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     stop_token_ids: Collection[int] | None = None,
     cache: DecoderCache | None = None,
     compile: bool = False,
@@ -106,6 +115,7 @@ def generate(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
         stop_token_ids=stop_token_ids,
@@ -129,3 +139,13 @@ def _checked_prompts(prompts: Sequence[Sequence[int]], vocab_size: int) -> list[
     return [
         [checks.integer("a token id", token, 0, vocab_size - 1) for token in prompt] for prompt in prompts
     ]
+
+
+def _checked_seeds(seed: int | Sequence[int] | None, count: int) -> Sequence[int | None]:
+    if seed is None:
+        return [None] * count
+    if not isinstance(seed, list | tuple | range):
+        return [checks.integer("seed", seed, 0, _MAX_SEED)] * count
+    if len(seed) != count:
+        raise ValueError(f"seed must be an integer, or one for each of the {count} prompts, got {len(seed)}")
+    return [checks.integer(f"seed {row}", own, 0, _MAX_SEED) for row, own in enumerate(seed)]

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
+from models.generation.scheduler import Request
 from tests.support.checkpoints import small_model
 
 TEMPLATE = (
@@ -51,3 +52,16 @@ def pipe(monkeypatch):
         monkeypatch.setattr(sys, "stdin", os.fdopen(reading))
 
     return fill
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The tokens of every prompt that reaches the model."""
+    rows = []
+
+    def recording(prompt, *others):
+        rows.append(list(prompt))
+        return Request(prompt, *others)
+
+    monkeypatch.setattr("models.cli.answers.Request", recording)
+    return rows

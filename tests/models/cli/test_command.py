@@ -129,6 +129,14 @@ def test_each_row_of_a_file_equals_its_solo_run(peer_answer, tmp_path):
     )
 
 
+def test_each_conversation_equals_its_solo_run(in_process, peer_answer, tmp_path):
+    chats = [["My name is Ada.", "Hello, Ada!", "What is my name?"], QUESTIONS[:1]]
+    turns = ([{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(c)] for c in chats)
+    (tmp_path / "chats").write_text("".join(json.dumps({"messages": own}) + "\n" for own in turns))
+    out, _ = in_process("--messages", tmp_path / "chats", "--max-new-tokens", 6)
+    assert out == "\n\n".join(peer_answer(*chat, tokens=6) for chat in chats) + "\n"
+
+
 def test_stop_text(in_process, peer_answer):
     out, _ = in_process(
         "--prompt", QUESTIONS[0], "--prompt", QUESTIONS[1], "--max-new-tokens", 16, "--stop", "l of F"
@@ -270,6 +278,8 @@ def test_no_network():
     ("arguments", "status", "message"),
     [
         (["--top-p", "2"], 2, "--top-p: expected a number above 0 and at most 1, got '2'"),
+        (["--min-p", "2"], 2, "--min-p: expected a number from 0 to 1, got '2'"),
+        (["--raw", "--chat-template", "x"], 2, "--raw cannot be used with --chat-template:"),
         (["--rope-scaling", "{yarn}"], 2, "expected a JSON object"),
         (["--raw", "--system", "x"], 2, "--raw cannot be used with --system"),
         (["--check", "--window", "8"], 2, "--check cannot be used with --window"),

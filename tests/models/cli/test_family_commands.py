@@ -40,6 +40,7 @@ def test_check_agrees_with_transformers(in_process, folder_of, family):
 def test_check_says_that_transformers_needs_the_tower(in_process, tmp_path, tokenizer):
     small_model("qwen3_vl", vocab_size=len(tokenizer)).model.language_model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()  # the refusal comes first
     assert (
         "without its vision tower"
         in in_process("--model", tmp_path, "--prompt", "x", "--check", status=1).err
@@ -68,7 +69,7 @@ def test_the_tokens_are_those_of_auto_tokenizer(tmp_path, family, declared):
     Qwen2Tokenizer({piece: i for i, piece in enumerate(pieces)}, merges).save_pretrained(tmp_path)
     edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=declared)
     small_model(family).save_pretrained(tmp_path)
-    engine, text = Engine(parse_arguments(["--model", str(tmp_path), "--raw"]), None), f"{word} is 123 ropes"
+    engine, text = Engine(parse_arguments(["--model", str(tmp_path), "--raw"])), f"{word} is 123 ropes"
     expected = AutoTokenizer.from_pretrained(tmp_path)
     assert type(engine.tokenizer) is type(expected)
     assert list(engine.encoder.encode(Prompt(text))) == expected.encode(text)
@@ -91,7 +92,7 @@ def test_an_adapters_own_tokenizer_needs_no_config(folder_of, tokenizer):
     adapt(small_model("qwen3"), base / "adapter", {QUERY: (4, 3)})
     tokenizer.save_pretrained(base / "adapter")
     edit_json(base / "adapter" / "tokenizer_config.json", eos_token="a")
-    engine = Engine(parse_arguments(["--model", str(base), "--adapter", str(base / "adapter")]), None)
+    engine = Engine(parse_arguments(["--model", str(base), "--adapter", str(base / "adapter")]))
     assert engine.tokenizer.eos_token == "a"
 
 

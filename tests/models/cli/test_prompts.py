@@ -18,13 +18,14 @@ from models.cli.arguments import parse_arguments
 from models.cli.engine import Engine
 from models.cli.output import Stdout
 from models.cli.prompts import MOST_CHARACTERS, Prompt, Prompts
-from models.generation.scheduler import Request, Scheduler
+from models.generation.scheduler import Scheduler
 from tests.support.adapters import QUERY, adapt
 from tests.support.checkpoints import small_model
 from tests.support.command import (
     TEMPLATE,
     pipe,  # noqa: F401
     random_model,  # noqa: F401
+    sent,  # noqa: F401
     tokenizer,  # noqa: F401
 )
 from tests.support.folders import edit_json
@@ -51,19 +52,6 @@ def scripted(tmp_path_factory, tokenizer):
 @pytest.fixture
 def run(in_process, scripted):
     return lambda *arguments, **options: in_process("--model", scripted, *arguments, **options)
-
-
-@pytest.fixture
-def sent(monkeypatch):
-    """The tokens of every prompt that reaches the model."""
-    rows = []
-
-    def recording(prompt, *others):
-        rows.append(list(prompt))
-        return Request(prompt, *others)
-
-    monkeypatch.setattr("models.cli.answers.Request", recording)
-    return rows
 
 
 def warnings(err):
@@ -100,9 +88,9 @@ def test_a_chat_keeps_the_tokens_that_the_model_wrote(run, sent, pipe, tokenizer
         (
             TEMPLATE.replace("messages", "messages if m.role != 'system'"),
             ["--system", "s"],
-            "--system has no",
+            "leaves out the system message",
         ),
-        (TEMPLATE.replace("m.content", "m.text"), [], "the prompt has no effect"),
+        (TEMPLATE.replace("m.content", "m.text"), [], "leaves out the user message"),
         (TEMPLATE.replace("endfor %}<assistant>", "endfor %}"), [], "opens no turn"),
         ("<eos><eos>" + TEMPLATE, [], "writes <eos> twice"),
         (TEMPLATE.replace("<end>", "<|im_end|>"), [], "try --stop '<|im_end|>'"),
@@ -165,13 +153,13 @@ def test_sample_takes_the_settings_of_the_checkpoint(in_process, random_model):
         )
 
     settings = random_model / "generation_config.json"
-    edit_json(
-        settings, do_sample=True, temperature=0.6, top_k=20, top_p=0.9, repetition_penalty=1.5, min_p=0.1
-    )
-    others = "--top-p", 0.9, "--repetition-penalty", 1.5
+    edit_json(settings, do_sample=True, temperature=0.6, top_k=20, top_p=0.9, repetition_penalty=1.5)
+    edit_json(settings, min_p=0.4, typical_p=0.5)
+    others = "--top-p", 0.9, "--repetition-penalty", 1.5, "--min-p", 0.4
     out, err = text("--sample")
     assert out == text("--temperature", 0.6, "--top-k", 20, *others).out != text().out
-    assert "leaves out the checkpoint's min_p" in err
+    assert "leaves out the checkpoint's typical_p\n" in err
+    assert text("--sample", "--min-p", 0).out != out
     edit_json(settings, top_k=0)
     assert text("--sample", "--temperature", 3).out == text("--temperature", 3, *others).out != out
     edit_json(settings, temperature="warm")
@@ -188,7 +176,8 @@ def test_an_adapter_alone_uses_the_tokenizer_of_its_base(in_process, random_mode
 
 
 def test_the_cache_dtype_reaches_the_model(scripted):
-    engine = Engine(parse_arguments(["--model", str(scripted), "--cache-dtype", "float16"]), None)
+    engine = Engine(parse_arguments(["--model", str(scripted), "--cache-dtype", "float16"]))
+    engine.read_weights()
     assert engine.model.cache_dtype == torch.float16
 
 
@@ -304,7 +293,8 @@ def test_a_line_that_arrives_later_joins_the_running_ones(scripted):
         f"/dev/fd/{reading}",
     ]
     arguments, shown, fed = parse_arguments(flags), [], []
-    engine, prompts = Engine(arguments, None), Prompts(arguments)
+    engine, prompts = Engine(arguments), Prompts(arguments)
+    engine.read_weights()
     engine.model.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel()))
 
     def show(piece):
@@ -349,6 +339,6 @@ def test_a_prompt_file_is_never_held_whole(tmp_path):
 def test_a_long_prompt_under_a_window_is_held_compactly(random_model, monkeypatch):
     flags = ["--model", str(random_model), "--raw", "--window", "16"]
     monkeypatch.setattr("models.cli.chunked_encode.PIECE", 2048)
-    encoder, text = Engine(parse_arguments(flags), None).encoder, "rope " * 30_000
+    encoder, text = Engine(parse_arguments(flags)).encoder, "rope " * 30_000
     # 4 bytes a token, where a list has 8.
     assert peak_bytes(lambda: encoder.encode(Prompt(text))) < 7 * len(text)

@@ -10,9 +10,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers, processo
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from models.cli.chat_template import ChatTemplate, Message
+from models.cli.chat_template import ChatTemplate
 from models.cli.chunked_encode import PIECE, Reencoder, _pieces, encode_pieces, encode_raw
 from models.cli.detokenize import TextStream
+from models.cli.messages import Message
 from tests.support.checkpoints import REAL_MODEL
 
 

@@ -30,7 +30,7 @@ from tests.support.interrupts import Interrupter
 from tests.support.ranks import on_ranks
 
 PROMPTS = [[5, 9], [7, 3, 8, 21, 4, 60, 2, 33, 90, 7, 3, 8, 21, 4, 60, 2, 33, 90, 7], [11]]
-SAMPLING = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 3}
+SAMPLING = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "min_p": 0.2, "repetition_penalty": 1.3, "seed": 3}
 
 
 class Restless(DraftLength):
@@ -353,6 +353,13 @@ def test_the_global_seed_repeats_a_run_whatever_the_draft_length(saved, accepted
         torch.manual_seed(5)
         answers.append(models.generate(model, PROMPTS, max_new_tokens=9, temperature=1.0, draft=draft))
     assert answers[0] == answers[1]
+
+
+def test_a_seed_for_each_prompt_gives_the_plain_tokens(saved, accepted):
+    model, draft = pair(saved("llama")[1])
+    options = {**SAMPLING, "seed": [1, 2, 3], "batch_size": 2}
+    run = functools.partial(models.generate, model, PROMPTS[:1] * 3, max_new_tokens=12, **options)
+    assert run(draft=draft) == run() and max(counts(accepted)) > 0
 
 
 @pytest.mark.parametrize("window", [(), ("--window", 9)])

@@ -51,9 +51,10 @@ def test_rows_stop_on_their_own_and_the_cache_goes_on(saved):
     assert models.generate(model, PROMPTS, max_new_tokens=6, stop_token_ids=()) == free
 
 
-def test_sampling_equals_transformers_row_by_row(saved):
+@pytest.mark.parametrize("filters", [{"top_k": 30, "top_p": 0.9}, {"top_k": 97, "top_p": 0.9, "min_p": 0.4}])
+def test_sampling_equals_transformers_row_by_row(saved, filters):
     peer, folder = saved("mistral")
-    options = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.3}
+    options = {"temperature": 0.8, "repetition_penalty": 1.3, **filters}
     model, expected = models.load(folder), []
     for prompt in PROMPTS:
         torch.manual_seed(7)
@@ -62,6 +63,19 @@ def test_sampling_equals_transformers_row_by_row(saved):
     assert models.generate(model, PROMPTS, max_new_tokens=12, seed=7, **options) == expected
     assert torch.equal(torch.get_rng_state(), state)
     assert models.generate(model, PROMPTS, max_new_tokens=12, seed=8, **options) != expected
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_each_prompt_may_have_its_own_seed(saved, batch_size):
+    peer, folder = saved("mistral")
+    seeds, options, expected = [4, 5, 4], {"temperature": 1.0, "top_k": 50}, []
+    for seed in seeds:
+        torch.manual_seed(seed)
+        expected.append(greedy(peer, PROMPTS[0], 8, do_sample=True, **options))
+    ours = models.generate(
+        models.load(folder), PROMPTS[:1] * 3, max_new_tokens=8, seed=seeds, batch_size=batch_size, **options
+    )
+    assert ours == expected and ours[0] != ours[1]
 
 
 def test_greedy_limits(saved):
@@ -123,6 +137,10 @@ def test_a_paused_stream_leaves_gradients_on(saved):
         ({"top_k": 0}, "top_k .* got 0"),
         ({"top_p": 1.5}, "top_p .* got 1.5"),
         ({"repetition_penalty": 0}, "repetition_penalty .* got 0"),
+        ({"min_p": 1.5}, "min_p .* got 1.5"),
+        ({"min_p": -0.1}, "min_p .* got -0.1"),
+        ({"seed": [1]}, "each of the 2 prompts, got 1"),
+        ({"seed": [1, None]}, "seed 1 .* got None"),
         ({"seed": "x"}, "seed .* got 'x'"),
         ({"stop_token_ids": 3}, "got 3"),
         ({"batch_size": 0}, "batch_size .* got 0"),
