@@ -17,7 +17,8 @@ from layers.quantization.tensor import QuantizedTensor, expanded
 from models.decoder import CausalLM
 from models.families.family import Family
 from models.loading.key_mapping import EMBEDDING, HEAD
-from models.loading.lora import Update
+from models.loading.layouts import TABLE
+from models.loading.lora_updates import Update
 from models.loading.placement import placed
 from models.loading.quantized import Packed
 from models.parallel import Cut
@@ -38,6 +39,7 @@ class Weights:
     device: torch.device
     quantize: str | None
     family: Family
+    tables_on_host: bool = True  # an n-gram table may outgrow any device, and a step reads a few of its rows
 
     def assign_to(self, model: CausalLM, cuts: dict[str, Cut]) -> None:
         """Assign one tensor at a time, so that a conversion never holds a second copy of the weights."""
@@ -72,12 +74,15 @@ class Weights:
         # Cut only now, so that ranks hold the very values that one process would.
         tensor = tensor if cut is None else cut(tensor)
         dtype = self._dtype(name, isinstance(stored, Packed) or isinstance(tensor, QuantizedTensor))
-        tensor = placed(tensor.contiguous(), dtype, self.device, backend)
+        if self.tables_on_host and TABLE.fullmatch(name):
+            tensor = tensor.to(dtype)
+        else:
+            tensor = placed(tensor.contiguous(), dtype, self.device, backend)
         return nn.Parameter(tensor, requires_grad=False) if isinstance(placeholder, nn.Parameter) else tensor
 
     def _head_differs(self) -> bool:
         embedding, head = self.tensors[EMBEDDING], self.tensors[HEAD]
-        if EMBEDDING in self.updates or HEAD in self.updates:
+        if self.updates.get(EMBEDDING) is not self.updates.get(HEAD):
             return True
         if isinstance(embedding, Packed) or isinstance(head, Packed):
             return embedding is not head
@@ -95,13 +100,13 @@ class Weights:
         if tensor.dtype not in checks.FLOAT_DTYPES:
             raise ValueError(f"{name} is stored as {tensor.dtype}, but has no scales; expected floats")
         if name in self.updates:
-            tensor = self.updates[name].added_to(tensor)
+            tensor = self.updates[name].applied_to(tensor)
         reads_codes = name.endswith(".weight") and (
             name == EMBEDDING or isinstance(owner, Linear | GroupedLinear)
         )
         code = self._code(name) if reads_codes else None
         if isinstance(tensor, QuantizedTensor) and (code is None or BITS[tensor.code] <= BITS[code]):
-            return tensor if reads_codes else tensor.dequantize()
+            return tensor if reads_codes or TABLE.fullmatch(name) else tensor.dequantize()
         if code is not None:
             return rounded(tensor, code, name)
         # A view would keep the whole file mapped, and with it every page that quantizing has read.
@@ -125,7 +130,8 @@ class Weights:
 
 
 def keeps_dtype(name: str, family: Family) -> bool:
-    return name.endswith((*_KEEP_DTYPE, *family.keep_dtype))
+    """An n-gram table is among these because converting it would copy it. Its rows are converted on use."""
+    return name.endswith((*_KEEP_DTYPE, *family.keep_dtype)) or TABLE.fullmatch(name) is not None
 
 
 def _save_as_floats(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:

@@ -70,7 +70,8 @@ def from_config(
         model.to(own.dtype)
     else:
         tensors: dict[str, Any] = _initial_tensors(own, shapes_of(model))
-        Weights(tensors, {}, dtype, target, None, FAMILIES[own.model_type]).assign_to(model, {})
+        family = FAMILIES[own.model_type]
+        Weights(tensors, {}, dtype, target, None, family, tables_on_host=False).assign_to(model, {})
         tensors.clear()
         for router in model.modules():
             if isinstance(router, Router):  # transformers' zeros would send every token to expert 0 alone

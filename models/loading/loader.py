@@ -74,12 +74,18 @@ def load(
     values, path = read_config_values(base)
     config = parse_config(values, path, rope_scaling)
     family, model = FAMILIES[config.model_type], build_on_meta(config, options)
+    shapes = base_shapes = shapes_of(model)
+    lora = None if origin.adapter is None else origin.adapter.weights_for(shapes, config)
+    if lora is not None and lora.vocab_size != config.vocab_size:
+        config.vocab_size = lora.vocab_size
+        model = build_on_meta(config, options)
+        shapes = shapes_of(model)
+    updates = {} if lora is None else lora.updates(shapes)
     generation_config = read_generation_config(*origin.sources())
     model.stop_token_ids = stop_tokens(config, generation_config)
     model.writer = writer = CheckpointWriter(options, values, generation_config)
     model.cache_dtype = cache_dtype
     model.model.float32_on_cpu = dtype is None
-    shapes = shapes_of(model)
     cuts = {} if device_mesh is None else parallel.shard(model, device_mesh, family.splitters)
 
     if target.type != "meta":
@@ -88,9 +94,10 @@ def load(
         stored = key_mapping.renamed(layouts.with_separate_experts(mapped, config), shapes, config)
         writer.skipped = key_mapping.of_other_parts(mapped, shapes, config)
         layouts.reshard_tables(stored, shapes)
-        tensors = quantized.gathered(stored, shapes, reader, config, base)
+        tensors = quantized.gathered(stored, base_shapes, reader, config, base)
         key_mapping.share_tied(tensors, config)
-        updates = {} if origin.adapter is None else origin.adapter.read(tensors, shapes, config)
+        if lora is not None:
+            lora.replace_in(tensors)
         key_mapping.check({name: tensor.shape for name, tensor in tensors.items()}, shapes)
         Weights(tensors, updates, dtype, target, quantize, family).assign_to(model, cuts)
         stack_experts(model, target, backend)

@@ -1,6 +1,8 @@
-"""Writes random LoRA adapters as PEFT saves them."""
+"""Writes random LoRA adapters: with PEFT, or by hand where a test needs files of its own."""
 
+import copy
 import json
+import warnings
 
 import torch
 from safetensors.torch import save_file
@@ -9,6 +11,26 @@ from torch import nn
 SETTINGS, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 
 QUERY, DOWN = "model.layers.1.self_attn.q_proj", "model.layers.0.mlp.down_proj"
+SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def trained_by_peft(base, base_folder, folder, vocab_size=None, **settings):
+    """Saves an adapter whose every trainable weight has moved, and returns PEFT's model with it."""
+    import peft  # late, since it takes seconds
+
+    model = copy.deepcopy(base)
+    model.name_or_path = str(base_folder)
+    if vocab_size is not None:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        defaults = {"r": 3, "lora_alpha": 5, "target_modules": ["o_proj"]}
+        model = peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data += torch.randn_like(weight) / 9
+        model.save_pretrained(folder)
+    return model.eval().requires_grad_(False)
 
 
 def adapt(peer, folder, modules, whole=(), **settings):

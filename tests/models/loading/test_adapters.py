@@ -67,7 +67,7 @@ def test_patterns_do_not_see_a_trainers_wrappers(saved, tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["single", "shards", "named"])
-@pytest.mark.parametrize("changes", [{}, {"use_dora": True}])
+@pytest.mark.parametrize("changes", [{}, {"lora_bias": True}])
 def test_weights_beside_an_adapter_are_ambiguous(saved, tmp_path, weights, changes):
     merged = small_model("qwen3").requires_grad_(False)
     merged.get_submodule(QUERY).weight.mul_(2)
@@ -180,18 +180,20 @@ def tensors(stored):
     ("damage", "message"),
     [
         (settings(peft_type="IA3"), "'LORA', got 'IA3'"),
-        (settings(use_dora=True), "sets use_dora to True.* merge_and_unload"),
+        (settings(use_dora=True), r"need .*'lora_magnitude_vector': \[80\]"),
+        (settings(lora_bias=True), "sets lora_bias to True.* merge_and_unload"),
         (settings(init_lora_weights="pissa"), "init_lora_weights to 'pissa'"),
         (settings(alora_invocation_tokens=[5]), "alora_invocation_tokens"),
-        (settings(target_parameters=["gate_up_proj"]), "target_parameters"),
+        (settings(target_parameters="gate_up_proj"), "target_parameters .* must be a list of names"),
         (settings(arrow_config={"top_k": 2}), "arrow_config"),
-        (settings(r=8), r"shapes \[\[80, 4\], \[4, 48\]\], .* rank 8"),
+        (settings(r=8), r"shapes {'lora_A': \[4, 48\], .* need {'lora_A': \[8, 48\]"),
         (settings(lora_alpha="16"), "lora_alpha .* got '16'"),
         (settings(rank_pattern={"(": 2}), "regular expressions"),
         (settings(base_model_name_or_path=None), "base_model_name_or_path None"),
         (lambda folder: settings(base_model_name_or_path=f"{folder}/.")(folder), "holds an adapter too"),
         (tensors({}), "no LoRA matrices"),
-        (tensors({FACTOR: torch.ones(0)}), r"shapes \[\[0\]\]"),
+        (tensors({FACTOR: torch.ones(0)}), r"shapes {'lora_A': \[0\]}"),
+        (tensors({"embed_tokens.trainable_tokens_delta": torch.ones(1, 48)}), "must list the tokens"),
         (tensors({FACTOR.replace(".1.", ".7."): torch.ones(4, 48)}), r"layers\.7.* fits no weight"),
         (lambda folder: (folder / ADAPTER).rename(folder / "adapter_model.bin"), "never read"),
         (lambda folder: (folder / SETTINGS).rename(folder / CONFIG), "but no adapter_config.json"),
