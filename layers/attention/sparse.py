@@ -14,6 +14,7 @@ from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers.attention.arguments import check_groups, of_one_dtype
 from layers.backends import ops
+from layers.backends.common.page_format import readable_by
 from layers.backends.ops import Distant, History, Keys, Places
 from layers.cache.protocol import OpenStep
 from layers.operation import Operation
@@ -52,7 +53,7 @@ def distant(keys: Keys, queries: Places, rate: int = 1) -> Distant:
 
 
 def _check_queries(query: Tensor, keys: Keys, counts: Tensor) -> None:
-    _, _, kv_heads, size = keys.key.shape
+    kv_heads, size = keys.key.shape[2], keys.key_size()
     if (
         query.dim() != 4
         or query.shape[:2] != counts.shape
@@ -124,6 +125,7 @@ class SparseAttention(Operation):
         sinks: Tensor | None = None,
     ) -> ops.SparseAttentionCall:  # fmt: skip
         """Check a call of `query`, `[B, S, N, D]`. A `chosen` of None takes all; `near` holds the window."""
+        keys = readable_by(self.backend, keys)
         seen, near = distant(keys, places, self.rate), near or keys
         batch, tokens, heads, _ = query.shape
         _check_queries(query, keys, seen.counts)

@@ -151,7 +151,7 @@ class SparseLatentAttention(LatentAttention, IndexedMixer):
             to_keys = self.expansions(nope.shape[2])[0]
             nope = backends.run(HeadProductCall(nope, to_keys), self.selected.backend)
         else:
-            keys = Keys(*self.expand(keys.key.to(nope.dtype)), None, keys.paging)
+            keys = Keys(*self.expand(keys.joined().key.to(nope.dtype)), None, keys.paging)
         return self.selected.call(torch.cat((nope, rotated), dim=-1), keys, step.places(latent), chosen)
 
     def _check_no_window(self) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from layers import backends
 from layers._support.torch_state import abandon_recording
-from layers.backends.ops import History, Kept, Keys, Paging, Places, StoreCall
+from layers.backends.common.page_format import readable_by
+from layers.backends.ops import History, Kept, Keys, Paging, Places, SplitLatents, StoreCall
 from layers.backends.ops.attention import span_of
 from layers.backends.vendor.block_tables import OwnPaging
 from layers.cache.block_table import BlockTable
@@ -80,9 +81,7 @@ class StepMetadata:
         bits.admit(new, new, self.table, self.all_lengths)
         if fresh:
             bits.stored[0].fill_(True)
-        self.mask = self._write(Keys(*bits.pair(bits.stored), None, self.paging), new, None, "reference").key[
-            ..., 0, 0
-        ]
+        self.mask = self._write(bits.keys(None, self.paging), new, None, "reference").key[..., 0, 0]
         self.stored_mask = bits.stored[0][..., 0, 0]
 
     def append(self, storage: Storage, key: Tensor, value: Tensor, backend: str | None) -> Keys:
@@ -97,15 +96,17 @@ class StepMetadata:
             if self.adds_kept:
                 self._keep(held, (key, value), self.kept_positions)
             kept = Kept(*storage.pair(held), self.kept_positions, self.rows)
-        keys = Keys(*storage.pair(storage.stored), self.stored_mask, self.paging, kept)
-        return self._write(keys, key, None if storage.values_in_keys else value, backend)
+        keys = storage.keys(self.stored_mask, self.paging, kept)
+        return readable_by(
+            backend, self._write(keys, key, None if storage.values_in_keys else value, backend)
+        )
 
     def remember(self, storage: Storage, recent: Tensor) -> History:
         """Store `[B, S, C]` in a ring, and return it beside the earlier tokens that the ring holds."""
         self._check_planned(recent)
         new = recent[:, :, None]
         storage.admit(new, new, self.table, self.all_lengths)
-        keys = Keys(*storage.pair(storage.stored), None, self.paging)
+        keys = storage.keys(None, self.paging)
         if self.staged:
             self.defer(lambda later, own: later.remember(storage, own), recent)
             self.at_commit += (partial(backends.run, self._tail(keys, new, None), storage.backend),)
@@ -133,7 +134,7 @@ class StepMetadata:
             keys = keys._replace(
                 mask=mask, value=keys.key[..., : keys.value.shape[3]] if value is None else keys.value
             )
-        backends.run(StoreCall(key, value, keys, self.fits), backend)
+        backends.run(self._store_call(keys, key, value), backend)
         return keys
 
     def _tail(self, keys: Keys, key: Tensor, value: Tensor | None) -> StoreCall:
@@ -148,7 +149,13 @@ class StepMetadata:
             tail = [x if x is None else x[:, tokens] for x in (key, value)]
             cu_seqlens = paging.cu_seqlens.new_tensor([0, *accumulate(counts)])
             paging = Paging(paging.table, paging.page_size, paging.lengths, cu_seqlens)
-        return StoreCall(tail[0], tail[1], Keys(*keys[:3], paging), self.fits)  # type: ignore[arg-type]
+        return self._store_call(type(keys)(*keys[:3], paging), *tail)  # type: ignore[arg-type]
+
+    def _store_call(self, keys: Keys, key: Tensor, value: Tensor | None) -> StoreCall:
+        if isinstance(keys, SplitLatents):  # to an operator, the parts are like any keys and values
+            value, key = key.split([keys.value.shape[3], keys.key.shape[3]], dim=3)
+            keys = Keys(*keys)
+        return StoreCall(key, value, keys, self.fits)
 
     def _keep(self, kept: tuple[Tensor, ...], new: tuple[Tensor, Tensor], positions: Tensor) -> None:
         """Copy the step's tokens that are at `positions` into `kept`."""

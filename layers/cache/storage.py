@@ -10,7 +10,8 @@ from torch import Tensor
 
 from layers._support import checks
 from layers._support.torch_state import abandon_recording, outside_inference_mode
-from layers.backends.common.page_format import page_format
+from layers.backends.common.page_format import LATENT_SIZE, ROPE_SIZE, page_format
+from layers.backends.ops import Kept, Keys, Paging, SplitLatents
 from layers.cache.block_table import BlockTable
 from layers.cache.spec import Retention
 
@@ -32,7 +33,7 @@ class Storage:
     values_in_keys: bool = False  # the values are the leading channels of the keys, and are not stored again
     backend: str | None = None
     value_size: int = 0
-    stored: tuple[Tensor, ...] = ()  # the keys, and the values if they are stored
+    stored: tuple[Tensor, ...] = ()  # the keys and any values, or the two parts of split latents
     kept: tuple[Tensor, ...] = ()
 
     def tensors(self) -> tuple[Tensor, ...]:
@@ -51,6 +52,11 @@ class Storage:
         """Return the keys and the values of `stored` or of `kept`."""
         return tensors[0], tensors[0][..., : self.value_size] if self.values_in_keys else tensors[1]
 
+    def keys(self, mask: Tensor | None, paging: Paging, kept: Kept | None = None) -> Keys:
+        if self._is_split():
+            return SplitLatents(self.stored[0], self.stored[1], mask, paging, kept)
+        return Keys(*self.pair(self.stored), mask, paging, kept)
+
     def admit(self, key: Tensor, value: Tensor, table: BlockTable, lengths: Sequence[int] | None) -> None:
         """Check that these tokens are like the earlier ones, and make room for all of `table`.
 
@@ -61,6 +67,7 @@ class Storage:
             return
         held = self.stored[0]
         pages, _, heads, size = held.shape
+        size += self.value_size if self._is_split() else 0
         layout = heads, size, self.value_size, held.dtype, held.device
         if layout != (key.shape[2], key.shape[3], value.shape[3], self.dtype or key.dtype, key.device):
             raise ValueError(
@@ -104,7 +111,17 @@ class Storage:
         if self.retention.keep_first:
             rows = table.tensor.shape[0]
             self.kept = tuple([x.new_zeros((rows, 0, *x.shape[2:]), dtype=dtype) for x in likes])
+        elif self.values_in_keys and self._should_split(key, dtype):
+            likes = key[..., self.value_size :], value
         self.stored = tuple([self._new_pages(x, table.pages, table.page_size, dtype) for x in likes])
+
+    def _should_split(self, key: Tensor, dtype: torch.dtype) -> bool:
+        sizes = key.shape[2], self.value_size, key.shape[3] - self.value_size
+        fits = sizes == (1, LATENT_SIZE, ROPE_SIZE) and dtype == key.dtype and dtype.itemsize == 2
+        return fits and page_format(self.backend, key.device).splits_latents
+
+    def _is_split(self) -> bool:
+        return self.values_in_keys and len(self.stored) == 2
 
     def _new_pages(self, like: Tensor, pages: int, page_size: int, dtype: torch.dtype) -> Tensor:
         abandon_recording()  # or a replay would fill the new storage from the old again

@@ -1,7 +1,30 @@
 """The Ascend operators are listed fastest first. `torch_npu` is imported on first use."""
 
-from layers.backends.npu import atb, attention, moe, norm, paged, rotary, store
-from layers.backends.ops import AttentionCall, MoECall, NormCall, Operator, Operators, RotaryCall, StoreCall
+from layers.backends.npu import (
+    atb,
+    attention,
+    linear,
+    moe,
+    norm,
+    paged,
+    rotary,
+    routing,
+    sparse_attention,
+    store,
+)
+from layers.backends.ops import (
+    AttentionCall,
+    IndexerCall,
+    LinearCall,
+    MoECall,
+    NormCall,
+    Operator,
+    Operators,
+    RotaryCall,
+    RoutingCall,
+    SparseAttentionCall,
+    StoreCall,
+)
 from layers.backends.vendor.split_batches import with_split_batches
 
 OPERATORS: Operators = {
@@ -22,5 +45,13 @@ OPERATORS: Operators = {
         Operator("npu_scatter_nd_update_", store.each_refusal, store.scatter_each),
     ),
     NormCall: (Operator("npu_rms_norm", norm.refusal, norm.normalize),),
+    IndexerCall: (
+        Operator("npu_lightning_indexer", sparse_attention.indexer_refusal, sparse_attention.select),
+    ),
+    SparseAttentionCall: (
+        Operator("npu_sparse_flash_attention", sparse_attention.refusal, sparse_attention.attend),
+    ),
+    LinearCall: (Operator("npu_weight_quant_batchmatmul", linear.refusal, linear.project),),
+    RoutingCall: (Operator("npu_moe_gating_top_k", routing.refusal, routing.route),),
     MoECall: (Operator("npu_grouped_matmul", moe.refusal, moe.mix),),
 }

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers.backends.common.page_format import LATENT_SIZE, ROPE_SIZE
 from layers.backends.npu import devices
 from layers.backends.npu.masks import Attended, attend_in_reach, band
 from layers.backends.ops import AttentionCall
@@ -23,7 +24,8 @@ MOST_DECODE_KEYS = 262_144
 
 
 def inference_refusal(call: AttentionCall, operator: str, *, kept: bool) -> str | None:
-    reason = devices.refusal(operator, ("A2", "A3"), devices.HALF_DTYPES, call.query.dtype)
+    families = ("A2", "A3", "950") if operator == INFER else ("A2", "A3")
+    reason = devices.refusal(operator, families, devices.HALF_DTYPES, call.query.dtype)
     if reason := reason or packing.option_refusal(call, kept=kept, sinks=True):
         return reason
     return "it has no backward" if call.needs_gradient() else None
@@ -55,6 +57,13 @@ def run_infer(
     return Attended(
         output, lse.view(batch, tokens, heads) if layout == "TND" else lse[..., 0].transpose(1, 2)
     )
+
+
+def latent_queries(query: Tensor) -> list[Tensor]:
+    """Split `[B, S, N, 576]` as the operators over latents want it, with zero heads up to a power of two."""
+    heads = query.shape[2]
+    query = F.pad(query, (0, 0, 0, (1 << (heads - 1).bit_length()) - heads))
+    return [x.contiguous() for x in query.split([LATENT_SIZE, ROPE_SIZE], dim=-1)]
 
 
 def in_layout(x: Tensor, layout: str) -> Tensor:
@@ -141,7 +150,9 @@ def infer_with_sinks(call: AttentionCall) -> Tensor:
 
 
 def fusion_refusal(call: AttentionCall) -> str | None:
-    reason = devices.refusal("npu_fusion_attention", ("A2", "950"), devices.ALL_DTYPES, call.query.dtype)
+    reason = devices.refusal(
+        "npu_fusion_attention", ("A2", "A3", "950"), devices.ALL_DTYPES, call.query.dtype
+    )
     if reason := reason or packing.option_refusal(call, dropout=True) or packing.gather_refusal(call):
         return reason
     if torch.compiler.is_compiling():
@@ -149,6 +160,8 @@ def fusion_refusal(call: AttentionCall) -> str | None:
     (size, value_size), heads = head_sizes(call), call.query.shape[2]
     if not value_size <= size <= 768 or heads > 256:
         return f"it takes 256 heads of up to 768 and no wider values, not {heads} of {size} and {value_size}"
+    if size > 512 and call.needs_gradient() and devices.family() != "950":
+        return f"its backward takes heads of up to 512, not {size}"
     if call.cu_seqlens_k is None:
         return "it takes at most a million tokens in a row" if call.keys_in_reach() > 10**6 else None
     _, keys = packing.sequence_lengths(call)

@@ -8,31 +8,31 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from layers.backends.npu import attention
+from layers.backends.npu import attention, devices
 from layers.backends.npu.masks import Attended, Dense, band
 from layers.backends.npu.store import is_head_major
-from layers.backends.ops import AttentionCall
+from layers.backends.ops import AttentionCall, SplitLatents
 from layers.backends.vendor import block_tables, packing
 from layers.backends.vendor.block_tables import OwnPaging, once_per_step, paging_of
 from layers.backends.vendor.merge_sinks import has_sinks, merge_sinks
-from layers.backends.vendor.packing import head_counts, head_sizes
+from layers.backends.vendor.packing import head_sizes
 
-_LATENT, _ROPE = 512, 64
 _MOST_LATENT_QUERIES = 16
 
 
 def _is_latent(call: AttentionCall) -> bool:
-    key, value = call.keys[:2]
-    # In our own pages, narrower values have the keys' strides only if they are the keys' leading channels.
-    shared = isinstance(call.keys.paging, OwnPaging) and key.stride(1) == value.stride(1)
-    return shared and key.shape[2] == 1 and head_sizes(call) == (_LATENT + _ROPE, _LATENT)
+    return isinstance(call.keys, SplitLatents)
 
 
 def _is_decode(call: AttentionCall) -> bool:
     return call.query.shape[1] == 1 and not packing.is_packed(call)
+
+
+def _needs_decode_mask(call: AttentionCall) -> bool:
+    lengths_suffice = paging_of(call).is_on_host() and not block_tables.starts_inside_a_page(call)
+    return call.keys.mask is not None or not lengths_suffice
 
 
 class _Extent(NamedTuple):
@@ -58,7 +58,9 @@ def _extent(call: AttentionCall) -> _Extent:
 
 def _latent_refusal(call: AttentionCall) -> str | None:
     if has_sinks(call):
-        return "over latents it gives no log-sum-exp, which keep_first tokens and sinks need"
+        return "over latents it gives no log-sum-exp, which sinks need"
+    if devices.family() == "950" and (call.window is not None or _needs_decode_mask(call)):
+        return "over latents it takes no window and no dense mask on the 950"
     if packing.is_packed(call) or call.query.shape[1] > _MOST_LATENT_QUERIES or call.query.shape[2] > 128:
         return f"over latents it takes a batch of up to {_MOST_LATENT_QUERIES} queries a row, in 128 heads"
     return None
@@ -116,9 +118,9 @@ def refusal(call: AttentionCall) -> str | None:
 
 def _decode_mask(call: AttentionCall, table: block_tables.Table) -> Dense | None:
     """Hide what lies behind the window, since the operator ignores the band for one query."""
-    paging, mask = paging_of(call), call.keys.mask
-    if paging.is_on_host() and mask is None and not block_tables.starts_inside_a_page(call):
+    if not _needs_decode_mask(call):
         return None
+    paging, mask = paging_of(call), call.keys.mask
     slots, lengths = table.pages.shape[1] * paging.page_size, table.lengths[:, None]
     age = (lengths + (slots - 1) - torch.arange(slots, device=lengths.device)) % slots
     visible = age < (lengths if call.window is None else lengths.clamp(max=min(call.window, slots)))
@@ -126,14 +128,11 @@ def _decode_mask(call: AttentionCall, table: block_tables.Table) -> Dense | None
 
 
 def _attend_latents(call: AttentionCall, options: dict[str, Any]) -> Attended:
-    heads = head_counts(call)[0]
-    query = F.pad(call.query, (0, 0, 0, (1 << (heads - 1).bit_length()) - heads))
-    query, query_rope = query.split([_LATENT, _ROPE], dim=-1)
-    # It wants the two parts apart, which costs one copy of the pages.
-    latents, key_rope = (x.contiguous() for x in call.keys.key[:, :, 0].split([_LATENT, _ROPE], dim=-1))
-    options = {**options, "query_rope": query_rope.contiguous(), "key_rope": key_rope}
+    query, query_rope = attention.latent_queries(call.query)
+    key_rope, latents = (x[:, :, 0] for x in call.keys[:2])
+    options = {**options, "query_rope": query_rope, "key_rope": key_rope}
     output, _ = attention.run_infer(call, "BSND", query, latents, latents, **options)
-    return Attended(output[:, :, :heads], None)
+    return Attended(output[:, :, : call.query.shape[2]], None)
 
 
 def attend(call: AttentionCall) -> Tensor:

@@ -19,8 +19,10 @@ def _targets(call: StoreCall) -> list[Tensor]:
     return [call.pages.key] if call.value is None else [call.pages.key, call.pages.value]
 
 
-def _refusal(call: StoreCall, operator: str, families: tuple[str, ...]) -> str | None:
-    reason = devices.refusal(operator, families, devices.ALL_DTYPES, call.pages.key.dtype)
+def _refusal(
+    call: StoreCall, operator: str, families: tuple[str, ...], dtypes: tuple[torch.dtype, ...]
+) -> str | None:
+    reason = devices.refusal(operator, families, dtypes, call.pages.key.dtype)
     if reason := reason or unknown_field_refusal(call, "key", "value", "pages", "enabled"):
         return reason
     return "the tokens go to one slice, which a plain copy fills" if call.pages.paging is None else None
@@ -32,13 +34,13 @@ def _places(call: StoreCall) -> tuple[Paging, Tensor, Tensor]:
 
 
 def pair_refusal(call: StoreCall) -> str | None:
-    if reason := _refusal(call, "npu_scatter_pa_kv_cache", ("A2", "A3")):
+    if reason := _refusal(call, "npu_scatter_pa_kv_cache", ("A2", "A3", "950"), devices.HALF_DTYPES):
         return reason
     if torch.compiler.is_compiling():
         return "TorchAir has no converter for its in-place form"
     key, value = call.pages[:2]
-    if call.value is None or key.shape != value.shape or not (key.is_contiguous() and value.is_contiguous()):
-        return "it takes keys and values of one shape, in contiguous pages"
+    if call.value is None or not (key.is_contiguous() and value.is_contiguous()):
+        return "it takes keys and values in two tensors of contiguous pages"
     return None
 
 
@@ -53,7 +55,9 @@ def scatter_pair(call: StoreCall) -> None:
 
 
 def each_refusal(call: StoreCall) -> str | None:
-    if reason := _refusal(call, "npu_scatter_nd_update_", ("910", "310P", "A2", "A3")):
+    if reason := _refusal(
+        call, "npu_scatter_nd_update_", ("910", "310P", "A2", "A3", "950"), devices.ALL_DTYPES
+    ):
         return reason
     for pages in _targets(call):
         if is_head_major(pages) is None:

@@ -6,7 +6,7 @@ The first field of each call is a tensor on the device that the work runs on.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from layers.backends.ops.attention import NOWHERE, AttentionCall, Kept, Keys, Paging, StoreCall
+from layers.backends.ops.attention import NOWHERE, AttentionCall, Kept, Keys, Paging, SplitLatents, StoreCall
 from layers.backends.ops.linear import HeadMatrices, HeadProductCall, LinearCall, NormCall, SinkhornCall
 from layers.backends.ops.moe import MoECall, RoutingCall
 from layers.backends.ops.recurrence import ConvolutionCall, DeltaRuleCall, PlainDeltaRuleCall
@@ -40,6 +40,7 @@ __all__ = [
     "RoutingCall",
     "SinkhornCall",
     "SparseAttentionCall",
+    "SplitLatents",
     "StoreCall",
 ]  # fmt: skip
 

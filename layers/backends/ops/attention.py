@@ -100,6 +100,13 @@ class Keys(NamedTuple):
     paging: Paging | None = None
     kept: Kept | None = None
 
+    def key_size(self) -> int:
+        return self.key.shape[3]
+
+    def joined(self) -> "Keys":
+        """Return keys whose `key` has all their channels, which only `SplitLatents` need to copy for."""
+        return self
+
     def cleaned(self) -> "Keys":
         """Put zeros under the mask, since a weight of zero does not cancel a NaN."""
         if self.mask is None or self.paging is not None:
@@ -127,6 +134,23 @@ class Keys(NamedTuple):
         on_host = paging.on_host and (torch.full_like(paging.on_host[0], count), paging.on_host[1])
         own = Paging(table, count, torch.full_like(paging.lengths, count), paging.cu_seqlens, on_host)
         return Keys(key, value, mask, own, kept)
+
+
+class SplitLatents(Keys):
+    """Holds paged latents in two parts. A key is its `value`, followed by the rotated channels in `key`.
+
+    Only a backend whose `PageFormat` asks for them gets these, and the reference.
+    """
+
+    def key_size(self) -> int:
+        return self.value.shape[3] + self.key.shape[3]
+
+    def joined(self) -> Keys:
+        key = torch.cat((self.value, self.key), dim=3)
+        return Keys(key, key[..., : self.value.shape[3]], *self[2:])
+
+    def last(self, count: int) -> Keys:
+        return SplitLatents(*Keys(*self).last(count)).joined()
 
 
 class AttentionCall(NamedTuple):

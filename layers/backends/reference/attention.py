@@ -38,6 +38,7 @@ class _Block(NamedTuple):
 
 
 def attend(call: AttentionCall) -> Tensor:
+    call = call._replace(keys=call.keys.joined())
     query, paging = call.query, call.keys.paging
     # A traced loop over blocks would fix the length. A decode step needs none, and any backend takes it.
     if paging is not None and paging.cu_seqlens is None and query.shape[1] == 1:

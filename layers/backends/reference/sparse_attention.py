@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from layers._support.torch_state import is_transformed, needs_gradient, without_autocast
-from layers.backends.ops import Distant, IndexerCall, Keys, Places, SparseAttentionCall
+from layers.backends.ops import Distant, IndexerCall, Keys, Places, SparseAttentionCall, SplitLatents
 
 _MOST_SCORING = 128  # queries in one block that scores all keys
 # In one block that copies its chosen keys. Many smaller blocks fragment the heap until it holds all of them.
@@ -125,11 +125,8 @@ def _gather(keys: Keys, rows: Tensor, positions: Tensor, seen: Tensor) -> tuple[
     """Gather each query's keys and values, `[B, S, K, Nkv, D]`, with zeros where it does not see them."""
     places = _places(keys, rows[..., None], positions.where(seen, 0))
     seen = seen if keys.mask is None else seen & keys.mask[places]
-    return (
-        keys.key[places].where(seen[..., None, None], 0),
-        keys.value[places].where(seen[..., None, None], 0),
-        seen,
-    )
+    key, value = (x[places].where(seen[..., None, None], 0) for x in keys[:2])
+    return torch.cat((value, key), dim=-1) if isinstance(keys, SplitLatents) else key, value, seen
 
 
 def _weigh(

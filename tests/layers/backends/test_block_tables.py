@@ -79,16 +79,50 @@ def test_padded_decode_on_an_npu(install_npu, window):
     assert all(TABLE["npu"] in used for used in operators[1:])
 
 
-@pytest.mark.parametrize(("count", "window"), [(3, None), (16, 50)])
-def test_latents_on_an_npu(install_npu, count, window):
-    npu, layer = install_npu("A3"), SlidingWindowAttention(count, 576, window, num_kv_heads=1, backend="npu")
-    query, latent = (heads(2, 131, n, 576, torch.float16) for n in (count, 1))
-    cache, sizes = (
-        KVCache({"kv": KVSpec("npu", Retention(window), values_in_keys=True)}),
-        [122, 4, 1, 1, 1, 1, 1],
-    )
-    operators = check_steps(layer, cache, (query, latent, latent[..., :512]), sizes, npu.used)
-    assert operators[1:] == [{"npu_scatter_nd_update_", TABLE["npu"]}] * 6
+def latent_attention(count, window, tokens):
+    """Return a layer over DeepSeek's latents, its cache, and its queries, keys and values."""
+    layer = SlidingWindowAttention(count, 576, window, num_kv_heads=1, backend="npu")
+    query, latent = (heads(2, tokens, n, 576, torch.float16) for n in (count, 1))
+    cache = KVCache({"kv": KVSpec("npu", Retention(window), values_in_keys=True)})
+    return layer, cache, (query, latent, latent[..., :512])
+
+
+@pytest.mark.parametrize(
+    ("chip", "count", "window", "operator"),
+    [
+        ("A3", 3, None, TABLE["npu"]),
+        ("A3", 16, 50, TABLE["npu"]),
+        ("950", 2, None, TABLE["npu"]),
+        ("950", 2, 50, "npu_fusion_attention"),
+    ],
+)
+def test_latents_on_an_npu(install_npu, chip, count, window, operator):
+    npu, (layer, cache, tensors) = install_npu(chip), latent_attention(count, window, 186)
+    operators = check_steps(layer, cache, tensors, [180, 4, 1, 1], npu.used)
+    assert operators[1:] == [{"npu_scatter_pa_kv_cache", operator}] * 3
+
+
+def test_a_decode_step_gives_an_npu_the_latents_where_they_lie(install_npu, monkeypatch):
+    npu, (layer, cache, tensors), read = install_npu("A3"), latent_attention(2, None, 6), []
+
+    def infer(query, key, value, **options):
+        read.append([x.data_ptr() for x in (options["key_rope"], key)])
+        return npu.npu_fused_infer_attention_score(query, key, value, **options)
+
+    monkeypatch.setattr(npu.module, "npu_fused_infer_attention_score", infer)
+    check_steps(layer, cache, tensors, [5, 1], npu.used)
+    assert read[-1] == [x.data_ptr() for x in cache.manager.state().storages[0].stored]
+
+
+@pytest.mark.parametrize(("chip", "backend_then"), [("310P", "npu"), ("A3", "reference"), ("A3", "cpu")])
+def test_split_latents_serve_any_operator(install_npu, chip, backend_then):
+    npu, (layer, cache, tensors) = install_npu(chip), latent_attention(2, None, 9)
+    layer(*(x[:, :5] for x in tensors), cache=cache)
+    cache.select([1, 0])
+    layer.backend, tensors = backend_then, [x.flip(0) for x in tensors]
+    output = feed(layer, cache, [x[:, 5:] for x in tensors], [3, 1])
+    assert_matches(output, expected(layer, *tensors)[:, 5:])
+    assert (TABLE["npu"] in npu.used) == (chip == "A3")
 
 
 @pytest.mark.parametrize(

@@ -48,17 +48,17 @@ def operator_used(
     ("chip", "call", "operator"),
     [
         *[("A3", {"size": size}, INFER) for size in (64, 80, 96, 128, 192, 256, 512)],
-        ("A3", {"size": 528}, "reference"),
-        ("A3", {"size": 72}, "reference"),
+        ("A3", {"size": 528}, FUSION),
         ("A2", {"size": 72}, FUSION),
         ("A2", {"size": 768}, FUSION),
         ("A2", {"size": 769}, "reference"),
         ("A2", {"dtype": torch.float32}, FUSION),
-        ("950", {}, FUSION),
+        ("950", {}, INFER),
+        ("950", {"learned_sinks": True}, INFER),
         ("310P", {"dtype": torch.float16}, "reference"),
         ("future", {}, "reference"),
         ("A3", {"size": 16, "count": 64, "kv_count": 1}, INFER),
-        ("A3", {"size": 16, "count": 65, "kv_count": 1}, "reference"),
+        ("A3", {"size": 16, "count": 65, "kv_count": 1}, FUSION),
         ("A2", {"size": 16, "count": 256, "kv_count": 4}, INFER),
         ("A2", {"size": 16, "count": 257, "kv_count": 257}, "reference"),
         ("A3", {"size": 192, "value_size": 128}, INFER),
@@ -79,8 +79,7 @@ def operator_used(
         ("A3", {"keep_first": 1, "offsets": [0, 7, 9]}, "reference"),
         ("A3", {"offsets": [0, 0, 7, 9]}, INFER),
         ("A3", {"offsets": [0, 8, 9], "queries": 2}, INFER),
-        ("A3", {"offsets": [0, 7, 9], "size": 256}, "reference"),
-        ("A2", {"offsets": [0, 7, 9], "size": 256}, FUSION),
+        ("A3", {"offsets": [0, 7, 9], "size": 256}, FUSION),
         ("A2", {"offsets": list(range(1001)), "queries": 1000, "size": 8}, FUSION),
         ("A2", {"offsets": list(range(1002)), "queries": 1001, "size": 8}, "reference"),
         ("A3", {"learned_sinks": True}, SINKS),
@@ -114,13 +113,21 @@ def test_padding_gets_a_dense_mask_for_each_block_of_queries(install_npu, monkey
     assert npu.used == {INFER}
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_training_with_values_narrower_than_keys(install_npu, masked):
-    npu, layer = install_npu("A2"), SlidingWindowAttention(2, 192, 4, backend="npu")
-    tensors = [heads(1, 9, 2, size).requires_grad_() for size in (192, 192, 128)]
+@pytest.mark.parametrize(
+    ("chip", "size", "masked", "used"),
+    [
+        ("A2", 192, False, {FUSION}),
+        ("A3", 192, True, {FUSION}),
+        ("A3", 576, False, set()),
+        ("950", 576, False, {FUSION}),
+    ],
+)
+def test_training_with_values_narrower_than_keys(install_npu, chip, size, masked, used):
+    npu, layer = install_npu(chip), SlidingWindowAttention(2, size, 4, backend="npu")
+    tensors = [heads(1, 9, 2, channels).requires_grad_() for channels in (size, size, 128)]
     case = Case(layer, tensors, {"key_mask": torch.arange(9)[None] > 2} if masked else {})
     weights = torch.randn(1, 9, 2, 128)
     wanted = torch.autograd.grad(case.expected(), tensors, exact(weights))
     for gradient, truth in zip(torch.autograd.grad(case.run(), tensors, weights), wanted, strict=True):
         assert_matches(gradient, truth)
-    assert npu.used == {FUSION}
+    assert npu.used == used

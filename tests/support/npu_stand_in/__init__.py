@@ -7,13 +7,16 @@ import importlib.machinery
 import types
 
 from tests.support.npu_stand_in.attention import Attention
+from tests.support.npu_stand_in.quantized import Quantized
 from tests.support.npu_stand_in.rotary import Rotary
+from tests.support.npu_stand_in.routing import Routing
+from tests.support.npu_stand_in.sparse import Sparse
 from tests.support.npu_stand_in.tensors import Tensors
 
 SOC_VERSIONS = {"910": 104, "310P": 202, "A2": 223, "310B": 240, "A3": 256, "950": 260, "future": 300}
 
 
-class StandIn(Rotary, Attention, Tensors):
+class StandIn(Rotary, Attention, Sparse, Tensors, Quantized, Routing):
     """The newest instance is the one behind `module`: Dynamo imports a name only once per process."""
 
     module = types.ModuleType("torch_npu")

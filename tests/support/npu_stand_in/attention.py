@@ -12,7 +12,11 @@ PACKED_SIZES = [(128, 128), (192, 128), (192, 192)]
 class Attention(Chip):
     def npu_fused_infer_attention_score(self, query, key, value, **options):
         name = INFER if options.get("block_table") is None else f"{INFER} with a block table"
-        self.enter(name, ("A2", "A3"), HALVES, query, key, value)
+        self.enter(name, ("A2", "A3", "950"), HALVES, query, key, value)
+        if self.chip == "950" and options.get("query_rope") is not None:
+            mode = options.get("sparse_mode", 0)
+            causal = mode == 3 and query.shape[1] > 1
+            require(causal or (mode == 0 and options.get("atten_mask") is None), "no such mask over latents")
         return infer(query, key, value, None, PACKED_SIZES, **options)
 
     def npu_fused_infer_attention_score_v2(
@@ -37,11 +41,13 @@ class Attention(Chip):
         pre_tockens=MAX, next_tockens=MAX, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0,
     ):  # fmt: skip
         require(not torch.compiler.is_compiling(), "eager only")
-        self.enter("npu_fusion_attention", ("A2", "950"), FLOATS, query, key, value, backward=True)
+        self.enter("npu_fusion_attention", ("A2", "A3", "950"), FLOATS, query, key, value, backward=True)
         queries = split(query, input_layout, actual_seq_qlen, 1000)
         keys, values = (split(x, input_layout, actual_seq_kvlen, 1000) for x in (key, value))
         _, heads, size = queries[0].shape
         require(heads == head_num and heads <= 256 and value.shape[-1] <= size <= 768, "bad heads")
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+        require(not trains or size <= 512 or self.chip == "950", "no backward for such heads")
         if atten_mask is not None and sparse_mode < 2:
             require(atten_mask.shape[1:] == (1, len(queries[0]), len(keys[0])), "bad mask shape")
         mode = 0 if atten_mask is None else sparse_mode  # with no mask it silently attends to everything

@@ -19,7 +19,7 @@ class Tensors(Chip):
         self, key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"
     ):
         require(not torch.compiler.is_compiling(), "only the functional form has a GE converter")
-        self.enter("npu_scatter_pa_kv_cache", ("A2", "A3"), FLOATS, key, value, key_cache, value_cache)
+        self.enter("npu_scatter_pa_kv_cache", ("A2", "A3", "950"), HALVES, key, value, key_cache, value_cache)
         require(cache_mode == "Norm", "these caches are not in the NZ format")
         require(slot_mapping.dim() == 1 and slot_mapping.dtype in (torch.int32, torch.int64), "bad slots")
         for new, cache in ((key, key_cache), (value, value_cache)):
@@ -27,7 +27,7 @@ class Tensors(Chip):
             overwrite(cache, 2, slot_mapping, new)
 
     def npu_scatter_nd_update_(self, input, indices, updates):
-        self.enter("npu_scatter_nd_update_", ("910", "310P", "A2", "A3"), FLOATS, input, updates)
+        self.enter("npu_scatter_nd_update_", ("910", "310P", "A2", "A3", "950"), FLOATS, input, updates)
         axes = indices.shape[-1]
         require(indices.dim() >= 2 and indices.dtype in (torch.int32, torch.int64), "bad indices")
         require(updates.shape == (*indices.shape[:-1], *input.shape[axes:]), "bad shape of updates")

@@ -1,0 +1,144 @@
+"""Ascend has operators for DeepSeek's indexer, and for V3.2's attention to the chosen latents.
+
+Each query goes to them as a sequence of its own, whose length is the number of keys that it sees. That
+one form serves batches, packed rows and V4's compressed keys, and the lengths stay on the device.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers._support.torch_state import PLAIN_TYPES, needs_gradient
+from layers.backends.common.page_format import LATENT_SIZE, ROPE_SIZE
+from layers.backends.npu import devices
+from layers.backends.npu.attention import latent_queries
+from layers.backends.ops import Distant, IndexerCall, Keys, SparseAttentionCall, SplitLatents
+from layers.backends.vendor.refusals import unknown_field_refusal
+
+_PAGE_STEP, _LARGEST_PAGE = 16, 1024
+_PAGE_SIZE = 128  # for keys that come without pages
+_INDEX_HEADS, _INDEX_SIZE = 64, 128
+_MOST_HEADS = 128
+_FIELDS = "query", "near", "window", "distant", "chosen", "run", "scale", "dropout", "sinks"
+
+
+def _refusal(operator: str, query: Tensor, distant: Distant) -> str | None:
+    keys = distant.keys
+    reason = devices.refusal(operator, ("A2", "A3", "950"), devices.HALF_DTYPES, query.dtype)
+    if reason := reason or unknown_field_refusal(keys, "key", "value", "paging"):
+        return reason
+    if type(query) not in PLAIN_TYPES or query.numel() == 0 or keys.key.numel() == 0:
+        return "it takes plain tensors that are not empty"
+    if keys.key.dtype != query.dtype:
+        return f"the keys are {keys.key.dtype}, but the query is {query.dtype}"
+    if keys.key.shape[2] != 1:
+        return f"it takes one KV head, not {keys.key.shape[2]}"
+    if keys.paging is not None and ((size := keys.paging.page_size) % _PAGE_STEP or size > _LARGEST_PAGE):
+        return f"its page size is a multiple of {_PAGE_STEP} up to {_LARGEST_PAGE:,}, not {size}"
+    return None
+
+
+def _in_pages(distant: Distant, keys: Tensor) -> Tensor:
+    """Return `keys`, which are some channels of the distant ones, as contiguous pages."""
+    if distant.keys.paging is None:
+        keys = F.pad(keys, (0, 0, 0, 0, 0, -keys.shape[1] % _PAGE_SIZE))
+        keys = keys.reshape(-1, _PAGE_SIZE, *keys.shape[2:])
+    return keys.contiguous()
+
+
+def _sequences(distant: Distant) -> tuple[Tensor, Tensor]:
+    """Return each query's block table and length, in int32."""
+    key, paging = distant.keys.key, distant.keys.paging
+    if paging is None:
+        pages = -(-key.shape[1] // _PAGE_SIZE)
+        table = torch.arange(key.shape[0] * pages, dtype=torch.int32, device=key.device).view(-1, pages)
+    else:
+        table = paging.table
+    return table.index_select(0, distant.rows.flatten()), distant.counts.flatten().int()
+
+
+def _by_query(x: Tensor) -> Tensor:
+    return x.flatten(0, 1)[:, None]
+
+
+def indexer_refusal(call: IndexerCall) -> str | None:
+    reason = _refusal("npu_lightning_indexer", call.query, call.distant)
+    if reason := reason or unknown_field_refusal(call, "query", "weights", "distant", "budget"):
+        return reason
+    heads, size = call.query.shape[2:]
+    if heads > _INDEX_HEADS or size != _INDEX_SIZE:
+        return f"it takes up to {_INDEX_HEADS} heads of {_INDEX_SIZE}, not {heads} of {size}"
+    if call.weights is not None and call.weights.dtype != call.query.dtype:
+        return f"the heads' weights are {call.weights.dtype}, but the query is {call.query.dtype}"
+    if call.budget > 8192 or (call.budget > 2048 and call.budget % 1024):
+        return f"it chooses up to 2,048 keys, or a multiple of 1,024 up to 8,192, not {call.budget:,}"
+    return None
+
+
+def select(call: IndexerCall) -> Tensor:
+    query, distant = call.query, call.distant
+    weights = torch.ones_like(query[..., 0]) if call.weights is None else call.weights
+    lacking = _INDEX_HEADS - query.shape[2]  # only 64 heads suit every SoC and every CANN
+    table, lengths = _sequences(distant)
+    chosen, _ = devices.library().npu_lightning_indexer(
+        _by_query(F.pad(query, (0, 0, 0, lacking))).contiguous(),
+        _in_pages(distant, distant.keys.key),
+        _by_query(F.pad(weights, (0, lacking))).contiguous(),
+        actual_seq_lengths_key=lengths,
+        block_table=table,
+        layout_key="PA_BSND",
+        sparse_count=call.budget,
+    )
+    return chosen.view(*query.shape[:2], call.budget)
+
+
+def _are_uncached_latents(keys: Keys) -> bool:
+    if keys.paging is not None or torch.compiler.is_compiling():  # a graph has no addresses
+        return False
+    return keys.key.data_ptr() == keys.value.data_ptr() and keys.key.stride() == keys.value.stride()
+
+
+def refusal(call: SparseAttentionCall) -> str | None:
+    query, keys = call.query, call.distant.keys
+    if reason := _refusal("npu_sparse_flash_attention", query, call.distant):
+        return reason
+    if call.window or call.sinks is not None or call.chosen is None or call.run != 1:
+        return "it attends to single chosen keys, without a window or sinks"
+    if call.dropout or needs_gradient(query, keys.key, keys.value):
+        return "it has no dropout and no backward"
+    heads, size, value_size = *query.shape[2:], keys.value.shape[3]
+    if heads > _MOST_HEADS or (size, value_size) != (LATENT_SIZE + ROPE_SIZE, LATENT_SIZE):
+        return (
+            f"it takes up to {_MOST_HEADS} heads over latents of {LATENT_SIZE} + {ROPE_SIZE}, "
+            f"not {heads} over keys of {size} and values of {value_size}"
+        )
+    if not (isinstance(keys, SplitLatents) or _are_uncached_latents(keys)):
+        return "its values are the leading channels of the keys, which pages must hold apart from the rest"
+    return unknown_field_refusal(call, *_FIELDS)
+
+
+def attend(call: SparseAttentionCall) -> Tensor:
+    distant, (batch, tokens, heads, _) = call.distant, call.query.shape
+    assert call.chosen is not None
+    query, query_rope = map(_by_query, latent_queries(call.query))
+    latents, key_rope = (
+        _in_pages(distant, x) for x in (distant.keys.value, distant.keys.key[..., -ROPE_SIZE:])
+    )
+    # It wants the keys that a query sees first. An NPU sorts integers on its slow general cores.
+    seen = call.chosen.where(call.chosen < distant.counts[..., None], -1)
+    chosen = seen.float().sort(descending=True).values.int()
+    table, lengths = _sequences(distant)
+    output, _, _ = devices.library().npu_sparse_flash_attention(
+        query,
+        latents,
+        latents,
+        _by_query(chosen[:, :, None]),
+        call.scale,
+        block_table=table,
+        actual_seq_lengths_kv=lengths,
+        query_rope=query_rope,
+        key_rope=key_rope,
+        layout_kv="PA_BSND",
+        attention_mode=2,  # over latents; the default is not implemented
+    )
+    return output.view(batch, tokens, -1, LATENT_SIZE)[:, :, :heads]
