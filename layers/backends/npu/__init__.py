@@ -36,6 +36,9 @@ OPERATORS: Operators = {
     ),
     AttentionCall: with_split_batches(
         Operator("npu_fused_infer_attention_score with a block table", paged.refusal, paged.attend),
+        Operator(
+            "npu_sparse_flash_attention", sparse_attention.in_reach_refusal, sparse_attention.attend_in_reach
+        ),
         Operator("npu_fused_infer_attention_score_v2", attention.sink_refusal, attention.infer_with_sinks),
         Operator("npu_fused_infer_attention_score", attention.infer_refusal, attention.infer),
         Operator("npu_fusion_attention", attention.fusion_refusal, attention.fusion),

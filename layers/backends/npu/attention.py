@@ -18,7 +18,7 @@ from layers.backends.vendor.merge_sinks import has_sinks, merge_sinks
 from layers.backends.vendor.packing import head_counts, head_sizes
 
 INFER = "npu_fused_infer_attention_score"
-PACKED_SIZES = ((128, 128), (192, 128), (192, 192))  # of key and value heads
+_PACKED_SIZES = ((128, 128), (192, 128), (192, 192))  # of key and value heads
 MOST_SEQUENCES = 4096
 MOST_DECODE_KEYS = 262_144
 
@@ -70,10 +70,18 @@ def in_layout(x: Tensor, layout: str) -> Tensor:
     return (x.flatten(0, 1) if layout == "TND" else x.transpose(1, 2) if layout == "BNSD" else x).contiguous()
 
 
-def _packed_refusal(call: AttentionCall, sizes: tuple[tuple[int, int], ...]) -> str | None:
+def packed_size_refusal(
+    call: AttentionCall, sizes: tuple[tuple[int, int], ...] = _PACKED_SIZES
+) -> str | None:
     if head_sizes(call) not in sizes:
         return f"packed, it takes key and value heads of {sizes}, not {head_sizes(call)}"
-    if reason := packing.band_refusal(call):
+    if call.window is not None and head_sizes(call)[1] == 192:  # only later CANNs take it
+        return "packed, it takes no window with values of 192"
+    return None
+
+
+def _packed_refusal(call: AttentionCall, sizes: tuple[tuple[int, int], ...]) -> str | None:
+    if reason := packed_size_refusal(call, sizes) or packing.band_refusal(call):
         return reason
     queries, keys = packing.sequence_lengths(call)
     if len(queries) > MOST_SEQUENCES:
@@ -87,14 +95,14 @@ def _is_batched(call: AttentionCall) -> bool:
     """Choose the batched layout, which pads narrower values, unless the packed one takes them as is."""
     size, value_size = head_sizes(call)
     return call.cu_seqlens_k is None and (
-        size == value_size or _packed_refusal(call, PACKED_SIZES) is not None
+        size == value_size or _packed_refusal(call, _PACKED_SIZES) is not None
     )
 
 
 def infer_refusal(call: AttentionCall) -> str | None:
     reason = inference_refusal(call, INFER, kept=True) or heads_refusal(call) or packing.gather_refusal(call)
     if reason or not _is_batched(call):
-        return reason or _packed_refusal(call, PACKED_SIZES)
+        return reason or _packed_refusal(call, _PACKED_SIZES)
     size, value_size = head_sizes(call)
     if value_size > size:
         return f"its values are no wider than its keys, not {value_size} beside {size}"
@@ -128,7 +136,7 @@ def sink_refusal(call: AttentionCall) -> str | None:
     if call.sinks.dtype != torch.bfloat16:
         return f"it takes sinks in bfloat16, not {call.sinks.dtype}"
     heads, kv_heads = head_counts(call)
-    return _packed_refusal(call, (*PACKED_SIZES[:2], *([(64, 64)] if heads == kv_heads else [])))
+    return _packed_refusal(call, (*_PACKED_SIZES[:2], *([(64, 64)] if heads == kv_heads else [])))
 
 
 def infer_with_sinks(call: AttentionCall) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layers.backends.npu import attention, devices
+from layers.backends.npu import attention
 from layers.backends.npu.masks import Attended, Dense, band
 from layers.backends.npu.store import is_head_major
 from layers.backends.ops import AttentionCall, SplitLatents
@@ -59,8 +59,8 @@ def _extent(call: AttentionCall) -> _Extent:
 def _latent_refusal(call: AttentionCall) -> str | None:
     if has_sinks(call):
         return "over latents it gives no log-sum-exp, which sinks need"
-    if devices.family() == "950" and (call.window is not None or _needs_decode_mask(call)):
-        return "over latents it takes no window and no dense mask on the 950"
+    if call.window is not None or _needs_decode_mask(call):  # only later CANNs have them, and never the 950
+        return "over latents it takes no window and no dense mask, which padding and graphs need"
     if packing.is_packed(call) or call.query.shape[1] > _MOST_LATENT_QUERIES or call.query.shape[2] > 128:
         return f"over latents it takes a batch of up to {_MOST_LATENT_QUERIES} queries a row, in 128 heads"
     return None
@@ -73,8 +73,8 @@ def _pools_refusal(call: AttentionCall) -> str | None:
     if not is_head_major(key) and key.shape[2] * key.shape[3] > 65_535:
         return "it takes at most 65,535 channels of keys for a token"
     if packing.is_packed(call):
-        if head_sizes(call) not in attention.PACKED_SIZES:
-            return f"packed, it takes key and value heads of {attention.PACKED_SIZES}, not {head_sizes(call)}"
+        if reason := attention.packed_size_refusal(call):
+            return reason
     elif key.shape[3] != value.shape[3]:
         return f"in a batch it takes keys and values of one size, not {head_sizes(call)}"
     return attention.heads_refusal(call) or attention.batched_size_refusal(key.shape[3])

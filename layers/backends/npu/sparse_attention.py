@@ -12,9 +12,20 @@ from layers._support.torch_state import PLAIN_TYPES, needs_gradient
 from layers.backends.common.page_format import LATENT_SIZE, ROPE_SIZE
 from layers.backends.npu import devices
 from layers.backends.npu.attention import latent_queries
-from layers.backends.ops import Distant, IndexerCall, Keys, SparseAttentionCall, SplitLatents
+from layers.backends.ops import (
+    AttentionCall,
+    Distant,
+    IndexerCall,
+    Keys,
+    Places,
+    SparseAttentionCall,
+    SplitLatents,
+)
+from layers.backends.vendor import packing
+from layers.backends.vendor.block_tables import once_per_step, paging_of
 from layers.backends.vendor.refusals import unknown_field_refusal
 
+_ATTENTION = "npu_sparse_flash_attention"
 _PAGE_STEP, _LARGEST_PAGE = 16, 1024
 _PAGE_SIZE = 128  # for keys that come without pages
 _INDEX_HEADS, _INDEX_SIZE = 64, 128
@@ -22,8 +33,7 @@ _MOST_HEADS = 128
 _FIELDS = "query", "near", "window", "distant", "chosen", "run", "scale", "dropout", "sinks"
 
 
-def _refusal(operator: str, query: Tensor, distant: Distant) -> str | None:
-    keys = distant.keys
+def _refusal(operator: str, query: Tensor, keys: Keys) -> str | None:
     reason = devices.refusal(operator, ("A2", "A3", "950"), devices.HALF_DTYPES, query.dtype)
     if reason := reason or unknown_field_refusal(keys, "key", "value", "paging"):
         return reason
@@ -62,7 +72,7 @@ def _by_query(x: Tensor) -> Tensor:
 
 
 def indexer_refusal(call: IndexerCall) -> str | None:
-    reason = _refusal("npu_lightning_indexer", call.query, call.distant)
+    reason = _refusal("npu_lightning_indexer", call.query, call.distant.keys)
     if reason := reason or unknown_field_refusal(call, "query", "weights", "distant", "budget"):
         return reason
     heads, size = call.query.shape[2:]
@@ -92,6 +102,16 @@ def select(call: IndexerCall) -> Tensor:
     return chosen.view(*query.shape[:2], call.budget)
 
 
+def _heads_refusal(query: Tensor, keys: Keys) -> str | None:
+    heads, size, value_size = *query.shape[2:], keys.value.shape[3]
+    if heads > _MOST_HEADS or (size, value_size) != (LATENT_SIZE + ROPE_SIZE, LATENT_SIZE):
+        return (
+            f"it takes up to {_MOST_HEADS} heads over latents of {LATENT_SIZE} + {ROPE_SIZE}, "
+            f"not {heads} over keys of {size} and values of {value_size}"
+        )
+    return None
+
+
 def _are_uncached_latents(keys: Keys) -> bool:
     if keys.paging is not None or torch.compiler.is_compiling():  # a graph has no addresses
         return False
@@ -100,40 +120,36 @@ def _are_uncached_latents(keys: Keys) -> bool:
 
 def refusal(call: SparseAttentionCall) -> str | None:
     query, keys = call.query, call.distant.keys
-    if reason := _refusal("npu_sparse_flash_attention", query, call.distant):
+    if reason := _refusal(_ATTENTION, query, keys):
         return reason
     if call.window or call.sinks is not None or call.chosen is None or call.run != 1:
         return "it attends to single chosen keys, without a window or sinks"
     if call.dropout or needs_gradient(query, keys.key, keys.value):
         return "it has no dropout and no backward"
-    heads, size, value_size = *query.shape[2:], keys.value.shape[3]
-    if heads > _MOST_HEADS or (size, value_size) != (LATENT_SIZE + ROPE_SIZE, LATENT_SIZE):
-        return (
-            f"it takes up to {_MOST_HEADS} heads over latents of {LATENT_SIZE} + {ROPE_SIZE}, "
-            f"not {heads} over keys of {size} and values of {value_size}"
-        )
+    if reason := _heads_refusal(query, keys):
+        return reason
     if not (isinstance(keys, SplitLatents) or _are_uncached_latents(keys)):
         return "its values are the leading channels of the keys, which pages must hold apart from the rest"
     return unknown_field_refusal(call, *_FIELDS)
 
 
-def attend(call: SparseAttentionCall) -> Tensor:
-    distant, (batch, tokens, heads, _) = call.distant, call.query.shape
-    assert call.chosen is not None
-    query, query_rope = map(_by_query, latent_queries(call.query))
-    latents, key_rope = (
-        _in_pages(distant, x) for x in (distant.keys.value, distant.keys.key[..., -ROPE_SIZE:])
-    )
-    # It wants the keys that a query sees first. An NPU sorts integers on its slow general cores.
-    seen = call.chosen.where(call.chosen < distant.counts[..., None], -1)
-    chosen = seen.float().sort(descending=True).values.int()
+def _seen_first(chosen: Tensor, seen: Tensor) -> Tensor:
+    """Order the indices as the operator wants them, with -1 last. An NPU sorts integers on its slow cores."""
+    return chosen.where(seen, -1).float().sort(descending=True).values.int()
+
+
+def _attend_to(chosen: Tensor, query: Tensor, distant: Distant, scale: float) -> Tensor:
+    batch, tokens, heads, _ = query.shape
+    query, query_rope = map(_by_query, latent_queries(query))
+    key, value = distant.keys[:2]
+    latents, key_rope = _in_pages(distant, value), _in_pages(distant, key[..., -ROPE_SIZE:])
     table, lengths = _sequences(distant)
     output, _, _ = devices.library().npu_sparse_flash_attention(
         query,
         latents,
         latents,
         _by_query(chosen[:, :, None]),
-        call.scale,
+        scale,
         block_table=table,
         actual_seq_lengths_kv=lengths,
         query_rope=query_rope,
@@ -142,3 +158,36 @@ def attend(call: SparseAttentionCall) -> Tensor:
         attention_mode=2,  # over latents; the default is not implemented
     )
     return output.view(batch, tokens, -1, LATENT_SIZE)[:, :, :heads]
+
+
+def attend(call: SparseAttentionCall) -> Tensor:
+    assert call.chosen is not None
+    chosen = _seen_first(call.chosen, call.chosen < call.distant.counts[..., None])
+    return _attend_to(chosen, call.query, call.distant, call.scale)
+
+
+def in_reach_refusal(call: AttentionCall) -> str | None:
+    if not isinstance(call.keys, SplitLatents):
+        return "it is for DeepSeek's latents in our own pages"
+    reason = _refusal(_ATTENTION, call.query, call.keys._replace(mask=None))
+    if reason := reason or packing.option_refusal(call) or packing.gather_refusal(call):
+        return reason
+    return _heads_refusal(call.query, call.keys)
+
+
+def attend_in_reach(call: AttentionCall) -> Tensor:
+    """Choose all keys in reach. This serves the windows, padding and graphs that the dense operator lacks."""
+    paging, mask = paging_of(call), call.keys.mask
+
+    def choose() -> tuple[Tensor, Tensor, Tensor]:
+        rows, own = Places.of(paging, call.query.shape[1])
+        count = min(call.keys_in_reach(), call.window or paging.slots)
+        positions = own[..., None] - torch.arange(count, device=own.device)
+        seen = positions >= 0
+        if mask is not None:
+            seen = seen & mask[paging.locate(positions.clamp(min=0), rows[..., None])]
+        return _seen_first(positions % paging.slots, seen), rows, (own + 1).clamp(max=paging.slots)
+
+    chosen, *places = once_per_step(paging, ("keys in reach", call.window), choose)
+    output = _attend_to(chosen, call.query, Distant(call.keys, *places), call.scale)
+    return output if mask is None else output.where(chosen[..., :1, None] >= 0, 0)

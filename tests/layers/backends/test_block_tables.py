@@ -21,11 +21,7 @@ TABLE = {
 DECODE = {**TABLE, "cuda": "triton paged attention"}
 IN_RUNS = "these operators on one batch of rows at a time"
 
-
-@pytest.fixture(autouse=True)
-def _on_stand_ins(device):
-    if device != "cpu":
-        pytest.skip("needs the stand-ins")
+pytestmark = pytest.mark.usefixtures("on_stand_ins")
 
 
 @pytest.fixture(params=["npu", "cuda"])
@@ -88,18 +84,18 @@ def latent_attention(count, window, tokens):
 
 
 @pytest.mark.parametrize(
-    ("chip", "count", "window", "operator"),
+    ("chip", "count", "window", "padded", "operator"),
     [
-        ("A3", 3, None, TABLE["npu"]),
-        ("A3", 16, 50, TABLE["npu"]),
-        ("950", 2, None, TABLE["npu"]),
-        ("950", 2, 50, "npu_fusion_attention"),
+        ("A3", 3, None, False, TABLE["npu"]),
+        ("950", 3, 5, False, "npu_sparse_flash_attention"),
+        ("A2", 1, None, True, "npu_sparse_flash_attention"),
     ],
 )
-def test_latents_on_an_npu(install_npu, chip, count, window, operator):
-    npu, (layer, cache, tensors) = install_npu(chip), latent_attention(count, window, 186)
-    operators = check_steps(layer, cache, tensors, [180, 4, 1, 1], npu.used)
-    assert operators[1:] == [{"npu_scatter_pa_kv_cache", operator}] * 3
+def test_latents_on_an_npu(install_npu, chip, count, window, padded, operator):
+    npu, (layer, cache, tensors) = install_npu(chip), latent_attention(count, window, 260)
+    mask = (torch.rand(2, 260) < 0.8) & (torch.arange(260) > torch.tensor([[256], [0]])) if padded else None
+    operators = check_steps(layer, cache, tensors, [254, 4, 1, 1], npu.used, mask)
+    assert operators[-3:] == [{"npu_scatter_pa_kv_cache", operator}] * 3
 
 
 def test_a_decode_step_gives_an_npu_the_latents_where_they_lie(install_npu, monkeypatch):

@@ -80,6 +80,8 @@ def operator_used(
         ("A3", {"offsets": [0, 0, 7, 9]}, INFER),
         ("A3", {"offsets": [0, 8, 9], "queries": 2}, INFER),
         ("A3", {"offsets": [0, 7, 9], "size": 256}, FUSION),
+        ("A3", {"offsets": [0, 7, 9], "size": 192}, FUSION),
+        ("A3", {"offsets": [0, 7, 9], "size": 192, "value_size": 128}, INFER),
         ("A2", {"offsets": list(range(1001)), "queries": 1000, "size": 8}, FUSION),
         ("A2", {"offsets": list(range(1002)), "queries": 1001, "size": 8}, "reference"),
         ("A3", {"learned_sinks": True}, SINKS),

@@ -13,6 +13,15 @@ from tests.support.oracles import assert_matches, exact
 
 PRODUCT, GATING = "npu_weight_quant_batchmatmul", "npu_moe_gating_top_k"
 
+pytestmark = pytest.mark.usefixtures("on_stand_ins")
+
+
+def weight_here(*arguments, **form):
+    """Return a quantized weight on the default device, and its values on the CPU."""
+    with torch.device("cpu"):
+        weight, truth = random_weight(*arguments, **form)
+    return weight.to(torch.get_default_device()), truth
+
 
 def check_product(x, weight, truth, bias=None):
     """The scales and then the weights are rounded to the input's dtype, each by up to half its epsilon."""
@@ -31,7 +40,7 @@ def check_product(x, weight, truth, bias=None):
     biased=st.booleans(),
 )  # fmt: skip
 def test_any_integer_weight(install_npu, code, dtype, rows, columns, biased, **form):
-    npu, (weight, truth) = install_npu("A2"), random_weight(rows, columns, code, **form)
+    npu, (weight, truth) = install_npu("A2"), weight_here(rows, columns, code, **form)
     x = torch.randn(3, 2, columns).to(dtype).transpose(0, 1)
     check_product(x, weight, truth, torch.randn(rows).to(dtype) if biased else None)
     assert npu.used == {PRODUCT}
@@ -52,14 +61,14 @@ def test_any_integer_weight(install_npu, code, dtype, rows, columns, biased, **f
 def test_the_limits_of_the_product(install_npu, chip, code, shape, dtype, used):
     npu = install_npu(chip)
     check_product(
-        torch.randn(2, shape[1]).to(dtype), *random_weight(*shape, code), torch.randn(shape[0]).half()
+        torch.randn(2, shape[1]).to(dtype), *weight_here(*shape, code), torch.randn(shape[0]).half()
     )
     assert npu.used == ({PRODUCT} if used else set())
 
 
 def test_a_gate_runs_on_the_operator_unless_it_trains(install_npu):
     npu, x = install_npu("A3"), torch.randn(3, 64).half()
-    (gate, gate_truth), (up, up_truth) = random_weight(8, 64, "int8"), random_weight(8, 64, "int4")
+    (gate, gate_truth), (up, up_truth) = weight_here(8, 64, "int8"), weight_here(8, 64, "int4")
     call, truth = LinearCall(x, [gate, up], [None, None], True), F.silu(exact(x) @ gate_truth.T)
     for trains in (False, True):
         npu.used.clear()

@@ -11,6 +11,8 @@ from tests.support.oracles import assert_matches, exact
 INDEXER, ATTENTION = "npu_lightning_indexer", "npu_sparse_flash_attention"
 V32 = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "top_k": 6, "index_heads": 3, "index_head_size": 128}
 
+pytestmark = pytest.mark.usefixtures("on_stand_ins")
+
 
 def operator_of(call):
     return backends.explain(call, "npu").split("\n")[0].removeprefix("uses ")
@@ -18,9 +20,9 @@ def operator_of(call):
 
 def keys_of_each_query(seen, keys):
     """Return `keys`, which lie as the distant ones do, as `[B, S, K, D]`, and which of them a query sees."""
-    positions, rows = torch.arange(seen.counts.max()), seen.rows[..., None]
+    positions, rows = torch.arange(int(seen.counts.max())), seen.rows[..., None]
     places = (rows, positions) if seen.keys.paging is None else seen.keys.paging.locate(positions, rows)
-    return exact(keys[places][..., 0, :]), positions < seen.counts[..., None]
+    return exact(keys[places][..., 0, :]), (positions < seen.counts[..., None]).cpu()
 
 
 def check_choice(call, chosen):
@@ -30,7 +32,7 @@ def check_choice(call, chosen):
     scores = (scores if call.weights is None else scores * exact(call.weights)[..., None]).sum(dim=2)
     scores = torch.nn.functional.pad(scores.where(visible, -torch.inf), (0, call.budget), value=-torch.inf)
     assert chosen.dtype == torch.int32
-    chosen = chosen.long().sort().values
+    chosen = chosen.cpu().long().sort().values
     assert ((chosen.diff() > 0) | (chosen[..., 1:] == -1)).all()
     found = scores.gather(2, chosen.clamp(min=0)).where(chosen >= 0, -torch.inf)
     torch.testing.assert_close(found.sort(descending=True).values, scores.topk(call.budget).values)
@@ -40,7 +42,7 @@ def check_attention(call, output):
     (keys, visible), (values, _) = (
         keys_of_each_query(call.distant, x) for x in call.distant.keys.joined()[:2]
     )
-    visible &= (call.chosen[..., None] == torch.arange(visible.shape[2])).any(dim=2)
+    visible &= (call.chosen[..., None] == torch.arange(visible.shape[2])).any(dim=2).cpu()
     scores = (exact(call.query) @ keys.mT * call.scale).where(visible[:, :, None], -torch.inf)
     assert_matches(output, scores.softmax(dim=3) @ values)
 

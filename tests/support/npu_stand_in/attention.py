@@ -13,10 +13,6 @@ class Attention(Chip):
     def npu_fused_infer_attention_score(self, query, key, value, **options):
         name = INFER if options.get("block_table") is None else f"{INFER} with a block table"
         self.enter(name, ("A2", "A3", "950"), HALVES, query, key, value)
-        if self.chip == "950" and options.get("query_rope") is not None:
-            mode = options.get("sparse_mode", 0)
-            causal = mode == 3 and query.shape[1] > 1
-            require(causal or (mode == 0 and options.get("atten_mask") is None), "no such mask over latents")
         return infer(query, key, value, None, PACKED_SIZES, **options)
 
     def npu_fused_infer_attention_score_v2(
@@ -71,6 +67,7 @@ def infer(
         require((query.shape[-1], query_rope.shape[-1], kv_heads) == (512, 64, 1), "bad latent sizes")
         require(num_heads in (1, 2, 4, 8, 16, 32, 64, 128) and key is value, "bad latent heads or values")
         require(block_table is not None and not softmax_lse_flag, "latents need pages, and give no lse")
+        require(atten_mask is None or sparse_mode == 3, "latents take no dense mask and no band")
         query, key = torch.cat((query, query_rope), dim=-1), torch.cat((key, key_rope), dim=-1)
 
     queries = split(query, input_layout, actual_seq_lengths, 4096)
@@ -93,6 +90,7 @@ def infer(
         require(heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64, "bad head counts")
         fits = size == value_size and size <= 512 and size % 16 == 0
         require((size, value_size) in packed_sizes if input_layout == "TND" else fits, "bad head size")
+        require(input_layout != "TND" or sparse_mode != 4 or value_size <= 128, "no band with such values")
     if decodes:
         require(all(k.shape[0] <= 262_144 for k in keys), "too many keys")
         if sparse_mode >= 2 and not latent:  # the decode branch knows no band
