@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from layers import backends
 from layers.backends.ops import LinearCall, RoutingCall
-from tests.layers.quantization.test_quantized import SCALE_DTYPES, random_weight
 from tests.support.oracles import assert_matches, exact
+from tests.support.weights import SCALE_DTYPES, random_weight
 
 PRODUCT, GATING = "npu_weight_quant_batchmatmul", "npu_moe_gating_top_k"
 
