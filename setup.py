@@ -1,6 +1,7 @@
 """Builds the native CPU kernels. Everything else about the package is in pyproject.toml."""
 
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,19 +9,24 @@ from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCES = Path("layers/backends/cpu/csrc")
-# Apple's compiler ships no OpenMP, so the kernels run on one thread there.
-OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
+LIMITED_API = "-DPy_LIMITED_API=0x030A0000"
+SYSTEM_FLAGS = {
+    # On Arm, GCC's first scheduling pass would push sums out of their registers.
+    "linux": ["-fno-schedule-insns"],
+    # Python's own builds aim at systems that are too old for C++17's aligned allocation.
+    "darwin": ["-mmacosx-version-min=11.0"],
+}.get(sys.platform, [])
 
 kernels = Extension(
     "layers.backends.cpu._kernels",
     sources=sorted(path.as_posix() for path in SOURCES.rglob("*.cpp")),
     depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
     include_dirs=[SOURCES.as_posix()],
-    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", *OPENMP],
-    extra_link_args=OPENMP,
-    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", LIMITED_API, *SYSTEM_FLAGS],
+    extra_link_args=SYSTEM_FLAGS,
     py_limited_api=True,
     optional=True,  # without a compiler, the PyTorch reference serves
 )
@@ -40,8 +46,25 @@ class ParallelBuild(build_ext):
         super().build_extensions()
 
 
+class WindowsBuild(build_ext):
+    """Calls Clang. setuptools would call MSVC, which lacks the vector extensions of the kernels."""
+
+    def build_extension(self, extension: Extension) -> None:
+        output = Path(self.get_ext_fullpath(extension.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        command = [os.environ.get("CXX", "clang++"), *extension.extra_compile_args, *extension.sources]
+        command += [f"-I{folder}" for folder in (*extension.include_dirs, *self.include_dirs)]
+        command += [f"-L{folder}" for folder in self.library_dirs]
+        # Python looks for no DLL on the PATH, and only compiler-rt can tell a processor's features.
+        command += ["-lpython3", "-shared", "-static", "--rtlib=compiler-rt", "-o", str(output)]
+        try:
+            subprocess.run(command, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(f"{command[0]} failed: {error}") from error
+
+
 setup(
     ext_modules=[kernels],
-    cmdclass={"build_ext": ParallelBuild},
+    cmdclass={"build_ext": WindowsBuild if sys.platform == "win32" else ParallelBuild},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

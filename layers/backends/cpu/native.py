@@ -4,6 +4,7 @@ A kernel takes tensors, and raises a ValueError for one without the dtype, layou
 """
 
 import functools
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -36,9 +37,13 @@ FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 
 @functools.cache
 def _warn_once() -> None:
+    compiler = {
+        "win32": "Clang 19 or later on the PATH (MSVC cannot build them)",
+        "darwin": "Apple's Clang (xcode-select --install)",
+    }.get(sys.platform, "GCC or Clang")
     warnings.warn(
         f"ropewalk's native CPU kernels did not load ({LOAD_ERROR}), so the slower PyTorch reference is "
-        "running. Reinstall with a C++17 compiler to get them.",
+        f"running. To get them, reinstall with {compiler}.",
         stacklevel=1,
     )
 

@@ -108,5 +108,5 @@ struct InstructionSet {
   }
 };
 
-extern const InstructionSet portable_set, avx2_set, avx2_vnni_set, avx512_set, avx512_vnni_set,
-    avx512_bf16_set;
+extern const InstructionSet portable_set, neon_set, neon_dot_set;
+extern const InstructionSet avx2_set, avx2_vnni_set, avx512_set, avx512_vnni_set, avx512_bf16_set;

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "bindings/launch.h"
+#include "core/threads.h"
 
 float* scratch(Index floats) {
   struct alignas(64) Line {
@@ -22,8 +23,13 @@ constexpr const InstructionSet* SETS[] = {
 #ifdef __x86_64__
     &avx512_bf16_set, &avx512_vnni_set, &avx512_set, &avx2_vnni_set, &avx2_set,
 #endif
+#ifdef __aarch64__
+    &neon_set,
+#else
     &portable_set,
+#endif
 };
+const InstructionSet& baseline_set = *std::end(SETS)[-1];
 
 std::vector<const InstructionSet*> supported_sets() {
   std::vector<const InstructionSet*> found;
@@ -153,7 +159,7 @@ PyMethodDef methods[] = {
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", "Inner loops of the CPU backend.", 0, methods};
 
 bool add_kernel(PyObject* module, long place) {
-  const char* name = portable_set.begin[place].name;
+  const char* name = baseline_set.begin[place].name;
   auto* method = new PyMethodDef{name, as_method(prepare), METH_FASTCALL | METH_KEYWORDS, nullptr};
   PyObject* number = PyLong_FromLong(place);
   PyObject* function = number ? PyCFunction_NewEx(method, number, nullptr) : nullptr;
@@ -167,8 +173,8 @@ bool add_kernel(PyObject* module, long place) {
 
 PyMODINIT_FUNC PyInit__kernels() {
   current_set = supported_sets().front();
-  PyObject* module = dlpack::connect() ? PyModule_Create(&definition) : nullptr;
-  for (long place = 0; module && place < portable_set.end - portable_set.begin; place++) {
+  PyObject* module = dlpack::connect() && connect_to_thread_pool() ? PyModule_Create(&definition) : nullptr;
+  for (long place = 0; module && place < baseline_set.end - baseline_set.begin; place++) {
     if (!add_kernel(module, place)) Py_CLEAR(module);
   }
   return module;

@@ -1,19 +1,10 @@
 // Vectors of LANES floats: loading and storing each dtype, shuffles, and elementary functions.
+// The file in isa/ that is being compiled defines LANES and REGISTERS.
 #pragma once
 
 #include "core/types.h"
 
 namespace {
-
-// A file in isa/ defines these for its instruction set. Otherwise they describe 128-bit vectors.
-#ifndef LANES
-#define LANES 4
-#ifdef __aarch64__
-#define REGISTERS 32
-#else
-#define REGISTERS 16
-#endif
-#endif
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
@@ -52,6 +43,8 @@ INLINE Bits extend(Halves halves) {
   return (Bits)_mm512_cvtepu16_epi32((__m256i)halves);
 #elif LANES == 8
   return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
+#elif defined(__aarch64__)
+  return (Bits)vmovl_u16((uint16x4_t)halves);  // GCC would widen lane by lane.
 #else
   return __builtin_convertvector(halves, Bits);
 #endif
@@ -65,7 +58,12 @@ struct Float32 {
 
 struct BFloat16 {
   static constexpr Index size = 2;
+#ifdef __aarch64__
+  static INLINE Vec load(const void* from) { return (Vec)vshll_n_u16(read<uint16x4_t>(from), 16); }
+  static INLINE Vec upper(Bits pair) { return (Vec)vshll_high_n_u16((uint16x8_t)pair, 16); }
+#else
   static INLINE Vec load(const void* from) { return (Vec)(extend(read<Halves>(from)) << 16); }
+#endif
   static INLINE void store(void* to, Vec x) {
     const Bits bits = (Bits)x;
     const Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -81,6 +79,10 @@ struct Float16 {
 #elif LANES == 8
   static INLINE Vec load(const void* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
   static INLINE void store(void* to, Vec x) { write(to, _mm256_cvtps_ph(x, 0)); }
+#elif defined(__aarch64__)
+  static INLINE Vec load(const void* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+  static INLINE Vec upper(Bits pair) { return vcvt_high_f32_f16((float16x8_t)pair); }
+  static INLINE void store(void* to, Vec x) { write(to, vcvt_f16_f32(x)); }
 #else
   // The exponent biases of the two formats differ by 112.
   static INLINE Vec load(const void* from) {
@@ -99,6 +101,19 @@ struct Float16 {
   }
 #endif
 };
+
+// Loads vector `v` of `count` that lie side by side. NEON widens either half of a register in one
+// instruction, so two neighbours share a read.
+template <class T, int count>
+INLINE Vec load_among(const char* from, int v) {
+#ifdef __aarch64__
+  if constexpr (T::size == 2 && count % 2 == 0) {
+    const Bits pair = read<Bits>(from + v / 2 * sizeof(Bits));
+    return v % 2 ? T::upper(pair) : T::load(&pair);
+  }
+#endif
+  return T::load(from + v * LANES * T::size);
+}
 
 template <class Body>
 INLINE void with_type(Dtype dtype, Body body) {

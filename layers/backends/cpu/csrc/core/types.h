@@ -5,7 +5,6 @@
 // inline functions stay portable.
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -15,10 +14,6 @@
 #include <type_traits>
 #include <utility>
 #include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 using Index = int64_t;
 using Shape = std::array<Index, 4>;

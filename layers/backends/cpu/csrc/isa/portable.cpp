@@ -1,6 +1,10 @@
-// 128-bit vectors with no intrinsics: NEON on Arm, SSE2 on x86.
-#include "bindings/launch.h"
+// 128-bit vectors with no intrinsics, for any processor that has no set of its own.
+#include "isa/target.h"
 
+#ifndef __aarch64__
+#define LANES 4
+#define REGISTERS 16
 #include "bindings/registry.h"
 
 const InstructionSet portable_set{"portable", [] { return true; }, std::begin(KERNELS), std::end(KERNELS)};
+#endif

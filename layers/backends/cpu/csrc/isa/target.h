@@ -21,6 +21,8 @@
 
 #define AVX2_FEATURES "avx2,fma,f16c"
 #define AVX512_FEATURES AVX2_FEATURES ",avx512f,avx512bw,avx512dq,avx512vl"
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define PRAGMA(text) _Pragma(#text)
