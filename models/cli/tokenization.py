@@ -110,8 +110,8 @@ class Encoder:
 
     def check(self, prompt: Prompt) -> None:
         """Refuse what `encode` would, but pass over a single turn that has too few bytes to be too long."""
-        most = self._frame + 2 * len(prompt.text.encode())
-        if prompt.history or (self._context is not None and most > self._context):
+        context = self._context
+        if prompt.history or (context is not None and self._frame + 2 * len(prompt.text.encode()) > context):
             self.encode(prompt)
 
     @functools.cached_property
