@@ -1,18 +1,20 @@
 """Compares how far 8 and 4 bits move the 1.7B model's predictions, here and in llama.cpp."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import AutoTokenizer
 
 import models
 from benchmarks.drafting import MODEL
 from benchmarks.generation import has_llama_cpp
 from benchmarks.measure import Row
-from benchmarks.perplexity import reference_tokens
+from benchmarks.passages import passages
 
 PEERS = {"int8": {"Q8_0": 0.9}, "int4": {"Q4_0": 0.9, "Q4_K_M": None}}  # with our targets against them
+LENGTH = 352  # tokens of each passage
 
 
 def rows() -> Iterator[Row]:
@@ -20,18 +22,29 @@ def rows() -> Iterator[Row]:
         return
     from benchmarks.llama_cpp_peer import all_logits, quantized
 
-    text = reference_tokens(512)
-    truth = models.load(MODEL)(torch.tensor([text]))[0]
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    texts = passages(tokenizer)
+    tokens = torch.tensor([tokenizer.encode(text)[:LENGTH] for own in texts.values() for text in own])
+    truth = [logits.log_softmax(dim=-1) for logits in _logits(tokens, None)]
+
+    def by_kind(all_logits: Iterable[Tensor]) -> dict[str, float]:
+        each = torch.stack([_divergence(*pair) for pair in zip(all_logits, truth, strict=True)])
+        means = each.view(len(texts), -1).mean(dim=1).tolist()
+        return {f"all {tokens.numel():,} tokens": float(each.mean()), **dict(zip(texts, means, strict=True))}
+
     for code, peers in PEERS.items():
-        ours = _divergence(models.load(MODEL, quantize=code)(torch.tensor([text]))[0], truth)
+        ours = by_kind(_logits(tokens, code))
         for peer, target in peers.items():
-            theirs = _divergence(all_logits(quantized(MODEL, peer), text), truth)
-            shown = f"{ours:.3g}", f"{peer}: {theirs:.3g}"
-            yield Row(f"1.7B in {code}: KL from float32", *shown, ours / theirs, target, at_most=True)
+            for kind, theirs in by_kind(all_logits(quantized(MODEL, peer), tokens)).items():
+                work, shown = f"1.7B in {code}: KL on {kind}", (f"{ours[kind]:.3g}", f"{peer}: {theirs:.3g}")
+                yield Row(work, *shown, ours[kind] / theirs, None if kind in texts else target, at_most=True)
 
 
-def _divergence(logits: Tensor, truth: Tensor) -> float:
-    """Return the mean Kullback-Leibler divergence of a token's distribution from the true one."""
-    return float(
-        F.kl_div(logits.log_softmax(-1), truth.log_softmax(-1), log_target=True, reduction="batchmean")
-    )
+def _logits(tokens: Tensor, code: str | None) -> Iterator[Tensor]:
+    model = models.load(MODEL, quantize=code)
+    return (model(passage[None])[0] for passage in tokens)
+
+
+def _divergence(logits: Tensor, truth: Tensor) -> Tensor:
+    """Return the tokens' mean Kullback-Leibler divergence from `truth`, which holds log-probabilities."""
+    return F.kl_div(logits.log_softmax(dim=-1), truth, log_target=True, reduction="batchmean")

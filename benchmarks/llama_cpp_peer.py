@@ -4,6 +4,7 @@ import ctypes
 import functools
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +72,13 @@ def _open(path: Path, context: int, **options: bool) -> Any:
     )
 
 
-def all_logits(path: Path, tokens: list[int]) -> Tensor:
-    llama = _open(path, len(tokens), logits_all=True)
-    llama.eval(tokens)
-    return torch.from_numpy(llama.scores[: len(tokens)])
+def all_logits(path: Path, passages: Tensor) -> Iterator[Tensor]:
+    """Yield the logits `[S, vocab]` of each row of `passages`, `[B, S]`."""
+    llama = _open(path, passages.shape[1], logits_all=True)
+    for tokens in passages.tolist():
+        llama.reset()
+        llama.eval(tokens)
+        yield torch.tensor(llama.scores[: len(tokens)])
 
 
 class LlamaCpp:

@@ -1,6 +1,7 @@
 """Turns checked tensors into a model's weights: merged with an adapter, quantized, cut and converted."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from layers.quantization.quantize import rounded
 from layers.quantization.tensor import QuantizedTensor, expanded
 from models.decoder import CausalLM
 from models.families.family import Family
+from models.loading.importance import Importance
 from models.loading.key_mapping import EMBEDDING, HEAD
 from models.loading.layouts import TABLE
 from models.loading.lora_updates import Update
@@ -88,6 +90,10 @@ class Weights:
             return embedding is not head
         return not (embedding is head or torch.equal(embedding, head))
 
+    @cached_property
+    def _importance(self) -> Importance:
+        return Importance(self.tensors, self.updates)
+
     def _code(self, name: str) -> str | None:
         """Choose a weight's format under `quantize`. Embeddings and values lose too much in 4 bits."""
         if self.quantize is None or name.removesuffix(".weight").endswith(
@@ -108,7 +114,7 @@ class Weights:
         if isinstance(tensor, QuantizedTensor) and (code is None or BITS[tensor.code] <= BITS[code]):
             return tensor if reads_codes or TABLE.fullmatch(name) else tensor.dequantize()
         if code is not None:
-            return rounded(tensor, code, name)
+            return rounded(tensor, code, name, self._importance.of(name) if code == "int4" else 1)
         # A view would keep the whole file mapped, and with it every page that quantizing has read.
         return tensor.clone() if self.quantize and tensor.nbytes < _SMALL_BYTES else tensor
 

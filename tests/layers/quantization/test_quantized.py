@@ -154,6 +154,14 @@ def test_rounding(code, group, bits, error):
             rounded(torch.tensor([[1, bad]]), code)
 
 
+def test_rounding_spares_important_columns_and_those_with_outliers():
+    values, importance = torch.randn(2000, 77), torch.ones(77)
+    importance[3], values[0, 40], values[:, 70] = 1000, 100, 0
+    errors = (rounded(values, "int4", importance=importance).dequantize() - values)[1:].square().mean(dim=0)
+    assert errors[[3, 40]].max() < 0.4 * errors.median() and errors[70] == 0
+    assert errors.mean().sqrt() < 0.1
+
+
 def test_the_reference_expands_a_large_weight_in_pieces(monkeypatch, graphs):
     monkeypatch.setattr("layers.quantization.tensor._CHUNK", 500)
     (weight, truth), linear = (

@@ -85,6 +85,23 @@ def test_hooks_and_changes_between_replayed_steps(saved):
     assert_same_logits(*results)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_a_channel_that_the_values_play_down_is_rounded_with_more_care(saved, tmp_path, family):
+    folder = shutil.copytree(saved(family)[1], tmp_path / "copy")
+    plain, before = models.load(saved(family)[1]), models.load(folder, quantize="int4")
+    name = "model.layers.1.self_attn.v_proj.weight"
+    edit_tensors(folder, {name: plain.get_parameter(name).index_fill(1, torch.tensor(5), 0)})
+    after, changed = models.load(folder, quantize="int4"), {}
+    for key, weight in plain.named_parameters():
+        old, new = (x.get_parameter(key) - weight for x in (before, after))
+        if key != name and not torch.equal(old, new):
+            changed[key] = torch.stack([old[:, 5], new[:, 5]])
+    readers = r"layers\.1\..*\.(q|k|gate|up)_proj\.weight"
+    assert list(changed) == [key for key in plain.state_dict() if re.search(readers, key)]
+    old, new = torch.cat(list(changed.values()), dim=1).square().sum(dim=1)
+    assert new < 0.6 * old
+
+
 def test_what_is_refused(saved, tmp_path):
     folder = shutil.copytree(saved("llama")[1], tmp_path / "copy")
     with pytest.raises(ValueError, match=r"quantize must be.*'int3'"):
