@@ -19,7 +19,10 @@ Work = Callable[[], object]
 
 @dataclass
 class Row:
-    """Holds one comparison. `ratio` is in our favour above 1, unless `at_most` makes the target a ceiling."""
+    """Holds one comparison. `ratio` is in our favour above 1, unless `at_most` makes the target a ceiling.
+
+    `peer` has the form "name: figure". A figure alone is a bound of our own, which the manual leaves out.
+    """
 
     work: str
     ours: str

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.measure import Row, agree, best_times, peak_bytes, race
+from benchmarks.measure import Row, agree, best_times, peak_bytes, race, seconds_of
 from benchmarks.perplexity import reference_tokens
 from layers.backends.cpu.linear import HAS_BFLOAT16_UNITS
 from layers.hf import patch
@@ -48,9 +48,11 @@ def rows() -> Iterator[Row]:
 def _attention_rows() -> Iterator[Row]:
     ours, theirs = _twins(512)
     tokens = torch.randint(1024, (1, 16_384))
-    agree(_prefill(ours, tokens).logits, _prefill(theirs, tokens).logits)
-    times = best_times(lambda: _prefill(ours, tokens), lambda: _prefill(theirs, tokens), rounds=2)
-    yield race("Patched Mistral, window 512: prefill 16,384 tokens", times[0], "unpatched", times[1], 2.5)
+    outputs = []
+    slow = seconds_of(lambda: outputs.append(_prefill(theirs, tokens).logits))  # once, since it takes so long
+    agree(_prefill(ours, tokens).logits, outputs[0])
+    seconds = seconds_of(lambda: _prefill(ours, tokens))
+    yield race("Patched Mistral, window 512: prefill 16,384 tokens", seconds, "unpatched", slow, 2.5)
     whole, half = (
         peak_bytes(lambda: _prefill(ours, tokens)),
         peak_bytes(lambda: _prefill(ours, tokens[:, :8192])),

@@ -35,4 +35,4 @@ def curve(spans: int, **options: Any) -> list[float]:
 def rows() -> Iterator[Row]:
     ours, plain = curve(6, window=512, keep_first=4)[-1], curve(6, window=512)[-1]
     work = "Default model: perplexity at tokens 10,240 to 12,287, window 512 and 4 kept"
-    yield Row(work, f"{ours:.2f}", f"a bound of 9.7 (window alone: {plain:.2f})", ours / 9.7, 1, at_most=True)
+    yield Row(work, f"{ours:.2f}", f"the window alone: {plain:.2f}", ours / plain, 0.61, at_most=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks import output
 from benchmarks.measure import Row, Work, agree, best_times, race, seconds_of
 
 PAGE_SIZE = 128  # vLLM's default on a CPU
@@ -96,13 +97,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--heads", nargs="+", choices=HEADS, default=list(HEADS), help="whose head shapes")
     parser.add_argument("--dtype", nargs="+", choices=dtypes, default=dtypes)
+    output.add_save_flag(parser)
     arguments = parser.parse_args()
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
     torch.manual_seed(0)
-    print("| Work | Ours | Peer | Ratio | Target |\n| --- | --- | --- | --- | --- |")
-    for row in rows(arguments.heads, arguments.dtype):
-        target = f"≥ {row.target:g}{'' if row.met else ', **missed**'}"
-        print(f"| {row.work} | {row.ours} | {row.peer} | {row.ratio:.2f} | {target} |", flush=True)
+    output.run({"vllm": lambda: rows(arguments.heads, arguments.dtype)}, arguments.save)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,38 @@
+"""Keeps the benchmark's figures in `results/`, in one JSON file for each instruction set or device."""
+
+import json
+from pathlib import Path
+from typing import TypedDict
+
+FOLDER = Path(__file__).with_name("results")
+
+
+class Figures(TypedDict):
+    """Holds one row without its target. `peer` is empty if the row has only a bound to compare with."""
+
+    work: str
+    peer: str
+    ours: str
+    theirs: str
+    ratio: float
+    lower_is_better: bool
+
+
+class Group(TypedDict):
+    hardware: str
+    versions: str
+    rows: list[Figures]
+
+
+def read() -> dict[str, dict[str, Group]]:
+    """Return the groups of each file, by its stem."""
+    return {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.json"))}
+
+
+def save(stem: str, name: str, group: Group) -> None:
+    """Replace one group of a file, and keep the others. An interruption leaves the file as it was."""
+    groups = read().get(stem, {}) | {name: group}
+    FOLDER.mkdir(exist_ok=True)
+    draft = FOLDER / f"{stem}.tmp"
+    draft.write_text(json.dumps(groups, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    draft.replace(FOLDER / f"{stem}.json")
