@@ -1,8 +1,10 @@
 """Copies a model's weights out of the files that they are mapped from, if memory has room for them."""
 
 import contextlib
+import ctypes
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -52,8 +54,10 @@ def free_bytes() -> int:
     """Count the bytes that this process may still take. The system gives cached files up, so they count."""
     with contextlib.suppress(OSError, KeyError):
         return min([1024 * _counters(_PROC / "meminfo")["MemAvailable"], *_room_in_cgroups()])
-    if not hasattr(os, "sysconf"):  # Windows, which lets nobody truncate a mapped file
-        return 0
+    if sys.platform == "win32":  # where a mapped file cannot be deleted, so a save would leave it behind
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[2])  # ullAvailPhys
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # macOS tells only the total
 
 

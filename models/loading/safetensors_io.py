@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -92,7 +92,8 @@ def _read_shards(source: Source, index: Path) -> dict[str, Tensor]:
 
 
 def _inside(origin: Path | str, file: str) -> str:
-    if Path(file).is_absolute() or ".." in Path(file).parts:
+    path = PureWindowsPath(file)  # It knows the roots and the separators of every system.
+    if path.anchor or ".." in path.parts:
         raise ValueError(f"{origin} names {file!r}, which is outside the checkpoint's folder")
     return file
 

@@ -325,6 +325,7 @@ def truncate(path):
         ),
         (lambda folder: paste(folder, '"head_dim": 8'), "sets head_dim twice, to 8 and to 12"),
         (lambda folder: edit_json(folder / CONFIG, transformers_weights="../x"), "outside the checkpoint"),
+        (lambda folder: edit_json(folder / CONFIG, transformers_weights="C:x"), "outside the checkpoint"),
         (
             lambda folder: edit_tensors(folder, {UP: torch.ones(48, 72)}),
             rf"{UP} has shape \[48, 72\].* \[72, 48\]",
