@@ -20,10 +20,10 @@ namespace {
 
 // The fastest comes first.
 constexpr const InstructionSet* SETS[] = {
-#ifdef __x86_64__
-    &avx512_bf16_set, &avx512_vnni_set, &avx512_set, &avx2_vnni_set, &avx2_set,
-#endif
-#ifdef __aarch64__
+#if defined(__x86_64__)
+    &avx512_bf16_set, &avx512_vnni_set, &avx512_set, &avx2_vnni_set, &avx2_set, &portable_set,
+#elif defined(__aarch64__)
+    &neon_dot_set,
     &neon_set,
 #else
     &portable_set,

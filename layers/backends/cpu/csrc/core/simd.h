@@ -60,7 +60,9 @@ struct BFloat16 {
   static constexpr Index size = 2;
 #ifdef __aarch64__
   static INLINE Vec load(const void* from) { return (Vec)vshll_n_u16(read<uint16x4_t>(from), 16); }
-  static INLINE Vec upper(Bits pair) { return (Vec)vshll_high_n_u16((uint16x8_t)pair, 16); }
+  static INLINE Vec half_of(uint16x8_t pair, bool upper) {
+    return (Vec)(upper ? vshll_high_n_u16(pair, 16) : vshll_n_u16(vget_low_u16(pair), 16));
+  }
 #else
   static INLINE Vec load(const void* from) { return (Vec)(extend(read<Halves>(from)) << 16); }
 #endif
@@ -81,7 +83,9 @@ struct Float16 {
   static INLINE void store(void* to, Vec x) { write(to, _mm256_cvtps_ph(x, 0)); }
 #elif defined(__aarch64__)
   static INLINE Vec load(const void* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
-  static INLINE Vec upper(Bits pair) { return vcvt_high_f32_f16((float16x8_t)pair); }
+  static INLINE Vec half_of(uint16x8_t pair, bool upper) {
+    return upper ? vcvt_high_f32_f16((float16x8_t)pair) : vcvt_f32_f16(vget_low_f16((float16x8_t)pair));
+  }
   static INLINE void store(void* to, Vec x) { write(to, vcvt_f16_f32(x)); }
 #else
   // The exponent biases of the two formats differ by 112.
@@ -107,10 +111,7 @@ struct Float16 {
 template <class T, int count>
 INLINE Vec load_among(const char* from, int v) {
 #ifdef __aarch64__
-  if constexpr (T::size == 2 && count % 2 == 0) {
-    const Bits pair = read<Bits>(from + v / 2 * sizeof(Bits));
-    return v % 2 ? T::upper(pair) : T::load(&pair);
-  }
+  if constexpr (T::size == 2 && count % 2 == 0) return T::half_of(read<uint16x8_t>(from + v / 2 * 16), v % 2);
 #endif
   return T::load(from + v * LANES * T::size);
 }
