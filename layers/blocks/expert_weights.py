@@ -11,6 +11,7 @@ from layers._support.edits import UNTIL_EDITED
 from layers._support.fast_path import is_plain
 from layers._support.torch_state import PLAIN_TYPES, member_dicts, raw_memory_refusal
 from layers.backends.cpu import native
+from layers.backends.vendor.stacks import stack_in_place
 from layers.blocks.mlp import GatedMLP
 from layers.linear import Linear
 from layers.quantization.tensor import WEIGHT_TYPES
@@ -52,13 +53,25 @@ def weights_of(
     return ExpertWeights(numbers, matrices, limit)
 
 
+def _numbers(experts: nn.ModuleDict) -> list[int]:
+    return [int(name) for name, _ in experts.items()]  # as torch 2.10 can trace it
+
+
+def stack_weights(experts: nn.ModuleDict, hidden_size: int, limit: float | None, backend: str) -> None:
+    """Put each projection's weights in one tensor. Only Ascend needs that of quantized ones."""
+    weights = weights_of(experts, _numbers(experts), hidden_size, limit)
+    if weights is not None:
+        for matrices in (weights.matrices[i::3] for i in range(3)):
+            if backend == "npu" or type(matrices[0]) in PLAIN_TYPES:
+                stack_in_place(matrices)
+
+
 def all_weights(experts: nn.ModuleDict, hidden_size: int, limit: float | None) -> ExpertWeights | None:
     """Do what `weights_of` does for every expert, and reuse the result for as long as none is changed."""
     can_keep = not torch.compiler.is_compiling() and native.LOAD_ERROR is None and not raw_memory_refusal()
     if can_keep and (kept := UNTIL_EDITED.get(experts)) is not None and kept.holds(limit):
         return kept.weights
-    numbers = [int(name) for name, _ in experts.items()]  # as torch 2.10 can trace it
-    weights = weights_of(experts, numbers, hidden_size, limit)
+    weights = weights_of(experts, _numbers(experts), hidden_size, limit)
     if can_keep and weights is not None:
         weights = weights._replace(derived={})
         UNTIL_EDITED[experts] = _Kept(experts, weights)

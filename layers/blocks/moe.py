@@ -1,5 +1,6 @@
 """The mixture of experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from typing_extensions import Self
 
 from layers import backends
 from layers._support import checks
+from layers._support.edits import note_edit
 from layers._support.fast_path import replay_safe
 from layers._support.torch_state import abandon_recording, needs_gradient, readable
 from layers.backends.common.moe import weighted_sum
@@ -15,7 +17,7 @@ from layers.backends.ops import MoECall
 from layers.backends.reference.moe import mix_with_gradients
 from layers.blocks.base import Block, Device, building, check_hidden
 from layers.blocks.configs import DEEPSEEK, LayerConfig
-from layers.blocks.expert_weights import all_weights, weights_of
+from layers.blocks.expert_weights import all_weights, stack_weights, weights_of
 from layers.blocks.mlp import GatedMLP
 from layers.blocks.router import Router
 from layers.linear import Linear
@@ -91,6 +93,7 @@ class MixtureOfExperts(Block):
             self.shared_expert = shared if gate_shared else None
             self.shared_expert_gate = Linear(hidden_size, 1, False, backend) if gate_shared else None
         self.register_load_state_dict_pre_hook(_separate_experts)
+        self._stack()
 
     @classmethod
     def from_config(cls, config: Any, layer_idx: int, **options: Any) -> Self:
@@ -138,6 +141,18 @@ class MixtureOfExperts(Block):
         real = hidden.new_ones(hidden.shape[:-1], dtype=torch.bool) if key_mask is None else key_mask
         real = checks.token_mask("key_mask", real, hidden.shape[:-1], hidden.device)
         return self.gate.balance_loss(hidden.reshape(-1, self.hidden_size), token_ids, real.flatten())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        note_edit()  # or views of the weights that a backend derived would keep their old memory
+        self._stack()
+        return self
+
+    def _stack(self) -> None:
+        """Ascend picks experts without the host from a stack, which moving or converting them undoes."""
+        first = next(self.experts.parameters(), None)
+        if first is not None and not first.is_meta and (self.backend or first.device.type) == "npu":
+            stack_weights(self.experts, self.hidden_size, self.limit, "npu")
 
     def _routed(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         call = self._as_one_call(tokens, weights, chosen)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from layers import MixtureOfExperts
 from layers.backends.npu import devices
+from layers.blocks.expert_weights import stack_weights
 
 
 def available_device(name: str | torch.device | None) -> torch.device:
@@ -47,13 +48,8 @@ def release_freed_memory() -> None:
 
 
 def stack_experts(model: nn.Module, device: torch.device, backend: str | None) -> None:
-    """On CUDA, make each projection's expert weights views of one tensor, for a grouped product."""
-    if (backend or device.type) != "cuda":
-        return
-    for layer in model.modules():
-        if isinstance(layer, MixtureOfExperts):
-            for projection in ("gate_proj", "up_proj", "down_proj"):
-                weights = [getattr(expert, projection).weight for expert in layer.experts.values()]
-                if {type(x) for x in weights} == {nn.Parameter} and len({x.dtype for x in weights}) == 1:
-                    for weight, view in zip(weights, torch.stack([x.data for x in weights]), strict=True):
-                        weight.data = view
+    """On an accelerator, make each projection's expert weights views of one tensor."""
+    if (name := backend or device.type) in ("cuda", "npu"):
+        for layer in model.modules():
+            if isinstance(layer, MixtureOfExperts):
+                stack_weights(layer.experts, layer.hidden_size, layer.limit, name)

@@ -11,6 +11,7 @@ from layers.backends.npu import (
     routing,
     sparse_attention,
     store,
+    wide_mlp,
 )
 from layers.backends.ops import (
     AttentionCall,
@@ -56,5 +57,9 @@ OPERATORS: Operators = {
     ),
     LinearCall: (Operator("npu_weight_quant_batchmatmul", linear.refusal, linear.project),),
     RoutingCall: (Operator("npu_moe_gating_top_k", routing.refusal, routing.route),),
-    MoECall: (Operator("npu_grouped_matmul", moe.refusal, moe.mix),),
+    MoECall: (
+        Operator("npu_grouped_matmul", moe.refusal, moe.mix),
+        Operator("the experts as one wide MLP", wide_mlp.refusal, wide_mlp.mix),
+        Operator("npu_weight_quant_batchmatmul for each expert", moe.in_turn_refusal, moe.mix_in_turn),
+    ),
 }

@@ -33,18 +33,22 @@ def weight_refusal(weight: Tensor, dtype: torch.dtype) -> str | None:
     return None
 
 
-def refusal(call: LinearCall) -> str | None:
-    x = call.input
-    for weight in call.weights:
-        if reason := weight_refusal(weight, x.dtype):
-            return reason
-    if needs_gradient(x, *call.biases):
-        return "it has no backward"
+def input_refusal(x: Tensor) -> str | None:
     if type(x) not in PLAIN_TYPES or x.numel() == 0:
         return "it takes a plain input that is not empty"
-    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype:
+    device = x.device.type
+    if not x.is_meta and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype:
         return "autocast asks for another dtype than the input's"
-    return unknown_field_refusal(call, "input", "weights", "biases", "gated")
+    return None
+
+
+def refusal(call: LinearCall) -> str | None:
+    for weight in call.weights:
+        if reason := weight_refusal(weight, call.input.dtype):
+            return reason
+    if needs_gradient(call.input, *call.biases):
+        return "it has no backward"
+    return input_refusal(call.input) or unknown_field_refusal(call, "input", "weights", "biases", "gated")
 
 
 def _in_code_order(x: Tensor, weight: QuantizedTensor) -> Tensor:

@@ -8,19 +8,13 @@ from hypothesis import strategies as st
 
 from layers import backends
 from layers.backends.ops import LinearCall, RoutingCall
+from tests.support.npu_calls import weight_on_device
 from tests.support.oracles import assert_matches, exact
-from tests.support.weights import SCALE_DTYPES, random_weight
+from tests.support.weights import SCALE_DTYPES
 
 PRODUCT, GATING = "npu_weight_quant_batchmatmul", "npu_moe_gating_top_k"
 
 pytestmark = pytest.mark.usefixtures("on_stand_ins")
-
-
-def weight_here(*arguments, **form):
-    """Return a quantized weight on the default device, and its values on the CPU."""
-    with torch.device("cpu"):
-        weight, truth = random_weight(*arguments, **form)
-    return weight.to(torch.get_default_device()), truth
 
 
 def check_product(x, weight, truth, bias=None):
@@ -40,7 +34,7 @@ def check_product(x, weight, truth, bias=None):
     biased=st.booleans(),
 )  # fmt: skip
 def test_any_integer_weight(install_npu, code, dtype, rows, columns, biased, **form):
-    npu, (weight, truth) = install_npu("A2"), weight_here(rows, columns, code, **form)
+    npu, (weight, truth) = install_npu("A2"), weight_on_device(rows, columns, code, **form)
     x = torch.randn(3, 2, columns).to(dtype).transpose(0, 1)
     check_product(x, weight, truth, torch.randn(rows).to(dtype) if biased else None)
     assert npu.used == {PRODUCT}
@@ -61,14 +55,22 @@ def test_any_integer_weight(install_npu, code, dtype, rows, columns, biased, **f
 def test_the_limits_of_the_product(install_npu, chip, code, shape, dtype, used):
     npu = install_npu(chip)
     check_product(
-        torch.randn(2, shape[1]).to(dtype), *weight_here(*shape, code), torch.randn(shape[0]).half()
+        torch.randn(2, shape[1]).to(dtype), *weight_on_device(*shape, code), torch.randn(shape[0]).half()
     )
     assert npu.used == ({PRODUCT} if used else set())
 
 
+def test_a_graph_holds_the_product(install_npu, graphs):
+    npu, (weight, _) = install_npu("A3"), weight_on_device(6, 64, "int4", block_rows=5, zeros=True)
+    call = LinearCall(torch.randn(2, 64).half(), [weight], [None])
+    (output,) = torch.compile(backends.run, backend=graphs, fullgraph=True)(call, "npu")
+    assert npu.last_call == PRODUCT
+    assert torch.equal(output, backends.run(call, "npu")[0])
+
+
 def test_a_gate_runs_on_the_operator_unless_it_trains(install_npu):
     npu, x = install_npu("A3"), torch.randn(3, 64).half()
-    (gate, gate_truth), (up, up_truth) = weight_here(8, 64, "int8"), weight_here(8, 64, "int4")
+    (gate, gate_truth), (up, up_truth) = weight_on_device(8, 64, "int8"), weight_on_device(8, 64, "int4")
     call, truth = LinearCall(x, [gate, up], [None, None], True), F.silu(exact(x) @ gate_truth.T)
     for trains in (False, True):
         npu.used.clear()

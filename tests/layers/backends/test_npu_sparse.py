@@ -6,16 +6,13 @@ import torch
 from layers import CompressedAttention, SparseLatentAttention, backends
 from layers.attention.sparse import distant
 from layers.backends.ops import IndexerCall, Keys, Places, SparseAttentionCall
+from tests.support.npu_calls import operator_of
 from tests.support.oracles import assert_matches, exact
 
 INDEXER, ATTENTION = "npu_lightning_indexer", "npu_sparse_flash_attention"
 V32 = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "top_k": 6, "index_heads": 3, "index_head_size": 128}
 
 pytestmark = pytest.mark.usefixtures("on_stand_ins")
-
-
-def operator_of(call):
-    return backends.explain(call, "npu").split("\n")[0].removeprefix("uses ")
 
 
 def keys_of_each_query(seen, keys):

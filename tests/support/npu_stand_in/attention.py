@@ -65,7 +65,8 @@ def infer(
     kv_heads, latent = num_key_value_heads or num_heads, query_rope is not None
     if latent:
         require((query.shape[-1], query_rope.shape[-1], kv_heads) == (512, 64, 1), "bad latent sizes")
-        require(num_heads in (1, 2, 4, 8, 16, 32, 64, 128) and key is value, "bad latent heads or values")
+        require(num_heads in (1, 2, 4, 8, 16, 32, 64, 128), "bad latent heads")
+        require(not has_values(key) or key.data_ptr() == value.data_ptr(), "the latents are the values too")
         require(block_table is not None and not softmax_lse_flag, "latents need pages, and give no lse")
         require(atten_mask is None or sparse_mode == 3, "latents take no dense mask and no band")
         query, key = torch.cat((query, query_rope), dim=-1), torch.cat((key, key_rope), dim=-1)

@@ -42,10 +42,12 @@ class Tensors(Chip):
         return (x.float() * inverse * gamma.float()).to(x.dtype), inverse
 
     def npu_grouped_matmul(self, x, weight, *, group_list, split_item=0, group_type=None, group_list_type=0):
-        self.enter("npu_grouped_matmul", ("A2", "A3"), HALVES, *x, *weight)
+        self.enter(
+            "npu_grouped_matmul", ("A2", "A3", "950"), FLOATS if len(weight) == 1 else HALVES, *x, *weight
+        )
         require(len(x) == 1 and x[0].dim() == 2 and x[0].is_contiguous(), "only one input is modelled")
         require(split_item in (2, 3) and group_type == 0, "one input needs one output, grouped by row")
-        require(len(weight) <= 128, "too many weights in the list")
+        require(len(weight) <= 128 and len(group_list) <= 1024, "too many weights")
         require(all(w.dim() == (3 if len(weight) == 1 else 2) for w in weight), "bad rank of weights")
         weights = weight[0] if len(weight) == 1 else torch.stack(weight)
         require(group_list.dtype == torch.int64 and group_list.device == x[0].device, "bad group_list")
