@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from layers import PagedKV, SlidingWindowAttention
 from layers.backends.common.page_format import page_format
 from layers.backends.cuda import kernels
+from layers.backends.npu import devices
 from layers.cache.kv_cache import KVCache
 from layers.cache.spec import KVSpec, Retention
 from tests.support.attention import expected, feed, heads, qkv
@@ -100,12 +101,13 @@ def test_latents_on_an_npu(install_npu, chip, count, window, padded, operator):
 
 def test_a_decode_step_gives_an_npu_the_latents_where_they_lie(install_npu, monkeypatch):
     npu, (layer, cache, tensors), read = install_npu("A3"), latent_attention(2, None, 6), []
+    operator = devices.library().npu_fused_infer_attention_score
 
     def infer(query, key, value, **options):
         read.append([x.data_ptr() for x in (options["key_rope"], key)])
-        return npu.npu_fused_infer_attention_score(query, key, value, **options)
+        return operator(query, key, value, **options)
 
-    monkeypatch.setattr(npu.module, "npu_fused_infer_attention_score", infer)
+    monkeypatch.setattr(devices.library(), "npu_fused_infer_attention_score", infer)
     check_steps(layer, cache, tensors, [5, 1], npu.used)
     assert read[-1] == [x.data_ptr() for x in cache.manager.state().storages[0].stored]
 
