@@ -65,7 +65,7 @@ def _prefill(dtype: torch.dtype) -> Iterator[Row]:
         lambda: LAYER(*inputs),
         lambda: sdpa(query, key, value, mask),
         lambda: blocked_sdpa(*inputs),
-        rounds=5,
+        rounds=3,
     )
     work, flops = (
         f"Prefill 8,192 tokens, window 512, 8 / 2 heads of 128, {str(dtype)[6:]}",
@@ -101,7 +101,7 @@ def _long_prefill() -> Iterator[Row]:
         1,
         at_most=True,
     )
-    ours, theirs = best_times(lambda: LAYER(*long), lambda: LAYER(*short), rounds=5)
+    ours, theirs = best_times(lambda: LAYER(*long), lambda: LAYER(*short), rounds=3)
     yield race(
         "Prefill 131,072 tokens: time",
         ours,

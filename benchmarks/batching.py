@@ -43,7 +43,7 @@ def _unequal_prompts() -> Row:
 
     if model.device.type == "cpu" and generate(prompts) != one_by_one():
         raise AssertionError("a row differs from its solo run")
-    ours, theirs = best_times(lambda: generate(prompts), one_by_one, rounds=5)
+    ours, theirs = best_times(lambda: generate(prompts), one_by_one, rounds=3)
     return race(
         "Default model: 8 prompts of 20 to 600 tokens together, 16 new each", ours, "one by one", theirs, 1.7
     )

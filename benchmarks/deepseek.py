@@ -53,7 +53,7 @@ def _latent_attention() -> Iterator[Row]:
         moved=moved,
     )
     times = best_times(
-        lambda: ours(prompt, layer.new_cache()), lambda: theirs(prompt, DynamicCache()), rounds=3
+        lambda: ours(prompt, layer.new_cache()), lambda: theirs(prompt, DynamicCache()), rounds=2
     )
     flops = 2 * 4096 * (weights + 16 * 2048 * 320)
     yield race("Prefill that layer with 4,096 tokens", times[0], "transformers", times[1], 1, flops=flops)

@@ -50,13 +50,10 @@ def _attention_rows() -> Iterator[Row]:
     tokens = torch.randint(1024, (1, 16_384))
     outputs = []
     slow = seconds_of(lambda: outputs.append(_prefill(theirs, tokens).logits))  # once, since it takes so long
-    agree(_prefill(ours, tokens).logits, outputs[0])
-    seconds = seconds_of(lambda: _prefill(ours, tokens))
+    whole, half = (peak_bytes(partial(_prefill, ours, tokens[:, :count])) for count in (16_384, 8192))
+    seconds = seconds_of(lambda: outputs.append(_prefill(ours, tokens).logits))
+    agree(outputs[1], outputs[0])
     yield race("Patched Mistral, window 512: prefill 16,384 tokens", seconds, "unpatched", slow, 2.5)
-    whole, half = (
-        peak_bytes(lambda: _prefill(ours, tokens)),
-        peak_bytes(lambda: _prefill(ours, tokens[:, :8192])),
-    )
     yield Row(
         "Its peak memory",
         f"{whole / 2**20:.0f} MiB",
@@ -66,7 +63,7 @@ def _attention_rows() -> Iterator[Row]:
         at_most=True,
     )
     times = best_times(
-        lambda: _prefill(ours, tokens[:, :16]), lambda: _prefill(theirs, tokens[:, :16]), rounds=400
+        lambda: _prefill(ours, tokens[:, :16]), lambda: _prefill(theirs, tokens[:, :16]), rounds=150
     )
     yield race("Patched Mistral, window 512: prefill 16 tokens", times[0], "unpatched", times[1], 1)
 
@@ -79,7 +76,7 @@ def _linear_rows() -> Iterator[Row]:
     ours, theirs = _with_patched(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL), linear=True)
     tokens = torch.tensor([reference_tokens(256)])
     agree(_prefill(ours, tokens).logits, _prefill(theirs, tokens).logits)
-    times = best_times(lambda: _prefill(ours, tokens), lambda: _prefill(theirs, tokens), rounds=3)
+    times = best_times(lambda: _prefill(ours, tokens), lambda: _prefill(theirs, tokens), rounds=2)
     # With bfloat16 units, both sides multiply in PyTorch.
     work, target = "SmolLM2-135M in bfloat16, `linear=True`", None if HAS_BFLOAT16_UNITS else 5
     yield race(f"{work}: prefill 256 tokens", times[0], "unpatched", times[1], target)

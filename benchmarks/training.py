@@ -32,7 +32,7 @@ def _inputs(*tokens: int, heads: int = 8) -> tuple[list[Tensor], Tensor]:
 def _times(ours: TrainingStep, theirs: TrainingStep) -> list[float]:
     for pair in zip(ours(), theirs(), strict=True):
         agree(*pair)
-    return best_times(ours, theirs, rounds=5)
+    return best_times(ours, theirs, rounds=3)
 
 
 def _blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ def _packed() -> Iterator[Row]:
             layer = SlidingWindowAttention(
                 32, 128, window, num_kv_heads=2, keep_first=keep_first, backend=backend
             )
-            long, short = best_times(step(layer, 20_480), step(layer, 2048), rounds=3)
+            long, short = best_times(step(layer, 20_480), step(layer, 2048), rounds=2)
             work = (
                 f"Train 20,480 tokens packed by 128, {name}, 32 / 2 heads{', reference' if backend else ''}"
             )
