@@ -58,9 +58,8 @@ def rows() -> Iterator[Row]:
 
 def _row(work: str, seconds: list[float], target: float | None) -> Row:
     plain, ours = seconds
-    return Row(
-        f"1.7B decode: {work}", f"{1 / ours:.1f} tokens/s", f"plain: {1 / plain:.1f}", plain / ours, target
-    )
+    rates = f"{1 / ours:.1f} tokens/s", f"plain: {1 / plain:.1f} tokens/s"
+    return Row(f"1.7B decode: {work}", *rates, plain / ours, target)
 
 
 def _seconds_a_token(model: CausalLM, prompt: list[int], drafts: list[Any]) -> list[float]:

@@ -35,28 +35,30 @@ def _machines(columns: Saved) -> str:
         for name, group in groups.items():
             setups.setdefault((title, group["hardware"], group["versions"]), []).append(name)
     lines = [(*setup, ", ".join(sorted(names))) for setup, names in setups.items()]
-    return _table(("Column", "Hardware", "Versions", "Groups"), lines)
+    return _table(("Machine", "Hardware", "Versions", "Groups"), lines)
 
 
 def _figures(columns: Saved, names: list[str]) -> str:
     """Set the machines side by side, with one line for each piece of work and peer."""
     titles = [title for title, groups in columns.items() if any(name in groups for name in names)]
-    cells: dict[tuple[str, str, str], dict[str, str]] = {}
+    cells: dict[tuple[str, str, str], dict[str, Figures]] = {}
     for name in names:
         for title in titles:
             for row in columns[title][name]["rows"] if name in columns[title] else ():
-                cells.setdefault((name, row["work"], row["peer"]), {})[title] = _cell(row)
+                cells.setdefault((name, row["work"], row["peer"]), {})[title] = row
     lines = [
-        (work, peer, *(own.get(title, "") for title in titles)) for (_, work, peer), own in cells.items()
+        (work, peer, *(cell for title in titles for cell in _cells(own.get(title))))
+        for (_, work, peer), own in cells.items()
     ]
-    return _table(("Work", "Peer", *(f"{title}: ours; peer; ratio" for title in titles)), lines)
+    headings = (heading for title in titles for heading in (f"Ours, {title}", f"Peer, {title}", "Ratio"))
+    return _table(("Work", "Peer", *headings), lines)
 
 
-def _cell(row: Figures) -> str:
-    if not row["peer"]:
-        return row["ours"]
+def _cells(row: Figures | None) -> tuple[str, str, str]:
+    if row is None or not row["peer"]:
+        return row["ours"] if row else "", "", ""
     ratio = f"**{row['ratio']:.{2 if row['ratio'] < 10 else 0}f}**{' ↓' if row['lower_is_better'] else ''}"
-    return "; ".join(filter(None, (row["ours"], row["theirs"], ratio)))
+    return row["ours"], row["theirs"], ratio
 
 
 def _table(header: Sequence[str], lines: Sequence[Iterable[str]]) -> str:

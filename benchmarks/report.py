@@ -60,6 +60,9 @@ def main() -> None:
     sets = [] if native.LOAD_ERROR else native.kernels.instruction_sets()
     parser.add_argument("--kernels", choices=sets, help="the CPU kernels (default: the widest)")
     output.add_save_flag(parser)
+    parser.add_argument(
+        "--resume", action="store_true", help="skip the groups saved on this machine with these versions"
+    )
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="also draw the manual's plots there")
     arguments = parser.parse_args()
     try:
@@ -74,7 +77,7 @@ def main() -> None:
     logging.disable_progress_bar()
     torch.manual_seed(0)
 
-    output.run({name: GROUPS[name] for name in arguments.only}, arguments.save)
+    output.run({name: GROUPS[name] for name in arguments.only}, arguments.save, arguments.resume)
     if arguments.plots:
         from benchmarks import plots
 

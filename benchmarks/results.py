@@ -29,9 +29,17 @@ def read() -> dict[str, dict[str, Group]]:
     return {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.json"))}
 
 
+def measured_on(stem: str, hardware: str) -> dict[str, Group]:
+    """Return those groups of a file that were measured on `hardware`."""
+    return {name: group for name, group in read().get(stem, {}).items() if group["hardware"] == hardware}
+
+
 def save(stem: str, name: str, group: Group) -> None:
-    """Replace one group of a file, and keep the others. An interruption leaves the file as it was."""
-    groups = read().get(stem, {}) | {name: group}
+    """Replace one group of a file, and drop those from other hardware, so that a column is one machine's.
+
+    An interruption leaves the file as it was.
+    """
+    groups = measured_on(stem, group["hardware"]) | {name: group}
     FOLDER.mkdir(exist_ok=True)
     draft = FOLDER / f"{stem}.tmp"
     draft.write_text(json.dumps(groups, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
