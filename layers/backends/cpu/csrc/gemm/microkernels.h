@@ -69,6 +69,12 @@ INLINE void with_count(Index count, Body body) {
   body(std::integral_constant<int, most>{});
 }
 
+// A type whose lanes hold several numbers overloads this.
+template <class T>
+INLINE Vec multiply_add(T, Vec sums, Vec a, Vec b) {
+  return sums + a * b;
+}
+
 template <class T, int rows, int vectors, class Right>
 void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate) {
   Vec sums[rows][vectors];
@@ -85,14 +91,14 @@ void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate) {
       UNROLL for (int r = 0; r < rows; r++) left[r] = splat(*a.at(r, k));
       UNROLL for (int v = 0; v < vectors; v++) {
         const Vec right = in_register(right_at(v));
-        UNROLL for (int r = 0; r < rows; r++) sums[r][v] += left[r] * right;
+        UNROLL for (int r = 0; r < rows; r++) sums[r][v] = multiply_add(T{}, sums[r][v], left[r], right);
       }
     } else {
       Vec right[vectors];
       UNROLL for (int v = 0; v < vectors; v++) right[v] = right_at(v);
       UNROLL for (int r = 0; r < rows; r++) {
         const Vec left = splat(*a.at(r, k));
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += left * right[v];
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(T{}, sums[r][v], left, right[v]);
       }
     }
   }
