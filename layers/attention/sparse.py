@@ -49,7 +49,7 @@ class Groups(NamedTuple):
 
 def distant(keys: Keys, queries: Places, rate: int = 1) -> Distant:
     """A query sees the keys whose `rate` tokens have all come, its own token included."""
-    return Distant(keys, queries.rows, (queries.positions + 1) // rate)
+    return Distant(keys, queries.rows, (queries.positions + 1) // rate, rate == 1 and keys.paging is not None)
 
 
 def _check_queries(query: Tensor, keys: Keys, counts: Tensor) -> None:

@@ -60,8 +60,8 @@ def run_infer(
 
 
 def latent_queries(query: Tensor) -> list[Tensor]:
-    """Split `[B, S, N, 576]` as the operators over latents want it, with zero heads up to a power of two."""
-    heads = query.shape[2]
+    """Split `[..., N, 576]` as the operators over latents want it, with zero heads up to a power of two."""
+    heads = query.shape[-2]
     query = F.pad(query, (0, 0, 0, (1 << (heads - 1).bit_length()) - heads))
     return [x.contiguous() for x in query.split([LATENT_SIZE, ROPE_SIZE], dim=-1)]
 

@@ -1,8 +1,10 @@
-"""Ascend has operators for DeepSeek's indexer, and for V3.2's attention to the chosen latents.
+"""Ascend has operators for DeepSeek's indexer, and for attention to chosen latents.
 
-Each query goes to them as a sequence of its own, whose length is the number of keys that it sees. That
-one form serves batches, packed rows and V4's compressed keys, and the lengths stay on the device.
+Both take packed, causal sequences over pages, whose lengths stay on the device. Other queries, such as those
+of V4's compressed keys, each go as a sequence of their own, as long as the number of keys that they see.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,19 +58,27 @@ def _in_pages(distant: Distant, keys: Tensor) -> Tensor:
     return keys.contiguous()
 
 
-def _sequences(distant: Distant) -> tuple[Tensor, Tensor]:
-    """Return each query's block table and length, in int32."""
-    key, paging = distant.keys.key, distant.keys.paging
-    if paging is None:
-        pages = -(-key.shape[1] // _PAGE_SIZE)
-        table = torch.arange(key.shape[0] * pages, dtype=torch.int32, device=key.device).view(-1, pages)
+def _sequences(distant: Distant, lengths_name: str) -> dict[str, Any]:
+    """Return the arguments that describe the sequences. The two operators name the keys' lengths apart."""
+    key, paging, (batch, tokens) = distant.keys.key, distant.keys.paging, distant.rows.shape
+
+    def up_to(count: int, step: int = 1) -> Tensor:
+        return torch.arange(step, count + 1, step, dtype=torch.int32, device=key.device)
+
+    if paging is not None and distant.causal:
+        table, lengths = paging.table.contiguous(), paging.lengths
+        ends = up_to(batch * tokens, tokens) if paging.cu_seqlens is None else paging.cu_seqlens[1:].int()
     else:
-        table = paging.table
-    return table.index_select(0, distant.rows.flatten()), distant.counts.flatten().int()
-
-
-def _by_query(x: Tensor) -> Tensor:
-    return x.flatten(0, 1)[:, None]
+        pages = -(-key.shape[1] // _PAGE_SIZE)
+        table = (up_to(len(key) * pages) - 1).view(-1, pages) if paging is None else paging.table
+        table, lengths = table.index_select(0, distant.rows.flatten()), distant.counts.flatten()
+        ends = up_to(batch * tokens)
+    return {
+        "layout_query": "TND",
+        "actual_seq_lengths_query": ends,
+        "block_table": table,
+        lengths_name: lengths.int(),
+    }
 
 
 def indexer_refusal(call: IndexerCall) -> str | None:
@@ -89,15 +99,13 @@ def select(call: IndexerCall) -> Tensor:
     query, distant = call.query, call.distant
     weights = torch.ones_like(query[..., 0]) if call.weights is None else call.weights
     lacking = _INDEX_HEADS - query.shape[2]  # only 64 heads suit every SoC and every CANN
-    table, lengths = _sequences(distant)
     chosen, _ = devices.library().npu_lightning_indexer(
-        _by_query(F.pad(query, (0, 0, 0, lacking))).contiguous(),
+        F.pad(query, (0, 0, 0, lacking)).flatten(0, 1).contiguous(),
         _in_pages(distant, distant.keys.key),
-        _by_query(F.pad(weights, (0, lacking))).contiguous(),
-        actual_seq_lengths_key=lengths,
-        block_table=table,
+        F.pad(weights, (0, lacking)).flatten(0, 1).contiguous(),
         layout_key="PA_BSND",
         sparse_count=call.budget,
+        **_sequences(distant, "actual_seq_lengths_key"),
     )
     return chosen.view(*query.shape[:2], call.budget)
 
@@ -140,22 +148,20 @@ def _seen_first(chosen: Tensor, seen: Tensor) -> Tensor:
 
 def _attend_to(chosen: Tensor, query: Tensor, distant: Distant, scale: float) -> Tensor:
     batch, tokens, heads, _ = query.shape
-    query, query_rope = map(_by_query, latent_queries(query))
+    query, query_rope = latent_queries(query.flatten(0, 1))
     key, value = distant.keys[:2]
     latents, key_rope = _in_pages(distant, value), _in_pages(distant, key[..., -ROPE_SIZE:])
-    table, lengths = _sequences(distant)
     output, _, _ = devices.library().npu_sparse_flash_attention(
         query,
         latents,
         latents,
-        _by_query(chosen[:, :, None]),
+        chosen.flatten(0, 1)[:, None],
         scale,
-        block_table=table,
-        actual_seq_lengths_kv=lengths,
         query_rope=query_rope,
         key_rope=key_rope,
         layout_kv="PA_BSND",
         attention_mode=2,  # over latents; the default is not implemented
+        **_sequences(distant, "actual_seq_lengths_kv"),
     )
     return output.view(batch, tokens, -1, LATENT_SIZE)[:, :, :heads]
 

@@ -13,6 +13,7 @@ class Distant(NamedTuple):
     keys: Keys
     rows: Tensor  # int64 [B, S]: whose keys each query sees
     counts: Tensor  # int64 [B, S]: how many of them, from the first on
+    causal: bool = False  # the keys are paged tokens, the last of which are the queries' own
 
     def capacity(self) -> int:
         """Return a bound on `counts` that holds for every step over these pages."""

@@ -32,7 +32,9 @@ def select(call: IndexerCall) -> Tensor:
     if paging is None or paging.table.shape[0] == query.shape[0]:
         return _select_batched(query, weights, distant, call.budget)
     sizes = distant.rows[0].unique_consecutive(return_counts=True)[1].tolist()
-    packed = zip(*(x.split(sizes, dim=1) for x in (query, weights, *distant[1:])), strict=True)
+    packed = zip(
+        *(x.split(sizes, dim=1) for x in (query, weights, distant.rows, distant.counts)), strict=True
+    )
     return torch.cat(
         [_select_batched(q, w, Distant(distant.keys, *own), call.budget) for q, w, *own in packed], 1
     )

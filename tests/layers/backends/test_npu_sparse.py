@@ -119,12 +119,15 @@ def test_a_sparse_latent_block_over_its_pages(install_npu, chip):
     assert operators == (([INDEXER] * 4, [ATTENTION] * 4) if chip == "A3" else (["reference"] * 4,) * 2)
 
 
+@pytest.mark.parametrize("rate", [1, 4])
 @torch.no_grad()
-def test_the_indexer_of_compressed_keys(install_npu):
+def test_the_indexer_of_compressed_keys(install_npu, rate):
     install_npu("A3")
-    sizes = {"window": 4, "compress_rate": 4, "top_k": 2, "index_heads": 2, "index_head_size": 128}
+    sizes = {"window": 4, "compress_rate": rate, "top_k": 2, "index_heads": 2, "index_head_size": 128}
     block = CompressedAttention(32, 2, **sizes, backend="npu", dtype=torch.bfloat16)
     operators, cache = checked(block.compressor.indexer.selector, check_choice), block.new_cache()
-    for part in torch.randn(2, 16, 32).bfloat16().split([14, 1, 1], dim=1):
+    hidden = torch.randn(3, 16, 32).bfloat16()
+    block(hidden[:, :14], cache=cache, key_mask=torch.arange(14) >= torch.tensor([[5], [14], [0]]))
+    for part in hidden[:, 14:].split(1, dim=1):
         block(part, cache=cache)
     assert operators == [INDEXER] * 3
