@@ -23,7 +23,7 @@ def _depth(weight: QuantizedTensor) -> int:
 def weight_refusal(weight: Tensor, dtype: torch.dtype) -> str | None:
     if not isinstance(weight, QuantizedTensor) or weight.code not in ("int8", "int4"):
         return "it takes weights of int8 or int4"
-    families = ("310P", "A2", "A3") if weight.code == "int8" else ("A2", "A3")
+    families = ("310P", "A2", "A3", "950") if weight.code == "int8" else ("A2", "A3", "950")
     if reason := devices.refusal("npu_weight_quant_batchmatmul", families, devices.HALF_DTYPES, dtype):
         return reason
     if weight.shape[0] < 2:
@@ -77,7 +77,8 @@ def _operands(weight: QuantizedTensor, start: int, stop: int, dtype: torch.dtype
         # The flip comes last, since torch_npu sees that words are transposed only if they are a whole tensor.
         codes = codes.view(torch.int32) ^ _TOP_BITS
         offsets = torch.full_like(scales, 8) if offsets is None else offsets + 8
-    return [codes.t(), scales.t(), None if offsets is None else offsets.t()]
+    # With one group a row, only a single axis suits every SoC.
+    return [codes.t(), *(None if x is None else x.t().squeeze(0) for x in (scales, offsets))]
 
 
 def _linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor:

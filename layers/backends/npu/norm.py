@@ -10,7 +10,7 @@ from layers.backends.vendor.refusals import unknown_field_refusal
 
 def refusal(call: NormCall) -> str | None:
     reason = devices.refusal(
-        "npu_rms_norm", ("910", "310P", "A2", "A3"), devices.ALL_DTYPES, call.input.dtype
+        "npu_rms_norm", ("910", "310P", "A2", "A3", "950"), devices.ALL_DTYPES, call.input.dtype
     )
     if reason := reason or unknown_field_refusal(call, "input", "weight", "epsilon"):
         return reason

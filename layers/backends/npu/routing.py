@@ -18,7 +18,7 @@ def _groups(call: RoutingCall) -> tuple[int, int]:
 
 def refusal(call: RoutingCall) -> str | None:
     logits = call.logits
-    reason = devices.refusal("npu_moe_gating_top_k", ("A2", "A3"), devices.ALL_DTYPES, logits.dtype)
+    reason = devices.refusal("npu_moe_gating_top_k", ("A2", "A3", "950"), devices.ALL_DTYPES, logits.dtype)
     if reason := reason or unknown_field_refusal(call, *_FIELDS):
         return reason
     if needs_gradient(logits):

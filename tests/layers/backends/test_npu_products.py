@@ -45,6 +45,7 @@ def test_any_integer_weight(install_npu, code, dtype, rows, columns, biased, **f
     [
         ("310P", "int8", (4, 64), torch.float16, True),
         ("310P", "int4", (4, 64), torch.float16, False),
+        ("950", "int4", (4, 64), torch.bfloat16, True),
         ("A3", "int4", (65_537, 32), torch.float16, True),
         ("A3", "int8", (2, 65_536), torch.float16, False),
         ("A3", "int4", (1, 64), torch.float16, False),
@@ -94,7 +95,7 @@ def test_a_gate_runs_on_the_operator_unless_it_trains(install_npu):
     ],
 )
 def test_routing(install_npu, experts, groups, top_groups, sigmoid, normalize, used):
-    npu, bias = install_npu("A3"), torch.randn(experts).bfloat16() / 8 if sigmoid else None
+    npu, bias = install_npu("950"), torch.randn(experts).bfloat16() / 8 if sigmoid else None
     call = RoutingCall(torch.randn(9, experts), bias, 6, groups, top_groups, normalize, 2.5)
     (weights, chosen), (wanted, best) = backends.run(call, "npu"), backends.run(call, "reference")
     torch.testing.assert_close((weights, chosen), (wanted, best))

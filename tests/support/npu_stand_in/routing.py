@@ -10,7 +10,7 @@ class Routing(Chip):
         self, x, k, *, bias=None, k_group=1, group_count=1, group_select_mode=0, norm_type=0,
         routed_scaling_factor=1.0, eps=1e-20,
     ):  # fmt: skip
-        self.enter("npu_moe_gating_top_k", ("A2", "A3"), FLOATS, x, *([] if bias is None else [bias]))
+        self.enter("npu_moe_gating_top_k", ("A2", "A3", "950"), FLOATS, x, *([] if bias is None else [bias]))
         require(x.dim() == 2 and x.numel() > 0 and x.shape[1] % group_count == 0, "bad shape")
         size = x.shape[1] // group_count
         require(size > 2 and -(-size // 32) * 32 * group_count <= 2048, "bad groups")

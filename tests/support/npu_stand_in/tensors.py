@@ -36,7 +36,7 @@ class Tensors(Chip):
         return input
 
     def npu_rms_norm(self, x, gamma, epsilon=1e-6):
-        self.enter("npu_rms_norm", ("910", "310P", "A2", "A3"), FLOATS, x, gamma, backward=True)
+        self.enter("npu_rms_norm", ("910", "310P", "A2", "A3", "950"), FLOATS, x, gamma, backward=True)
         require(2 <= x.dim() <= 8 and x.numel() > 0 and gamma.shape == x.shape[-1:], "bad shape")
         inverse = (x.float().square().mean(dim=-1, keepdim=True) + epsilon).rsqrt()
         return (x.float() * inverse * gamma.float()).to(x.dtype), inverse
