@@ -18,9 +18,12 @@ from layers.backends.vendor.merge_sinks import has_sinks, merge_sinks
 from layers.backends.vendor.packing import head_counts, head_sizes
 
 INFER = "npu_fused_infer_attention_score"
-_PACKED_SIZES = ((128, 128), (192, 128), (192, 192))  # of key and value heads
+_Sizes = tuple[tuple[int, int], ...]  # of key and value heads
+_PACKED_SIZES = ((128, 128), (192, 128), (192, 192))
 MOST_SEQUENCES = 4096
-MOST_DECODE_KEYS = 262_144
+MOST_LATENT_HEADS = 128
+_MOST_ROWS = 65_536
+_MOST_DECODE_KEYS = 262_144
 
 
 def inference_refusal(call: AttentionCall, operator: str, *, kept: bool) -> str | None:
@@ -28,6 +31,8 @@ def inference_refusal(call: AttentionCall, operator: str, *, kept: bool) -> str 
     reason = devices.refusal(operator, families, devices.HALF_DTYPES, call.query.dtype)
     if reason := reason or packing.option_refusal(call, kept=kept, sinks=True):
         return reason
+    if call.query.shape[0] > _MOST_ROWS:
+        return f"it takes at most {_MOST_ROWS:,} rows, not {call.query.shape[0]:,}"
     return "it has no backward" if call.needs_gradient() else None
 
 
@@ -42,13 +47,18 @@ def batched_size_refusal(size: int) -> str | None:
     return f"its head size is a multiple of 16 up to 512, not {size}" if size > 512 or size % 16 else None
 
 
+def decode_refusal(queries: int, keys: int) -> str | None:
+    too_long = queries == 1 and keys > _MOST_DECODE_KEYS
+    return f"it decodes over at most {_MOST_DECODE_KEYS:,} keys, not {keys:,}" if too_long else None
+
+
 def run_infer(
     call: AttentionCall, layout: str, query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> Attended:
     """Attend `query`, `[B, S, N, D]` whatever the layout. Return the log-sum-exp too if sinks need it."""
     (batch, tokens, heads, _), needs_lse = query.shape, has_sinks(call)
     output, lse = devices.library().npu_fused_infer_attention_score(
-        in_layout(query, layout), key, value, input_layout=layout, num_heads=heads,
+        _in_layout(query, layout), key, value, input_layout=layout, num_heads=heads,
         num_key_value_heads=head_counts(call)[1], scale=call.scale, softmax_lse_flag=needs_lse, **options,
     )  # fmt: skip
     output = output.transpose(1, 2) if layout == "BNSD" else output.view(batch, tokens, heads, -1)
@@ -66,13 +76,11 @@ def latent_queries(query: Tensor) -> list[Tensor]:
     return [x.contiguous() for x in query.split([LATENT_SIZE, ROPE_SIZE], dim=-1)]
 
 
-def in_layout(x: Tensor, layout: str) -> Tensor:
+def _in_layout(x: Tensor, layout: str) -> Tensor:
     return (x.flatten(0, 1) if layout == "TND" else x.transpose(1, 2) if layout == "BNSD" else x).contiguous()
 
 
-def packed_size_refusal(
-    call: AttentionCall, sizes: tuple[tuple[int, int], ...] = _PACKED_SIZES
-) -> str | None:
+def packed_size_refusal(call: AttentionCall, sizes: _Sizes = _PACKED_SIZES) -> str | None:
     if head_sizes(call) not in sizes:
         return f"packed, it takes key and value heads of {sizes}, not {head_sizes(call)}"
     if call.window is not None and head_sizes(call)[1] == 192:  # only later CANNs take it
@@ -80,37 +88,31 @@ def packed_size_refusal(
     return None
 
 
-def _packed_refusal(call: AttentionCall, sizes: tuple[tuple[int, int], ...]) -> str | None:
+def _packed_refusal(call: AttentionCall, sizes: _Sizes = _PACKED_SIZES) -> str | None:
     if reason := packed_size_refusal(call, sizes) or packing.band_refusal(call):
         return reason
     queries, keys = packing.sequence_lengths(call)
     if len(queries) > MOST_SEQUENCES:
         return f"it takes at most {MOST_SEQUENCES:,} sequences, not {len(queries)}"
-    if max(queries) == 1 and max(keys) > MOST_DECODE_KEYS:
-        return f"it decodes over at most {MOST_DECODE_KEYS:,} keys"
-    return None
+    return decode_refusal(max(queries), max(keys))
 
 
 def _is_batched(call: AttentionCall) -> bool:
     """Choose the batched layout, which pads narrower values, unless the packed one takes them as is."""
     size, value_size = head_sizes(call)
-    return call.cu_seqlens_k is None and (
-        size == value_size or _packed_refusal(call, _PACKED_SIZES) is not None
-    )
+    return call.cu_seqlens_k is None and (size == value_size or _packed_refusal(call) is not None)
 
 
 def infer_refusal(call: AttentionCall) -> str | None:
     reason = inference_refusal(call, INFER, kept=True) or heads_refusal(call) or packing.gather_refusal(call)
     if reason or not _is_batched(call):
-        return reason or _packed_refusal(call, _PACKED_SIZES)
+        return reason or _packed_refusal(call)
     size, value_size = head_sizes(call)
     if value_size > size:
         return f"its values are no wider than its keys, not {value_size} beside {size}"
-    if call.query.shape[1] == 1 and call.keys_in_reach() > MOST_DECODE_KEYS:
-        return f"it decodes over at most {MOST_DECODE_KEYS:,} keys"
     if call.query.shape[1] > 1 and torch.compiler.is_compiling() and packing.is_padded(call):
         return "a loop over dense masks would fix the graph's length"
-    return batched_size_refusal(size)
+    return batched_size_refusal(size) or decode_refusal(call.query.shape[1], call.keys_in_reach())
 
 
 def infer(call: AttentionCall) -> Tensor:

@@ -61,8 +61,10 @@ def _latent_refusal(call: AttentionCall) -> str | None:
         return "over latents it gives no log-sum-exp, which sinks need"
     if call.window is not None or _needs_decode_mask(call):  # only later CANNs have them, and never the 950
         return "over latents it takes no window and no dense mask, which padding and graphs need"
-    if packing.is_packed(call) or call.query.shape[1] > _MOST_LATENT_QUERIES or call.query.shape[2] > 128:
-        return f"over latents it takes a batch of up to {_MOST_LATENT_QUERIES} queries a row, in 128 heads"
+    if packing.is_packed(call) or call.query.shape[1] > _MOST_LATENT_QUERIES:
+        return f"over latents it takes a batch of up to {_MOST_LATENT_QUERIES} queries a row"
+    if call.query.shape[2] > attention.MOST_LATENT_HEADS:
+        return f"over latents it takes up to {attention.MOST_LATENT_HEADS} heads, not {call.query.shape[2]}"
     return None
 
 
@@ -72,11 +74,10 @@ def _pools_refusal(call: AttentionCall) -> str | None:
         return "it takes pages that are contiguous, by token or by head"
     if not is_head_major(key) and key.shape[2] * key.shape[3] > 65_535:
         return "it takes at most 65,535 channels of keys for a token"
-    if packing.is_packed(call):
-        if reason := attention.packed_size_refusal(call):
-            return reason
-    elif key.shape[3] != value.shape[3]:
-        return f"in a batch it takes keys and values of one size, not {head_sizes(call)}"
+    if key.shape[3] != value.shape[3]:
+        return f"over pages it takes keys and values of one size, not {head_sizes(call)}"
+    if packing.is_packed(call) and (reason := attention.packed_size_refusal(call)):
+        return reason
     return attention.heads_refusal(call) or attention.batched_size_refusal(key.shape[3])
 
 
@@ -98,9 +99,7 @@ def _rows_refusal(call: AttentionCall) -> str | None:
     extent = _extent(call)
     if extent.pages > call.keys.key.shape[0]:
         return "the rows together reach more pages than there are, since some come twice"
-    if _is_decode(call) and max(extent.lengths) > attention.MOST_DECODE_KEYS:
-        return f"it decodes over at most {attention.MOST_DECODE_KEYS:,} keys"
-    return None
+    return attention.decode_refusal(call.query.shape[1], max(extent.lengths))
 
 
 def refusal(call: AttentionCall) -> str | None:

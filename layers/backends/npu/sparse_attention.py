@@ -13,7 +13,7 @@ from torch import Tensor
 from layers._support.torch_state import PLAIN_TYPES, needs_gradient
 from layers.backends.common.page_format import LATENT_SIZE, ROPE_SIZE
 from layers.backends.npu import devices
-from layers.backends.npu.attention import latent_queries
+from layers.backends.npu.attention import MOST_LATENT_HEADS, latent_queries
 from layers.backends.ops import (
     AttentionCall,
     Distant,
@@ -31,7 +31,6 @@ _ATTENTION = "npu_sparse_flash_attention"
 _PAGE_STEP, _LARGEST_PAGE = 16, 1024
 _PAGE_SIZE = 128  # for keys that come without pages
 _INDEX_HEADS, _INDEX_SIZE = 64, 128
-_MOST_HEADS = 128
 _FIELDS = "query", "near", "window", "distant", "chosen", "run", "scale", "dropout", "sinks"
 
 
@@ -112,9 +111,9 @@ def select(call: IndexerCall) -> Tensor:
 
 def _heads_refusal(query: Tensor, keys: Keys) -> str | None:
     heads, size, value_size = *query.shape[2:], keys.value.shape[3]
-    if heads > _MOST_HEADS or (size, value_size) != (LATENT_SIZE + ROPE_SIZE, LATENT_SIZE):
+    if heads > MOST_LATENT_HEADS or (size, value_size) != (LATENT_SIZE + ROPE_SIZE, LATENT_SIZE):
         return (
-            f"it takes up to {_MOST_HEADS} heads over latents of {LATENT_SIZE} + {ROPE_SIZE}, "
+            f"it takes up to {MOST_LATENT_HEADS} heads over latents of {LATENT_SIZE} + {ROPE_SIZE}, "
             f"not {heads} over keys of {size} and values of {value_size}"
         )
     return None
@@ -178,7 +177,7 @@ def in_reach_refusal(call: AttentionCall) -> str | None:
     reason = _refusal(_ATTENTION, call.query, call.keys._replace(mask=None))
     if reason := reason or packing.option_refusal(call) or packing.gather_refusal(call):
         return reason
-    return _heads_refusal(call.query, call.keys)
+    return "it has no backward" if call.needs_gradient() else _heads_refusal(call.query, call.keys)
 
 
 def attend_in_reach(call: AttentionCall) -> Tensor:

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layers import SlidingWindowAttention
+from layers import PagedKV, SlidingWindowAttention
 from layers.backends.npu import masks
-from tests.support.attention import Case, cases, heads, qkv
+from tests.support.attention import Case, cases, expected, heads, qkv
 from tests.support.oracles import assert_matches, exact
 
 INFER, FUSION = "npu_fused_infer_attention_score", "npu_fusion_attention"
@@ -94,6 +94,25 @@ def operator_used(
 )
 def test_operator_and_values(install_npu, chip, call, operator):
     assert operator_used(install_npu(chip), **call) == operator
+
+
+def test_a_batch_has_a_limit(install_npu):
+    install_npu("A3")
+    layer = SlidingWindowAttention(1, 16, backend="npu")
+    for rows, operator in ((65_536, INFER), (65_537, FUSION)):
+        x = torch.zeros(rows, 1, 1, 16, dtype=torch.float16)
+        assert layer.explain(x, x, x).startswith(f"uses {operator}\n")
+
+
+def test_pages_of_narrower_values_are_copied(install_npu):
+    npu, layer = install_npu("A3"), SlidingWindowAttention(2, 192, backend="npu")
+    query, key, value = (heads(1, 5, 2, size, torch.float16) for size in (192, 192, 128))
+    pools = [x.new_zeros(2, 128, *x.shape[2:]) for x in (key, value)]
+    offsets = torch.tensor([0, 2, 5], device="cpu")
+    cache = PagedKV(*pools, torch.tensor([[0], [1]], dtype=torch.int32), offsets.diff())
+    output = layer(query[0], key[0], value[0], cache=cache, cu_seqlens=offsets)
+    assert_matches(output[None], expected(layer, query, key, value, cu_seqlens=offsets))
+    assert npu.used == {"npu_scatter_pa_kv_cache", INFER}
 
 
 @settings(max_examples=150)

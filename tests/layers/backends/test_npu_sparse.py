@@ -1,10 +1,13 @@
 """Ascend's indexer and sparse attention on the stand-in, against dense masks in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from layers import CompressedAttention, SparseLatentAttention, backends
 from layers.attention.sparse import distant
+from layers.backends.npu import devices
 from layers.backends.ops import IndexerCall, Keys, Places, SparseAttentionCall
 from tests.support.npu_calls import operator_of
 from tests.support.oracles import assert_matches, exact
@@ -117,6 +120,24 @@ def test_a_sparse_latent_block_over_its_pages(install_npu, chip):
     for part in hidden[:, 126:].split([1, 6, 1], dim=1):
         block(part, cache=cache)
     assert operators == (([INDEXER] * 4, [ATTENTION] * 4) if chip == "A3" else (["reference"] * 4,) * 2)
+
+
+@torch.no_grad()
+def test_a_decode_step_gives_both_operators_the_pages_where_they_lie(install_npu, monkeypatch):
+    install_npu("A3")
+    block, read = SparseLatentAttention(32, 2, **V32, backend="npu", dtype=torch.float16), set()
+    hidden, cache = torch.randn(2, 4, 32).half(), block.new_cache()
+    block(hidden[:, :3], cache=cache)
+
+    def watch(operator, *arguments, **options):
+        read.update(x.data_ptr() for x in (*arguments, *options.values()) if torch.is_tensor(x))
+        return operator(*arguments, **options)
+
+    for name in (INDEXER, ATTENTION):
+        monkeypatch.setattr(devices.library(), name, partial(watch, getattr(devices.library(), name)))
+    block(hidden[:, 3:], cache=cache)
+    pages = [x.data_ptr() for storage in cache.manager.state().storages for x in storage.stored]
+    assert len(pages) == 3 and read.issuperset(pages)
 
 
 @pytest.mark.parametrize("rate", [1, 4])

@@ -79,6 +79,7 @@ def infer(
     else:
         step, most = (16, 1024) if input_layout == "TND" or latent else (16 if decodes else 128, 512)
         require(block_size > 0 and block_size % step == 0 and block_size <= most, "bad block_size")
+        require(latent or key.shape == value.shape, "pages of keys and of values are alike")
         paging = input_layout, kv_heads, block_table, block_size, actual_seq_lengths_kv
         keys, values = (from_pages(x, *paging) for x in (key, value))
         slots = block_table.shape[1] * block_size
