@@ -59,17 +59,22 @@ def _in_code_order(x: Tensor, weight: QuantizedTensor) -> Tensor:
     return F.pad(x, (0, lacking)) if lacking else x.contiguous()
 
 
+def factors(scales: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Return the scales and the offsets that the operators take. A weight is `(code + offset) * scale`."""
+    scales = scales if scales.is_floating_point() else decode_scales(scales)
+    return scales.to(dtype), None if zeros is None else -zeros.to(dtype)
+
+
 def _operands(weight: QuantizedTensor, start: int, stop: int, dtype: torch.dtype) -> list[Tensor | None]:
-    """Return the transposed codes, scales and offsets of some rows. A weight is `(code + offset) * scale`."""
+    """Return the transposed codes, scales and offsets of some rows."""
 
     def by_row(part: Tensor) -> Tensor:
         if weight.block_rows == 1:
             return part[start:stop]
         return part.index_select(0, torch.arange(start, stop, device=part.device) // weight.block_rows)
 
-    codes, scales = weight.codes[start:stop], by_row(weight.scales)
-    scales = (scales if scales.is_floating_point() else decode_scales(scales)).to(dtype)
-    offsets = None if weight.zeros is None else -by_row(weight.zeros).to(dtype)
+    codes, zeros = weight.codes[start:stop], None if weight.zeros is None else by_row(weight.zeros)
+    scales, offsets = factors(by_row(weight.scales), zeros, dtype)
     if weight.code == "int8":
         codes = codes.view(torch.int8)
     else:

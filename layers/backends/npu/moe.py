@@ -1,6 +1,11 @@
-"""Ascend runs float experts as grouped matrix products, and many tokens through integer experts in turn."""
+"""Ascend runs experts as grouped matrix products, or else many tokens through integer experts in turn.
+
+The grouped product takes float weights, and int8 with one scale a row. It takes no float codes, no groups of
+int8, and in CANN 8.5 no int4 that is packed along the inputs, as ours is.
+"""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,40 +14,63 @@ from layers.backends.common.moe import one_by_one
 from layers.backends.npu import devices, linear
 from layers.backends.ops import MoECall
 from layers.backends.vendor import grouped_moe
+from layers.quantization.tensor import QuantizedTensor
 
 _MOST_LISTED, _MOST_STACKED = 128, 1024  # experts in one product
 
-# The numbers of some experts, and for each projection their transposed weights, listed or as one stack.
-_Pass = tuple[list[int], list[list[Tensor]]]
+
+class _Weights(NamedTuple):
+    """Holds one projection of some experts."""
+
+    matrices: list[Tensor]  # transposed; one for each expert, or one stack
+    scales: Tensor | None = None  # [experts, rows], for codes of int8
+    zeros: Tensor | None = None
+
+
+def _is_int8_by_row(weight: Tensor) -> bool:
+    if not isinstance(weight, QuantizedTensor) or weight.code != "int8" or weight.order is not None:
+        return False
+    return weight.codes.shape == weight.shape and weight.scales.shape == (weight.shape[0], 1)
 
 
 def refusal(call: MoECall) -> str | None:
-    dtype = call.tokens.dtype
-    reason = devices.refusal("npu_grouped_matmul", ("A2", "A3", "950"), devices.ALL_DTYPES, dtype)
-    if reason := reason or grouped_moe.refusal(call):
+    dtype, integers = call.tokens.dtype, all(map(_is_int8_by_row, call.matrices[:3]))
+    dtypes = devices.HALF_DTYPES if integers else devices.ALL_DTYPES
+    reason = devices.refusal("npu_grouped_matmul", ("A2", "A3", "950"), dtypes, dtype)
+    if reason := reason or (grouped_moe.call_refusal if integers else grouped_moe.refusal)(call):
         return reason
-    if dtype == torch.float32 and grouped_moe.stacks_of(call) is None:
-        return "float32 weights must lie in one tensor, which a graph cannot see"
+    if (integers or dtype == torch.float32) and grouped_moe.stacks_of(call) is None:
+        return "weights of int8 or float32 must lie in one tensor, which a graph cannot see"
     return "its matrices have sides under 65,536" if max(call.matrices[0].shape) >= 65_536 else None
 
 
-def _passes(call: MoECall) -> list[_Pass]:
+def _passes(call: MoECall) -> list[tuple[list[int], list[_Weights]]]:
+    """List the numbers of the experts in each pass, and their three projections."""
     stacks = grouped_moe.stacks_of(call)
 
-    def weights(projection: int, experts: slice) -> list[Tensor]:
-        if stacks is not None:
-            return [stacks[projection]["data"][experts].mT]
-        listed = [matrix.t() for matrix in call.matrices[projection::3][experts]]
-        return listed if len(listed) > 1 else [listed[0][None]]  # a lone weight is read as a stack
+    def weights(projection: int, experts: slice) -> _Weights:
+        if stacks is None:
+            listed = [matrix.t() for matrix in call.matrices[projection::3][experts]]
+            return _Weights(listed if len(listed) > 1 else [listed[0][None]])  # a lone one is read as a stack
+        parts = {name: x[experts] for name, x in stacks[projection].items()}
+        if "data" in parts:
+            return _Weights([parts["data"].mT])
+        codes = parts.pop("codes").view(torch.int8)
+        return _Weights([codes.mT], **{name: x[..., 0] for name, x in parts.items()})
 
     step = _MOST_LISTED if stacks is None else _MOST_STACKED
     slices = [slice(start, start + step) for start in range(0, len(call.numbers), step)]
     return [(call.numbers[own], [weights(projection, own) for projection in range(3)]) for own in slices]
 
 
-def _product(weights: list[list[Tensor]], rows: Tensor, projection: int, ends: Tensor) -> Tensor:
+def _product(weights: list[_Weights], rows: Tensor, projection: int, ends: Tensor) -> Tensor:
+    (matrices, scales, zeros), options = weights[projection], {}
+    if scales is not None:
+        scales, offsets = linear.factors(scales, zeros, rows.dtype)
+        offsets = torch.zeros_like(scales) if offsets is None else offsets  # it insists on them
+        options = {"antiquant_scale": [scales], "antiquant_offset": [offsets]}
     return devices.library().npu_grouped_matmul(
-        [rows], weights[projection], group_list=ends, split_item=2, group_type=0, group_list_type=0
+        [rows], matrices, group_list=ends, split_item=2, group_type=0, group_list_type=0, **options
     )[0]
 
 

@@ -2,8 +2,7 @@
 
 The MLP has an expert for each choice, or all experts if those are fewer. Every token goes through all of it,
 and its share of an expert that it did not choose is zero. That costs little while reading the weights takes
-longer than multiplying. The grouped product would spare it, but takes no float codes, no groups of int8, and
-in CANN 8.5 no int4 that is packed along the inputs, as ours is.
+longer than multiplying.
 """
 
 import torch

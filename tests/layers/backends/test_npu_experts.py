@@ -69,7 +69,7 @@ def test_experts_of_any_format(install_npu, monkeypatch, form, shuffled, dtype, 
     monkeypatch.setattr(wide_mlp, "_WIDEST", widest)
     call, truth = mixture(quantized(*form, shuffled=shuffled), dtype, **sizes)
     check(backends.run(call, "npu"), truth)
-    assert operator_of(call) == WIDE or (shuffled and not wide_mlp.stacks.are_alike(call.matrices[::3]))
+    assert operator_of(call) in (WIDE, GROUPED) or not wide_mlp.stacks.are_alike(call.matrices[::3])
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,11 @@ def test_experts_of_any_format(install_npu, monkeypatch, form, shuffled, dtype, 
         ("A3", plain(torch.float32), torch.float32, {"stacked": False}, "reference", set()),
         ("A3", plain(torch.float16), torch.float32, {}, WIDE, set()),
         ("310P", plain(torch.float16), torch.float16, {}, WIDE, set()),
+        ("A2", quantized("int8", group=64), torch.float16, {"tokens": 257}, GROUPED, {GROUPED}),
+        ("950", quantized("int8", group=64, zeros=True), torch.bfloat16, {}, GROUPED, {GROUPED}),
+        ("A3", quantized("int8", group=64, block_rows=5), torch.float16, {}, WIDE, {PRODUCT}),
         ("A3", quantized("int4", zeros=True), torch.bfloat16, {}, WIDE, {PRODUCT}),
-        ("A3", quantized("int8", group=64), torch.float16, {"tokens": 256}, WIDE, {PRODUCT}),
+        ("A3", quantized("int8"), torch.float16, {"tokens": 256}, WIDE, {PRODUCT}),
         ("A3", quantized("int8"), torch.float16, {"tokens": 257}, f"{PRODUCT} for each expert", {PRODUCT}),
         ("A3", quantized("fp8"), torch.float16, {"tokens": 257}, "reference", set()),
     ],

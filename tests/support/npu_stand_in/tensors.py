@@ -41,7 +41,16 @@ class Tensors(Chip):
         inverse = (x.float().square().mean(dim=-1, keepdim=True) + epsilon).rsqrt()
         return (x.float() * inverse * gamma.float()).to(x.dtype), inverse
 
-    def npu_grouped_matmul(self, x, weight, *, group_list, split_item=0, group_type=None, group_list_type=0):
+    def npu_grouped_matmul(
+        self, x, weight, *, group_list, antiquant_scale=None, antiquant_offset=None, split_item=0,
+        group_type=None, group_list_type=0,
+    ):  # fmt: skip
+        if weight[0].dtype == torch.int8:
+            require(antiquant_scale and antiquant_offset and x[0].dtype in HALVES, "bad operands for int8")
+            (codes,), (scale,), (offset,) = weight, antiquant_scale, antiquant_offset
+            require(scale.shape == offset.shape == codes.shape[::2], "int8 has one scale for each output")
+            require(scale.is_contiguous() and offset.is_contiguous(), "strided scales")
+            weight = [(codes + offset[:, None]) * scale[:, None]]
         self.enter(
             "npu_grouped_matmul", ("A2", "A3", "950"), FLOATS if len(weight) == 1 else HALVES, *x, *weight
         )
