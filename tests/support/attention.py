@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from layers import SlidingWindowAttention
+from layers.backends.cpu import native
 from tests.support import oracles
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,6 +25,30 @@ def expected(layer, query, key, value, **call):
     names = "scale", "causal", "softcap", "sinks", "keep_first", "alibi_slopes"
     settings = {name: getattr(layer, name) for name in names}
     return oracles.attend(query, key, value, layer.window, **settings | call)
+
+
+def _takes_bfloat16_units(backend, dtype):
+    on_units = not native.LOAD_ERROR and native.kernels.instruction_set() == "avx512_bf16"
+    return on_units and backend != "reference" and dtype == torch.bfloat16
+
+
+def units_slack(backend, value):
+    """A processor's bfloat16 units round the softmax weights, as device operators do."""
+    rounds = _takes_bfloat16_units(backend, value.dtype)
+    return torch.finfo(value.dtype).eps * value.nan_to_num(0).abs().max().item() if rounds else 0.0
+
+
+def output_slack(backend, value):
+    return max(oracles.operator_slack(backend, value), units_slack(backend, value))
+
+
+def assert_gradients_match(backend, gradients, truths):
+    """On bfloat16 units the weights' gradients are rounded too, and that error does not cancel in a sum."""
+    largest = [truth.abs().max().item() if truth.numel() else 0.0 for truth in truths]
+    dtype = gradients[0].dtype
+    shared = 2 * torch.finfo(dtype).eps * max(largest) if _takes_bfloat16_units(backend, dtype) else 0.0
+    for gradient, truth, own in zip(gradients, truths, largest, strict=True):
+        oracles.assert_matches(gradient, truth, slack=1e-5 * own + shared)
 
 
 @dataclass(repr=False)
@@ -52,7 +77,7 @@ class Case:
         return expected(self.layer, *self.tensors, **self.options)
 
     def check(self):
-        slack = oracles.operator_slack(self.layer.backend, self.tensors[2])
+        slack = output_slack(self.layer.backend, self.tensors[2])
         with torch.no_grad():
             result = self.run()
             assert result.dtype == self.tensors[0].dtype
@@ -75,11 +100,9 @@ class Case:
         leaves, result = self.leaves(), self.run()
         weights = torch.randn_like(result)
         truth, wanted = self.true_gradients(weights)
-        oracles.assert_matches(result, truth)
-        for gradient, truth in zip(
-            torch.autograd.grad(result, leaves, weights, materialize_grads=True), wanted, strict=True
-        ):
-            oracles.assert_matches(gradient, truth, slack=1e-5 * truth.abs().max().item())
+        oracles.assert_matches(result, truth, slack=units_slack(self.layer.backend, self.tensors[2]))
+        found = torch.autograd.grad(result, leaves, weights, materialize_grads=True)
+        assert_gradients_match(self.layer.backend, found, wanted)
 
 
 @st.composite

@@ -5,8 +5,8 @@ from itertools import accumulate
 import torch
 
 from layers import PagedKV
-from tests.support.attention import expected, heads
-from tests.support.oracles import assert_matches, operator_slack
+from tests.support.attention import expected, heads, output_slack
+from tests.support.oracles import assert_matches
 
 LAYOUTS = {
     "token-major": lambda p, s, n, d: torch.empty(p, s, n, d),
@@ -67,6 +67,6 @@ class Scene:
             for query, tokens in zip(self.queries, self.tokens, strict=True)
             if query.numel()
         ]
-        slack = operator_slack(self.layer.backend, torch.cat([value for _, value in self.tokens], dim=1))
+        slack = output_slack(self.layer.backend, torch.cat([value for _, value in self.tokens], dim=1))
         assert output.dtype == self.queries[0].dtype
         assert_matches(output.flatten(0, -3), torch.cat(truths), slack=slack)

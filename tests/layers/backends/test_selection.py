@@ -11,6 +11,7 @@ from layers import backends
 from layers.attention.sparse import distant
 from layers.backends import reference
 from layers.backends.ops import IndexerCall, Keys, MoECall, Places, SinkhornCall, SparseAttentionCall
+from tests.support.attention import units_slack
 from tests.support.kernels import (
     ANY_DTYPE,
     SIZES,
@@ -18,7 +19,7 @@ from tests.support.kernels import (
     assert_both_give,
     instruction_set,  # noqa: F401
 )
-from tests.support.oracles import exact
+from tests.support.oracles import assert_matches, exact
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -87,8 +88,11 @@ def test_one_softmax_over_window_choice_and_sinks(
     truth = torch.einsum("bsnk,bknd->bsnd", logits.softmax(dim=-1)[..., :-1], value)
     for x in far[:2]:
         x[:, tokens // rate :] = torch.nan  # no query sees these
+    call = SparseAttentionCall(query, near, window, seen, chosen, run, 0.2, 0.0, sinks)
+    assert backends.explain(call, "cpu").startswith("uses native")
+    assert_matches(backends.run(call, "cpu"), truth, slack=units_slack("cpu", value.to(dtype)))
     with mock.patch.object(reference.sparse_attention, "_MOST_VALUES", 2**20):  # for several blocks
-        assert_both_give(SparseAttentionCall(query, near, window, seen, chosen, run, 0.2, 0.0, sinks), truth)
+        assert_matches(backends.run(call, "reference"), truth)
 
 
 def test_experts_within_a_limit():

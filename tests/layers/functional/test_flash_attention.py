@@ -6,10 +6,10 @@ from torch.export import Dim, export
 
 from layers.functional import flash_attn_func, flash_attn_varlen_func
 from tests.support import oracles
-from tests.support.attention import heads, qkv
+from tests.support.attention import assert_gradients_match, heads, output_slack, qkv
 from tests.support.flash import Draw, offsets, on, paged
 from tests.support.kernels import instruction_set  # noqa: F401
-from tests.support.oracles import assert_matches, operator_slack
+from tests.support.oracles import assert_matches
 
 
 def check(draw, backend, packed, queries, keys):
@@ -39,12 +39,11 @@ def check(draw, backend, packed, queries, keys):
     assert [x.dtype for x in found] == [draw.dtype, torch.float32][: len(found)]
     for ours, truth in zip(found, wanted, strict=False):
         assert ours.is_contiguous()
-        assert_matches(ours, truth, slack=operator_slack(backend, tensors[2]) if sum(keys) else 0)
+        assert_matches(ours, truth, slack=output_slack(backend, tensors[2]) if sum(keys) else 0)
     if trains:
         weights = [torch.randn_like(x) for x in found]
         truths = torch.autograd.grad(wanted[: len(found)], leaves, list(map(oracles.exact, weights)))
-        for gradient, truth in zip(torch.autograd.grad(found, tensors, weights), truths, strict=True):
-            assert_matches(gradient, truth, slack=1e-5 * max(truth.abs().flatten().tolist(), default=0))
+        assert_gradients_match(backend, torch.autograd.grad(found, tensors, weights), truths)
 
 
 def check_any(seed, backend):
@@ -94,7 +93,7 @@ def test_packed_queries_over_pages(backend, device):
             )
         real = ([row[:length] for row, length in zip(x, keys, strict=True)] for x in rows)
         outputs, _ = draw.expected(query.split(queries), *real)
-        assert_matches(found, torch.cat(outputs), slack=operator_slack(backend, rows[1]))
+        assert_matches(found, torch.cat(outputs), slack=output_slack(backend, rows[1]))
 
 
 def test_a_device_takes_plain_calls_and_refuses_the_rest(backend, device):

@@ -5,9 +5,9 @@ import torch
 
 from layers.functional import flash_attn_with_kvcache
 from tests.support import oracles
-from tests.support.attention import heads, qkv
+from tests.support.attention import heads, output_slack, qkv
 from tests.support.flash import Draw, on, paged
-from tests.support.oracles import assert_matches, operator_slack
+from tests.support.oracles import assert_matches
 
 
 def rotary_tables(positions, rotary_dim):
@@ -76,7 +76,7 @@ def check_any(seed, backend):
     real = ([x[row, begins[row] : ends[row]] for row in range(batch)] for x in rows)
     found = found if options["return_softmax_lse"] else [found]
     for ours, truth in zip(found, draw.expected(true_query, *real), strict=False):
-        assert_matches(ours, torch.stack(truth), slack=operator_slack(backend, rows[1].nan_to_num(0)))
+        assert_matches(ours, torch.stack(truth), slack=output_slack(backend, rows[1].nan_to_num(0)))
 
 
 def test_any_cache_and_options(backend, device):

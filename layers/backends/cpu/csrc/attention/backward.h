@@ -45,11 +45,12 @@ struct AttentionBackwardArgs : Call {
 };
 
 // c[rows, width] (+)= a[rows, depth] @ b[depth, width], where b and c are padded to whole vectors.
-inline void multiply_across(Floats a, Floats b, Floats c, Index rows, Index depth, Index width, bool add) {
+template <class Word>
+void multiply_across(Floats a, Floats b, Floats c, Index rows, Index depth, Index width, bool add) {
   const auto columns = [&](Index i) { return Stored{reinterpret_cast<const char*>(b.at(0, i)), b.row * 4}; };
   Index i = 0;
-  for (; i + PANEL <= width; i += PANEL) multiply<Float32>(a, columns(i), c.from(0, i), rows, depth, add);
-  for (; i < width; i += LANES) multiply<Float32, 1>(a, columns(i), c.from(0, i), rows, depth, add);
+  for (; i + PANEL <= width; i += PANEL) multiply<Word>(a, columns(i), c.from(0, i), rows, depth, add);
+  for (; i < width; i += LANES) multiply<Word, 1>(a, columns(i), c.from(0, i), rows, depth, add);
 }
 
 INLINE void add_row(char* to, const float* from, Index count) {
@@ -59,12 +60,15 @@ INLINE void add_row(char* to, const float* from, Index count) {
 
 // Computes the gradients of one square. Lanes run along its keys, so only they are transposed, and only once.
 // With `kept`, the square's keys are numbers in its sequence's list of kept tokens.
-template <class T>
+template <class T, class Operands>
 class Square {
+  using Word = typename Operands::Word;
+
  public:
+  // Returns the floats of scratch memory that suffice for either form of operands.
   static Index size(const AttentionArgs& call) {
     const Index key = padded(call.head_size), value = padded(call.value_size);
-    return SQUARE * (3 * key + 2 * value) + BAND_ROWS * (2 * key + value + 2 * padded(SQUARE));
+    return SQUARE * (3 * key + 2 * value) + BAND_ROWS * (3 * key + 2 * value + 3 * padded(SQUARE));
   }
 
   Square(const AttentionBackwardArgs& gradients, const Tile& tile, bool kept, float* memory)
@@ -106,6 +110,8 @@ class Square {
   // One more cache line keeps the rows of a matrix from all falling into a few sets of the cache.
   static Index padded(Index width) { return round_up(width, 32) + 16; }
 
+  static Index words(Index count) { return Operands::words(count); }
+
   Floats take(Index rows, Index width) {
     return {std::exchange(free_, free_ + rows * padded(width)), padded(width), 1};
   }
@@ -115,10 +121,11 @@ class Square {
                  : near.at(tile_.sequence.batch, slots_[j], tile_.kv_head);
   }
 
-  // As in the forward pass, masked keys are left out.
+  // As in the forward pass, masked keys and those behind every window are left out.
   void load_keys() {
     const Index row = tile_.sequence.batch * call_.paging.page_size;
-    for (Index slot = tile_.key_begin; slot < tile_.key_end; slot++) {
+    const Index earliest = kept_ ? 0 : tile_.position(0) - call_.behind;
+    for (Index slot = std::max(tile_.key_begin, earliest); slot < tile_.key_end; slot++) {
       const Index position = kept_ ? call_.kept_positions_of(tile_.number)[slot] : slot;
       if (kept_ ? position >= tile_.sequence.end : call_.mask && !call_.mask[row + slot]) continue;
       slots_[count_] = slot;
@@ -127,12 +134,12 @@ class Square {
       prefetch(row_of(call_.value, call_.kept_value, count_++), call_.value_size * T::size);
     }
     for (Index first = 0; first < count_; first += PANEL) {
+      const Index keys = std::min(PANEL, count_ - first);
       const auto key_at = [&](Index j) { return row_of(call_.key, call_.kept_key, first + j); };
       const auto value_at = [&](Index j) { return row_of(call_.value, call_.kept_value, first + j); };
-      for (Index j = 0; j < std::min(PANEL, count_ - first); j++)
-        widen<T>(keys_.at(first + j), key_at(j), call_.head_size);
-      pack_transposed<T>(key_panels_.at(first), key_at, count_ - first, 0, call_.head_size);
-      pack_transposed<T>(value_panels_.at(first), value_at, count_ - first, 0, call_.value_size);
+      Operands::template load_across<T>(keys_.from(words(first)), key_at, keys, call_.head_size);
+      Operands::template load_panel<T>(key_panels_.at(words(first)), key_at, keys, call_.head_size);
+      Operands::template load_panel<T>(value_panels_.at(words(first)), value_at, keys, call_.value_size);
     }
     std::fill_n(key_gradients_.data, count_ * key_gradients_.row, 0.0f);
     std::fill_n(value_gradients_.data, count_ * value_gradients_.row, 0.0f);
@@ -156,25 +163,34 @@ class Square {
     const auto [first, keys] = keys_in_reach(first_row, rows);
     if (keys == 0) return;
     const Index head_size = call_.head_size, value_size = call_.value_size;
-    for (Index r = 0; r < rows; r++) {
-      widen<T>(queries_.at(r), rows_[r].query, head_size);
-      widen<T>(output_gradients_.at(r), rows_[r].output_gradient, value_size);
-    }
-    for (Index j = 0; j < keys; j += PANEL)
-      multiply<Float32>(queries_, panel_at(key_panels_.at(first + j)), weights_.from(0, j), rows, head_size,
-                        false);
-    for (Index j = 0; j < keys; j += PANEL) {
-      multiply<Float32>(output_gradients_, panel_at(value_panels_.at(first + j)), slopes_.from(0, j), rows,
-                        value_size, false);
-    }
+    const auto query_at = [&](Index r) { return rows_[r].query; };
+    const auto output_gradient_at = [&](Index r) { return rows_[r].output_gradient; };
+    Operands::template load_along<T>(queries_, query_at, rows, head_size);
+    Operands::template load_along<T>(output_gradients_, output_gradient_at, rows, value_size);
+    multiply_by_panels(queries_, key_panels_.from(words(first)), weights_, rows, head_size, keys);
+    multiply_by_panels(output_gradients_, value_panels_.from(words(first)), slopes_, rows, value_size, keys);
     differentiate_softmax(first_row, rows, {{}, {}, positions_ + first, keys, kept_});
+    Operands::round_along(weights_, rows, keys);
+    Operands::round_along(slopes_, rows, keys);
 
-    const Floats weights_by_key{weights_.data, 1, weights_.row}, slopes_by_key{slopes_.data, 1, slopes_.row};
-    multiply_across(weights_by_key, output_gradients_, value_gradients_.from(first), keys, rows, value_size,
-                    true);
-    multiply_across(slopes_by_key, queries_, key_gradients_.from(first), keys, rows, head_size, true);
-    multiply_across(slopes_, keys_.from(first), query_gradients_, rows, keys, head_size, false);
+    add_over_rows(weights_, output_gradients_, value_gradients_.from(first), rows, keys, value_size);
+    add_over_rows(slopes_, queries_, key_gradients_.from(first), rows, keys, head_size);
+    multiply_across<Word>(slopes_, keys_.from(words(first)), query_gradients_, rows, words(keys), head_size,
+                          false);
     for (Index r = 0; r < rows; r++) add_row(rows_[r].query_gradient, query_gradients_.at(r), head_size);
+  }
+
+  // c[rows, keys] = a[rows, width] @ b[keys, width].T, where b is held in panels.
+  static void multiply_by_panels(Floats a, Floats panels, Floats c, Index rows, Index width, Index keys) {
+    for (Index j = 0; j < keys; j += PANEL)
+      multiply<Word>(a, panel_at(panels.at(words(j))), c.from(0, j), rows, words(width), false);
+  }
+
+  // c[keys, width] += a[rows, keys].T @ b[rows, width]
+  void add_over_rows(Floats a, Floats b, Floats c, Index rows, Index keys, Index width) const {
+    const Floats left = Operands::across(a, rows, keys, spare_scores_);
+    const Floats right = Operands::across(b, rows, width, spare_channels_);
+    multiply_across<Word>({left.data, 1, left.row}, right, c, keys, words(rows), width, true);
   }
 
   // Turns the products of queries and keys into weights, and the weights' gradients into the products'.
@@ -199,7 +215,7 @@ class Square {
       for (Index j = 0; j < keys; j += LANES) {
         const Vec score = vec(weights + j), excess = (biased ? score - bias.at(j) : score) - log_sum;
         // A huge score may round differently than it did in the forward pass, but no weight exceeds 1.
-        const Vec weight = vec(weights + j) = exp(excess > 0.0f ? Vec{} : excess);
+        const Vec weight = vec(weights + j) = Operands::weight(excess > 0.0f ? Vec{} : excess);
         Vec slope = weight * (vec(slopes + j) - expected) * scale;
         if (cap > 0) {
           const Vec level = larger(splat(-1.0f), score / cap);  // the tanh; finite for a hidden score too
@@ -217,14 +233,17 @@ class Square {
   float* free_;
   Row rows_[2 * BAND_ROWS];
   Index slots_[SQUARE], positions_[SQUARE], count_ = 0;
-  const Floats keys_ = take(SQUARE, call_.head_size), key_panels_ = take(SQUARE, call_.head_size);
-  const Floats value_panels_ = take(SQUARE, call_.value_size);
+  const Floats keys_ = take(words(SQUARE), call_.head_size),
+               key_panels_ = take(words(SQUARE), call_.head_size);
+  const Floats value_panels_ = take(words(SQUARE), call_.value_size);
   const Floats key_gradients_ = take(SQUARE, call_.head_size),
                value_gradients_ = take(SQUARE, call_.value_size);
   const Floats queries_ = take(BAND_ROWS, call_.head_size),
                query_gradients_ = take(BAND_ROWS, call_.head_size);
   const Floats output_gradients_ = take(BAND_ROWS, call_.value_size);
   const Floats weights_ = take(BAND_ROWS, SQUARE), slopes_ = take(BAND_ROWS, SQUARE);
+  const Floats spare_scores_ = take(words(BAND_ROWS), SQUARE),
+               spare_channels_ = take(words(BAND_ROWS), std::max(call_.head_size, call_.value_size));
 };
 
 // Adds a square for each KV head, of a sequence's queries from `begin` to `end` against these keys.
@@ -265,7 +284,7 @@ inline std::vector<Tile> kept_column(const AttentionArgs& call, Index first) {
 template <class T>
 void add_gradients(const AttentionBackwardArgs& gradients, const std::vector<Tile>& squares, bool kept) {
   const AttentionArgs& call = gradients.forward;
-  const Index count = squares.size(), own_size = Square<T>::size(call);
+  const Index count = squares.size(), own_size = Square<T, FloatOperands>::size(call);
   Index work = 0;
   for (const Tile& square : squares)
     work += square.rows * (square.key_end - square.key_begin) * call.head_size;
@@ -273,8 +292,12 @@ void add_gradients(const AttentionBackwardArgs& gradients, const std::vector<Til
   float* memory = scratch(threads * own_size);
   Queue queue;
   in_parallel(threads, [&](Worker worker) {
-    for (Index task; (task = queue.take()) < count;)
-      Square<T>(gradients, squares[task], kept, memory + worker.id * own_size).run();
+    for (Index task; (task = queue.take()) < count;) {
+      const Tile& square = squares[task];
+      with_operands<T>(call, square.sequence, square.key_end - square.key_begin, [&](auto operands) {
+        Square<T, decltype(operands)>(gradients, square, kept, memory + worker.id * own_size).run();
+      });
+    }
   });
 }
 

@@ -7,7 +7,6 @@
 
 namespace {
 
-constexpr Index FEW_QUERY_ROWS = 24;
 constexpr Index KEYS_PER_SPLIT = 128;  // at least
 
 inline std::vector<Tile> cut_into_tiles(const AttentionArgs& call) {
@@ -76,7 +75,7 @@ class KeyQueue {
 
 // Masked keys are stepped over rather than given zero weight, so even a NaN there has no effect.
 template <class Softmax>
-void walk_keys(const AttentionArgs& call, const Tile& tile, Softmax softmax) {
+void walk_keys(const AttentionArgs& call, const Tile& tile, Softmax& softmax) {
   const auto rows_from = [&](const Strided& source, Index page, Index slot) {
     return Stored{source.at(page, slot, tile.kv_head), source.strides[1]};
   };
@@ -103,16 +102,6 @@ void walk_keys(const AttentionArgs& call, const Tile& tile, Softmax softmax) {
     kept.finish();
   }
   softmax.finish();
-}
-
-template <class T>
-void accumulate(const AttentionArgs& call, const Tile& tile, RunningSoftmax running, float* memory) {
-  running.clear();
-  if (tile.rows <= FEW_QUERY_ROWS) {
-    walk_keys(call, tile, FewRows<T>(call, tile, running, memory));
-  } else {
-    walk_keys(call, tile, ManyRows<T>(call, tile, running, memory));
-  }
 }
 
 inline void merge(const Tile& tile, RunningSoftmax into, RunningSoftmax other) {
@@ -185,7 +174,8 @@ void attend_as(const AttentionArgs& call) {
       tile.key_end = begin + keys * (split + 1) / splits;
       tile.first_split = split == 0;
       const RunningSoftmax running = running_at(splits > 1 ? task : worker.id);
-      accumulate<T>(call, tile, running, memory + worker.id * own_size);
+      with_softmax<T>(call, tile, keys, running, memory + worker.id * own_size,
+                      [&](auto&& softmax) { walk_keys(call, tile, softmax); });
       if (splits == 1) write_output(call, tile, running);
     });
   });

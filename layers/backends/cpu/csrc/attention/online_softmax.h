@@ -5,11 +5,14 @@
 #pragma once
 
 #include "attention/args.h"
+#include "attention/operands.h"
 #include "gemm/microkernels.h"
 
 namespace {
 
 constexpr Index QUERY_ROWS = 64, KEY_BLOCK = 96;
+constexpr Index FEW_QUERY_ROWS = 24;
+constexpr Index MOST_STEP_TOKENS = 16;  // of a sequence, in a step that decodes or verifies draft tokens
 constexpr float HIDDEN = -INFINITY;
 constexpr float NO_PEAK = -3.0e38f;  // finite, so that HIDDEN - NO_PEAK is not NaN
 
@@ -60,9 +63,10 @@ struct RunningSoftmax {
 
 inline void scale_scores(const AttentionArgs& call, float* scores, Index count) {
   const float scale = call.scale, cap = call.softcap;
-  for (Index i = 0; i < count; i += LANES) {
-    const Vec score = vec(scores + i) * scale;
-    vec(scores + i) = cap > 0 ? tanh(score / cap) * cap : score;
+  if (cap > 0) {
+    for (Index i = 0; i < count; i += LANES) vec(scores + i) = tanh(vec(scores + i) * scale / cap) * cap;
+  } else {
+    for (Index i = 0; i < count; i += LANES) vec(scores + i) *= scale;
   }
 }
 
@@ -177,14 +181,18 @@ struct FewRows {
 
 // In a prefill, lanes run along the rows, so the softmax needs no reduction across lanes and any head
 // size fills the vectors. Queries, scores and weighted values are held transposed, a panel at a time.
-template <class T>
+template <class T, class Operands>
 struct ManyRows {
+  using Word = typename Operands::Word;
+  static constexpr int PER_WORD = Operands::PER_WORD;
+
   const AttentionArgs& call;
   const Tile& tile;
   RunningSoftmax running;
   Index key_size, value_size;  // padded
   Floats keys, values;
   float *queries, *weighted, *scores;
+  alignas(64) float rounded_sums[QUERY_ROWS] = {};  // of the weights as they multiply the values
 
   ManyRows(const AttentionArgs& call, const Tile& tile, RunningSoftmax running, float* memory)
       : call(call),
@@ -204,27 +212,28 @@ struct ManyRows {
     for (Index first = 0; first < tile.rows; first += PANEL) {
       const auto row_at = [&](Index r) { return tile.row_of(source, first + r); };
       with_type(call.dtype, [&](auto type) {
-        pack_transposed<decltype(type)>(queries + first * key_size, row_at, tile.rows - first, 0,
-                                        call.head_size);
+        Operands::template load_panel<decltype(type)>(queries + first * key_size, row_at, tile.rows - first,
+                                                      call.head_size);
       });
     }
   }
 
   void absorb(const KeyBlock& block) {
-    for (Index j = 0; j < block.count; j++) {
-      widen<T>(keys.at(j), block.key.at(j), call.head_size);
-      widen<T>(values.at(j), block.value.at(j), call.value_size);
-    }
+    const auto key_at = [&](Index j) { return block.key.at(j); };
+    const auto value_at = [&](Index j) { return block.value.at(j); };
+    Operands::template load_along<T>(keys, key_at, block.count, call.head_size);
+    Operands::template load_across<T>(values, value_at, block.count, call.value_size);
     for (Index first = 0; first < tile.rows; first += PANEL) {
-      multiply<Float32>(keys, panel_at(queries + first * key_size), {scores, PANEL, 1}, block.count,
-                        call.head_size, false);
+      multiply<Word>(keys, panel_at(queries + first * key_size), {scores, PANEL, 1}, block.count,
+                     Operands::words(call.head_size), false);
       scale_scores(call, scores, block.count * PANEL);
       const Index rows = std::min(PANEL, tile.rows - first);
       if (call.slopes.data) add_alibi(first, rows, block);
       hide_scores(call, tile.group, tile.first_row + first, rows, block, {scores, 1, PANEL});
       weigh(first, block.count);
       const Floats by_channel{values.data, 1, values.row}, output{weighted + first * value_size, PANEL, 1};
-      multiply<Float32>(by_channel, panel_at(scores), output, call.value_size, block.count, true);
+      multiply<Word>(by_channel, panel_at(scores), output, call.value_size, Operands::words(block.count),
+                     true);
     }
   }
 
@@ -244,16 +253,23 @@ struct ManyRows {
 
   void weigh(Index first, Index count) {
     float *const weights = scores, *const output = weighted + first * value_size;
-    Vec peak[TILE_VECTORS], fade[TILE_VECTORS], sum[TILE_VECTORS] = {};
+    Vec peak[TILE_VECTORS], fade[TILE_VECTORS], sum[TILE_VECTORS] = {}, rounded_sum[TILE_VECTORS] = {};
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] = vec(running.peak + first + v * LANES);
     for (Index j = 0; j < count; j++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) peak[v] =
           larger(vec(weights + j * PANEL + v * LANES), peak[v]);
     }
-    for (Index j = 0; j < count; j++) {
+    std::fill(weights + count * PANEL, weights + round_up(count, PER_WORD) * PANEL, HIDDEN);
+    Vec ones[PER_WORD];
+    std::fill_n(ones, PER_WORD, splat(1.0f));
+    for (Index j = 0; j < Operands::words(count); j++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        Vec& weight = vec(weights + j * PANEL + v * LANES);
-        sum[v] += weight = exp(weight - peak[v]);
+        Vec exact[PER_WORD];
+        UNROLL for (int k = 0; k < PER_WORD; k++) sum[v] += exact[k] =
+            Operands::weight(vec(weights + (j * PER_WORD + k) * PANEL + v * LANES) - peak[v]);
+        const Vec word = vec(weights + j * PANEL + v * LANES) = Operands::join(exact);
+        if constexpr (PER_WORD > 1)
+          rounded_sum[v] = multiply_add(Word{}, rounded_sum[v], word, Operands::join(ones));
       }
     }
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
@@ -261,6 +277,7 @@ struct ManyRows {
       fade[v] = exp(vec(running.peak + row) - peak[v]);
       vec(running.peak + row) = peak[v];
       vec(running.sum + row) = vec(running.sum + row) * fade[v] + sum[v];
+      vec(rounded_sums + row) = vec(rounded_sums + row) * fade[v] + rounded_sum[v];
     }
     for (Index i = 0; i < value_size; i++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) vec(output + i * PANEL + v * LANES) *= fade[v];
@@ -270,9 +287,12 @@ struct ManyRows {
   void finish() {
     for (Index first = 0; first < tile.rows; first += LANES) {
       const float* source = weighted + first / PANEL * PANEL * value_size + first % PANEL;
+      // Scaling the rounded weights back to their true sum cancels the part of the error that they share.
+      const Vec rounded_sum = vec(rounded_sums + first);
+      const Vec correction = rounded_sum > 0.0f ? vec(running.sum + first) / rounded_sum : splat(1.0f);
       for (Index i = 0; i < value_size; i += LANES) {
         Vec block[LANES];
-        UNROLL for (int k = 0; k < LANES; k++) block[k] = vec(source + (i + k) * PANEL);
+        UNROLL for (int k = 0; k < LANES; k++) block[k] = vec(source + (i + k) * PANEL) * correction;
         transpose(block);
         for (Index r = first; r < std::min(tile.rows, first + LANES); r++)
           vec(running.values.at(r, i)) = block[r - first];
@@ -280,5 +300,29 @@ struct ManyRows {
     }
   }
 };
+
+// Calls body(operands) with the form in which a sequence's queries are multiplied by `keys` keys. Float32
+// serves where there is little to gain, and where a step must round like the decode steps that it replaces.
+template <class T, class Body>
+INLINE void with_operands(const AttentionArgs& call, const Sequence& sequence, Index keys, Body body) {
+#ifdef HAS_BFLOAT16_DOTS
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const bool is_prefill = sequence.end - sequence.first_new > MOST_STEP_TOKENS;
+    if (call.dtype == Dtype::bfloat16 && is_prefill && keys > KEY_BLOCK) return body(BFloat16Operands{});
+  }
+#endif
+  body(FloatOperands{});
+}
+
+// Calls body(softmax) with an empty softmax, in the layout that suits a tile with `keys` keys in all.
+template <class T, class Body>
+void with_softmax(const AttentionArgs& call, const Tile& tile, Index keys, RunningSoftmax running,
+                  float* memory, Body body) {
+  running.clear();
+  if (tile.rows <= FEW_QUERY_ROWS) return body(FewRows<T>(call, tile, running, memory));
+  with_operands<T>(call, tile.sequence, keys, [&](auto operands) {
+    body(ManyRows<T, decltype(operands)>(call, tile, running, memory));
+  });
+}
 
 }  // namespace

@@ -130,7 +130,7 @@ struct SparseAttentionArgs : Call {
 
 // Every key that a tile is given stands at its one token's own position, so the softmax hides none.
 template <class Softmax>
-void walk_sparse(const SparseAttentionArgs& call, const Tile& tile, Softmax softmax) {
+void walk_sparse(const SparseAttentionArgs& call, const Tile& tile, Softmax& softmax) {
   const AttentionArgs& near = call.near;
   const Distant& distant = call.distant;
   const Index own = tile.key_end - 1, token = token_at(near.paging, tile.sequence, own);
@@ -195,12 +195,9 @@ void attend_sparse_as(const SparseAttentionArgs& call) {
     const RunningSoftmax running(near, own + softmax_scratch_size(near));
     for (Index task; (task = queue.take()) < count;) {
       const Tile& tile = tiles[task];
-      running.clear();
-      if (tile.rows <= FEW_QUERY_ROWS) {
-        walk_sparse(call, tile, FewRows<T>(near, tile, running, own));
-      } else {
-        walk_sparse(call, tile, ManyRows<T>(near, tile, running, own));
-      }
+      const Index token = token_at(near.paging, tile.sequence, tile.key_end - 1);
+      with_softmax<T>(near, tile, tile.key_end - tile.key_begin + call.distant.counts[token], running, own,
+                      [&](auto&& softmax) { walk_sparse(call, tile, softmax); });
       write_output(near, tile, running);
     }
   });

@@ -32,7 +32,7 @@ Launch* prepare(const Arguments& arguments) {
 
 constexpr Kernel KERNELS[] = {
     {"combine", prepare<ElementwiseArgs, combine>},
-    {"rotate", prepare<RotaryArgs, rotate>, Dots::bfloat16},
+    {"rotate", prepare<RotaryArgs, rotate>},
     {"normalize", prepare<NormArgs, normalize>},
     {"project", prepare<LinearArgs, project_linear>, Dots::integer},
     {"multiply_heads", prepare<HeadProductArgs, multiply_heads>, Dots::integer},
@@ -45,7 +45,7 @@ constexpr Kernel KERNELS[] = {
     {"recur_plain", prepare<PlainDeltaRuleArgs, recur_plain>},
     {"recur_backward", prepare<DeltaBackwardArgs, recur_backward>},
     {"select_keys", prepare<IndexerArgs, select_keys>},
-    {"attend_sparse", prepare<SparseAttentionArgs, attend_sparse>},
+    {"attend_sparse", prepare<SparseAttentionArgs, attend_sparse>, Dots::bfloat16},
     {"store", prepare<StoreArgs, store_tokens>},
     {"attend", prepare<AttentionArgs, attend>, Dots::bfloat16},
     {"attend_backward", prepare<AttentionBackwardArgs, attend_backward>, Dots::bfloat16},
