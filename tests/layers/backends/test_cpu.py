@@ -69,6 +69,26 @@ def test_rotary(instruction_set, pairs, tail, tokens, dtype, neox, inplace, thre
     assert_matches(torch.cat(module(positions, x[:, :, :3], x[:, :, 3:], inplace=inplace), dim=2), truth)
 
 
+@pytest.mark.parametrize("neox", [True, False])
+def test_bfloat16_rotation_rounds_every_value_as_torch_does(instruction_set, neox):
+    """One channel of each pair is zero, so a result is a single product, whatever the order of the sums."""
+    x = torch.zeros(2, 2048, 32, 2, dtype=torch.bfloat16)
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(x.dtype).view(2048, 32)
+    x[0, ..., 0], x[1, ..., 1] = every_value, every_value
+    # Factors with few bits give ties, and the last is a NaN whose low bits would carry into its sign.
+    cos, sin = torch.randint(-40, 40, (2, 2048, 32)) / 16
+    cos[1030, 7] = torch.tensor(2**31 - 1, dtype=torch.int32).view(torch.float32)
+    first, second = x.float().unbind(-1)
+    truth = torch.stack((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
+    x, truth = ((y.mT if neox else y).flatten(-2) for y in (x, truth))
+    cos, sin = cos.repeat(1, 2), sin.repeat(1, 2)
+    native.run(native.kernels.rotate(
+        token_axes=2, head_size=64, query=x, query_output=None, key=None, first_row=0,
+        cos=cos, sin=sin, interleaved=not neox, threads=1,
+    ))  # fmt: skip
+    torch.testing.assert_close(x, truth, rtol=0, atol=0, equal_nan=True)
+
+
 @settings(max_examples=80)
 @given(
     rows=st.sampled_from([1, 2, 3, 5, 8, 16, 17, 23, 530]), depth=st.sampled_from([1, 7, 16, 50, 129, 1043]),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/launch.h"
+#include "core/bfloat16.h"
 #include "core/threads.h"
 #include "gemm/microkernels.h"
 
@@ -59,40 +60,99 @@ struct RotaryArgs : Call {
   }
 };
 
+struct Rotated {
+  Vec x, y;
+};
+
+INLINE Rotated rotated(Vec x, Vec y, Vec cos, Vec sin) { return {x * cos - y * sin, y * cos + x * sin}; }
+
+// Widening bfloat16 channels in order, and narrowing them again, takes longer than their memory does. So this
+// rotates the even and the odd channels where they lie in their words. It covers only whole vectors.
+template <bool interleaved>
+struct WordRotation {
+  static constexpr Index STEP = interleaved ? LANES : 2 * LANES;  // pairs
+  Index pairs;
+  float* angles;  // one token's cosines and then its sines, in the order of the lanes
+  Index covered = pairs / STEP * STEP;
+
+  void load_angles(float* to, const char* from) const {
+    const auto at = [&](Index i) __attribute__((always_inline)) {
+      const Vec x = Float32::load(from + 4 * i);
+      return x == x ? x : splat(NAN);  // as `join_halves` needs it
+    };
+    for (Index i = 0; i < covered; i += STEP) {
+      if constexpr (interleaved) {
+        vec(to + i) = at(i);
+      } else {
+        const Vec first = at(i), second = at(i + LANES);
+        vec(to + i) = shuffle<Pick::evens>(first, second);
+        vec(to + i + LANES) = shuffle<Pick::odds>(first, second);
+      }
+    }
+  }
+
+  void set_token(const char* cos, const char* sin) const {
+    load_angles(angles, cos), load_angles(angles + covered, sin);
+  }
+
+  INLINE void rotate(const char* input, char* output) const {
+    const float *cos = angles, *sin = angles + covered;
+    for (Index i = 0; i < covered; i += STEP) {
+      if constexpr (interleaved) {
+        const Vec words = Float32::load(input + 4 * i);
+        const auto [x, y] = rotated(low_halves(words), high_halves(words), vec(cos + i), vec(sin + i));
+        Float32::store(output + 4 * i, join_halves(x, y));
+      } else {
+        const Vec x = Float32::load(input + 2 * i), y = Float32::load(input + 2 * (pairs + i));
+        const Rotated even = rotated(low_halves(x), low_halves(y), vec(cos + i), vec(sin + i));
+        const Rotated odd =
+            rotated(high_halves(x), high_halves(y), vec(cos + i + LANES), vec(sin + i + LANES));
+        Float32::store(output + 2 * i, join_halves(even.x, odd.x));
+        Float32::store(output + 2 * (pairs + i), join_halves(even.y, odd.y));
+      }
+    }
+  }
+};
+
+// Rotates the pairs from `first` on.
 template <class T, bool interleaved>
-INLINE void rotate_head(const char* input, char* output, const char* cos, const char* sin, Index pairs) {
+INLINE void rotate_head(const char* input, char* output, const char* cos, const char* sin, Index first,
+                        Index pairs) {
   const Index second = pairs * T::size;
-  for (Index i = 0; i < pairs; i += LANES) {
+  for (Index i = first; i < pairs; i += LANES) {
     const Vec c = load<Float32>(cos, i, pairs), s = load<Float32>(sin, i, pairs);
     if constexpr (interleaved) {
       const Vec low = load<T>(input, 2 * i, 2 * pairs), high = load<T>(input, 2 * i + LANES, 2 * pairs);
-      const Vec x = shuffle<Pick::evens>(low, high), y = shuffle<Pick::odds>(low, high);
-      const Vec u = x * c - y * s, v = y * c + x * s;
-      store<T>(output, 2 * i, 2 * pairs, shuffle<Pick::zip_low>(u, v));
-      store<T>(output, 2 * i + LANES, 2 * pairs, shuffle<Pick::zip_high>(u, v));
+      const auto [x, y] = rotated(shuffle<Pick::evens>(low, high), shuffle<Pick::odds>(low, high), c, s);
+      store<T>(output, 2 * i, 2 * pairs, shuffle<Pick::zip_low>(x, y));
+      store<T>(output, 2 * i + LANES, 2 * pairs, shuffle<Pick::zip_high>(x, y));
     } else {
-      const Vec x = load<T>(input, i, pairs), y = load<T>(input + second, i, pairs);
-      store<T>(output, i, pairs, x * c - y * s);
-      store<T>(output + second, i, pairs, y * c + x * s);
+      const auto [x, y] = rotated(load<T>(input, i, pairs), load<T>(input + second, i, pairs), c, s);
+      store<T>(output, i, pairs, x);
+      store<T>(output + second, i, pairs, y);
     }
   }
 }
 
 template <class T, bool interleaved>
-void rotate_tokens(const RotaryArgs call, Index begin, Index end) {
+void rotate_tokens(const RotaryArgs call, Index begin, Index end, float* memory) {
+  const Index pairs = call.rotary_dim / 2;
+  const WordRotation<interleaved> words{std::is_same_v<T, BFloat16> ? pairs : 0, memory};
   const Index head_bytes = call.head_size * T::size, rotated_bytes = call.rotary_dim * T::size;
   const Index* positions = reinterpret_cast<Index*>(call.positions.data);
   for (Index token = begin; token < end; token++) {
     const Index b = token / call.tokens, t = token % call.tokens, place = b * call.rows_per_batch + t;
     const Index row = (positions ? positions[place] : call.first_row + place) * call.rotary_dim * 4;
+    const char *cos = call.cos.data + row, *sin = call.sin.data + row;
+    words.set_token(cos, sin);
     for (const RotaryArgs::Operand& operand : call.operands) {
       const bool in_place = operand.output == operand.input.data;
       for (Index h = 0; h < operand.heads; h++) {
         char* input = operand.input.at(b, t, h);
         char* output = in_place ? input : operand.output + (token * operand.heads + h) * head_bytes;
         prefetch(input + ROTARY_LEAD, head_bytes);
-        rotate_head<T, interleaved>(input, output, call.cos.data + row, call.sin.data + row,
-                                    call.rotary_dim / 2);
+        words.rotate(input, output);
+        rotate_head<T, interleaved>(input, output, cos, sin, words.covered, pairs);
         if (!in_place && rotated_bytes < head_bytes) {
           std::memcpy(output + rotated_bytes, input + rotated_bytes, head_bytes - rotated_bytes);
         }
@@ -104,11 +164,14 @@ void rotate_tokens(const RotaryArgs call, Index begin, Index end) {
 void rotate(const RotaryArgs& call) {
   const Index tokens = call.batch * call.tokens;
   const Index work = tokens * (call.operands[0].heads + call.operands[1].heads) * call.head_size;
-  in_parallel(team_size(call.threads, work), [&](Worker worker) {
+  const int threads = team_size(call.threads, work);
+  const Index own_size = round_up(call.rotary_dim, 16);
+  float* memory = scratch(threads * own_size);
+  in_parallel(threads, [&](Worker worker) {
     with_type(call.dtype, [&](auto type) {
       using T = decltype(type);
       const auto rotate_some = call.interleaved ? rotate_tokens<T, true> : rotate_tokens<T, false>;
-      rotate_some(call, worker.begin(tokens), worker.end(tokens));
+      rotate_some(call, worker.begin(tokens), worker.end(tokens), memory + worker.id * own_size);
     });
   });
 }
