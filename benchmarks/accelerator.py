@@ -7,12 +7,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import models
 from benchmarks.measure import Row, agree, best_times, race
-from layers import PagedKV, SlidingWindowAttention
+from layers import GatedDeltaNet, MixtureOfExperts, PagedKV, SlidingWindowAttention
+from layers.backends.cuda import delta
+from layers.linear import Linear
+from layers.quantization.quantize import from_blocks, rounded
+from layers.quantization.tensor import expanded
+from models.loading.placement import stack_experts
 
 _PAGE_SIZE = 16
 _QWEN3_SMALLEST = {
@@ -27,6 +33,11 @@ def rows() -> Iterator[Row]:
     yield _paged_decode(1, 131_072, 32, 8, 128, 128)
     yield _paged_decode(64, 4096, 32, 8, 128, 128)
     yield _paged_decode(64, 4096, 16, 1, 576, 512)
+    yield _prefill(32, 8, 128, 128, 1024)
+    yield _prefill(16, 16, 192, 128, None)
+    yield from _products()
+    yield from _experts()
+    yield from _delta_rule()
     yield from _model()
 
 
@@ -51,6 +62,75 @@ def _paged_decode(batch: int, tokens: int, heads: int, kv_heads: int, size: int,
     )
     moved = key.nbytes * (2 if value_size == size else 1)
     return race(work, times[0], "SDPA over contiguous keys", times[1], None, moved=moved)
+
+
+def _prefill(heads: int, kv_heads: int, size: int, value_size: int, window: int | None) -> Row:
+    tokens, layer = 16_384, SlidingWindowAttention(heads, size, window, num_kv_heads=kv_heads)
+    shapes = (heads, size), (kv_heads, size), (kv_heads, value_size)
+    tensors = [torch.randn(1, tokens, *shape, dtype=torch.bfloat16) for shape in shapes]
+    by_head = [x.transpose(1, 2) for x in tensors]
+    peer = partial(F.scaled_dot_product_attention, *by_head, is_causal=True, enable_gqa=heads != kv_heads)
+    agree(layer(*tensors)[:, :window], peer().transpose(1, 2)[:, :window])
+    times = best_times(partial(layer, *tensors), peer, rounds=3)
+    work = (
+        f"Prefill {tokens:,} tokens, {heads} / {kv_heads} heads of {size} and {value_size}, window {window}"
+    )
+    return race(work, times[0], "causal SDPA", times[1], None)
+
+
+def _small(weight: Tensor, code: str) -> Tensor:
+    """Round a weight as `quantize=` does, or for "fp8" in blocks of 128 by 128, as DeepSeek publishes it."""
+    if code != "fp8":
+        return nn.Parameter(rounded(weight, code), requires_grad=False)
+    scales = torch.full([size // 128 for size in weight.shape], 2.0**-12)
+    codes = (weight * 2**12).to(torch.float8_e4m3fn).view(torch.uint8)
+    return nn.Parameter(from_blocks(code, codes, scales, None, (128, 128), weight.shape[1]), False)
+
+
+def _products() -> Iterator[Row]:
+    layer = Linear(7168, 18_432)
+    whole = layer.weight.detach().bfloat16()
+    for code in ("fp8", "int8", "int4"):
+        layer.weight = _small(whole, code)
+        values = expanded(layer.weight, torch.bfloat16)
+        for tokens in (1, 16, 4096):
+            x = torch.randn(tokens, 7168, dtype=torch.bfloat16)
+            agree(layer(x), F.linear(x, values))
+            times = best_times(partial(layer, x), partial(F.linear, x, values), rounds=3, repeats=20)
+            work = f"Linear layer of DeepSeek-V3's MLP in {code}, {tokens:,} by 7,168 inputs"
+            moved = layer.weight.nbytes if tokens <= 16 else 0
+            yield race(work, times[0], "cuBLAS in bfloat16", times[1], None, moved=moved)
+
+
+def _experts() -> Iterator[Row]:
+    config: Any = AutoConfig.for_model("qwen3_moe", experts_implementation="grouped_mm")
+    peer, block = (
+        Qwen3MoeSparseMoeBlock(config).bfloat16(),
+        MixtureOfExperts.from_config(config, 0).bfloat16(),
+    )
+    for weight in peer.parameters():
+        weight.uniform_(-0.03, 0.03)
+    block.load_state_dict(peer.state_dict())
+    stack_experts(block, torch.get_default_device(), None)
+    for code in ("bfloat16", "fp8"):
+        for linear in block.experts.modules():
+            if isinstance(linear, Linear) and code != "bfloat16":
+                linear.weight = _small(linear.weight, code)
+        for tokens in (1, 64, 4096):
+            x = torch.randn(1, tokens, config.hidden_size, dtype=torch.bfloat16)
+            times = best_times(partial(block, x), partial(peer, x), rounds=3, repeats=10)
+            work = f"Experts of Qwen3-30B-A3B in {code}, {tokens:,} by {config.hidden_size:,} inputs"
+            yield race(work, times[0], "transformers with grouped_mm in bfloat16", times[1], None)
+
+
+def _delta_rule() -> Iterator[Row]:
+    if delta.library() is not None:
+        block, peer = (
+            GatedDeltaNet(2048, 16, backend=name, dtype=torch.bfloat16) for name in (None, "reference")
+        )
+        x = torch.randn(1, 4096, 2048, dtype=torch.bfloat16)
+        times = best_times(partial(block, x), partial(peer, x), rounds=3)
+        yield race("GatedDeltaNet with fla-core: 4,096 tokens", times[0], "our reference", times[1], None)
 
 
 def _model() -> Iterator[Row]:

@@ -1,7 +1,9 @@
 """Races one block at a time against transformers' module, in float32 on 4,096 tokens."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from layers import (
     MixtureOfExperts,
     SparseLatentAttention,
 )
+from layers.backends.cuda import kernels
 
 _TOKENS = 4096
 
@@ -29,6 +32,7 @@ def rows() -> Iterator[Row]:
     yield from _delta_net()
     yield _latent_attention()
     yield _experts()
+    yield from _experts_on_the_host()
     yield from _sparse_memory()
 
 
@@ -45,7 +49,7 @@ def _training(module: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Te
 
 def _best(ours: Callable[[], Tensor], *peers: Callable[[], Tensor]) -> tuple[float, float]:
     agree(ours(), peers[0]())
-    own, *others = best_times(ours, *peers, rounds=3)
+    own, *others = best_times(ours, *peers, rounds=2)
     return own, min(others)
 
 
@@ -91,6 +95,18 @@ def _experts() -> Row:
     ours, theirs = _best(_training(block, block, hidden), _training(peer, peer, hidden))
     work = "MixtureOfExperts, top 8 of 64 experts of 256: forward and backward"
     return race(work, ours, "transformers", theirs, 1)
+
+
+def _experts_on_the_host() -> Iterator[Row]:
+    """Time the Python of a decode step on CUDA. The launches are left out, and the tensors are tiny."""
+    if torch.get_default_device().type != "cpu":
+        return
+    blocks, token = [MixtureOfExperts(32, 32, n, 8, backend="cuda") for n in (128, 512)], torch.randn(1, 32)
+    with mock.patch.multiple(kernels, product_refusal=lambda x: None, launch=lambda *x: None):
+        few, many = best_times(*(partial(block, token) for block in blocks), repeats=100)
+    work = "MixtureOfExperts: the host's share of a decode step on CUDA"
+    yield race(f"{work}, 128 experts", few, "a budget", 2e-4, 1, at_most=True)
+    yield race(f"{work}, 512 experts", many, "128 experts", few, 1.1, at_most=True)
 
 
 def _sparse_memory() -> Iterator[Row]:

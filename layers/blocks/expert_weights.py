@@ -95,6 +95,9 @@ class _Kept:
         ]
         self._members = [x for own in self._dicts for x in own.values()]  # so that no id is used again
         self._plain = [x for x in weights.matrices if type(x) in PLAIN_TYPES]
+        # A slice or a transpose keeps the address. If it leaves a valid MLP, it shows in these strides.
+        downs = set(map(id, weights.matrices[2::3]))
+        self._telling = [x for x in self._plain if id(x) in downs or x.shape[0] == x.shape[1]]
         self._state = self._read_state()
 
     def _read_state(self) -> tuple[object, ...]:
@@ -102,7 +105,7 @@ class _Kept:
             RemovableHandle.next_id,  # which every new hook advances
             native.kernels.member_ids(self._dicts),
             list(map(Tensor.data_ptr, self._plain)),
-            all(map(Tensor.is_contiguous, self._plain)),
+            all(map(Tensor.is_contiguous, self._telling)),
             self.weights.matrices[0].dtype,  # after two conversions, the addresses may be the old ones
         )
 

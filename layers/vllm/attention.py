@@ -17,7 +17,6 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from layers import SlidingWindowAttention
-from layers.backends.common.page_format import CUDA_PAGE_SIZE
 from layers.backends.ops import Keys, Paging
 from layers.cache.paged_kv import ExternalStep, PagedKV, checked_keys
 from layers.cache.protocol import Cache
@@ -176,10 +175,6 @@ class Backend(AttentionBackend):
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return CUDA_PAGE_SIZE if current_platform.is_cuda() else default_block_size
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:

@@ -4,24 +4,27 @@ import inspect
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import flex_attention, varlen
 
-from layers.backends.cuda import devices, flex, paged
+from layers.backends.cuda import devices, flex, kernels
 
-_ADDED = {
-    "2.11": ("scale", "window_size"),
-    "2.12": ("enable_gqa", "seqused_k", "block_table"),
-    "2.13": ("num_splits",),
-}
+_ADDED = {"2.11": ("scale", "window_size"), "2.12": ("enable_gqa",)}
 _MULTIPROCESSORS = 132
-_SDPA, _LAUNCH_ARGUMENTS = F.scaled_dot_product_attention, paged.launch_arguments
+_LAUNCH, _REFUSAL, _ADDRESSES = kernels.launch, kernels.refusal, devices.addresses
+
+
+def _refusal(tensor):
+    """`meta` stands for a card whose values the host cannot read."""
+    return None if tensor.is_meta else _REFUSAL(tensor)
+
+
+def _addresses(numbers, device):
+    return torch.empty(len(numbers), device=device) if device.type == "meta" else _ADDRESSES(numbers, device)
 
 
 def _flash(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, query_edges: torch.Tensor,
     key_edges: torch.Tensor, most_queries: int, most_keys: int, scale: float, left: int, right: int,
-    lengths: torch.Tensor | None, table: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
     """Queries align with the last keys, and both ends of the window count. Hidden keys are read too."""
     counts = query_edges.diff()
@@ -32,11 +35,7 @@ def _flash(
     for row, (begin, end) in enumerate(pairwise(query_edges.tolist())):
         if begin == end:
             continue
-        if table is None:
-            k, v = (x[key_edges[row] : key_edges[row + 1]] for x in (key, value))
-        else:
-            pages = table[row, : -(-int(lengths[row]) // key.shape[1])]
-            k, v = (x.index_select(0, pages).flatten(0, 1).narrow(0, 0, lengths[row]) for x in (key, value))
+        k, v = (x[key_edges[row] : key_edges[row + 1]] for x in (key, value))
         assert len(k) <= most_keys
         k, v = (x.float().repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (k, v))
         ahead = torch.arange(len(k)) - torch.arange(len(k) - (end - begin), len(k))[:, None]
@@ -58,7 +57,6 @@ def _(query, *others):
 class CudaStandIn:
     def __init__(self, monkeypatch, capability=(9, 0), version="2.13"):
         self.used = set()  # outside graphs
-        self.plans = set()  # the shapes that cuDNN has built one for
         lacking = [name for since, names in _ADDED.items() if version < since for name in names]
         signature = inspect.signature(self.varlen_attn)
 
@@ -72,54 +70,39 @@ class CudaStandIn:
         monkeypatch.setattr(devices, "capability", lambda device: capability)
         monkeypatch.setattr(devices, "has_flash", lambda device: capability >= (8, 0))
         monkeypatch.setattr(devices, "multiprocessors", lambda device: _MULTIPROCESSORS)
-        monkeypatch.setattr(paged, "launch_arguments", self.launch_arguments)
+        monkeypatch.setattr(devices, "addresses", _addresses)
+        monkeypatch.setattr(kernels, "refusal", _refusal)
+        monkeypatch.setattr(kernels, "launch", self.launch)
         monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
         monkeypatch.setattr(flex, "run_kernel", self.flex_attention)
-        monkeypatch.setattr(F, "scaled_dot_product_attention", self.sdpa)
 
     def note(self, name):
         if not torch.compiler.is_compiling():
             self.used.add(name)
 
-    def launch_arguments(self, call):
-        """Our own kernel runs, in Triton's interpreter."""
-        self.note("triton paged attention")
-        return _LAUNCH_ARGUMENTS(call)
-
-    def sdpa(self, query, key, *others, **options):
-        self.note("scaled_dot_product_attention")
-        if (
-            not torch.compiler.is_compiling()
-            and query.itemsize == 2
-            and torch.backends.cuda.cudnn_sdp_enabled()
-        ):
-            self.plans.add((query.shape, key.shape))
-        return _SDPA(query, key, *others, **options)
+    def launch(self, kernel, grid, first, *others, **options):
+        """Our own kernels run in Triton's interpreter, which has nothing to do on `meta`."""
+        if kernel.fn.__name__ == "attend":
+            self.note("triton paged attention")
+        if not first.is_meta:
+            _LAUNCH(kernel, grid, first, *others, **options)
 
     def varlen_attn(
         self, query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, return_aux=None, scale=None,
-        window_size=(-1, -1), enable_gqa=False, seqused_k=None, block_table=None, num_splits=None,
+        window_size=(-1, -1), enable_gqa=False,
     ):  # fmt: skip
-        self.note("varlen_attn" if block_table is None else "varlen_attn with a block table")
+        """It takes no block table: given one, the real function may write every row's output to row 0."""
+        self.note("varlen_attn")
         size = query.shape[2]
         assert query.dtype == key.dtype == value.dtype and query.dtype in (torch.float16, torch.bfloat16)
         assert key.shape == value.shape and key.shape[-1] == size and size % 8 == 0 and size <= 256
         assert enable_gqa or query.shape[1] == key.shape[-2]
         assert all(x.stride(-1) == 1 for x in (query, key, value))
-        for x in (cu_seq_q, cu_seq_k, *(() if block_table is None else (seqused_k, block_table))):
+        for x in (cu_seq_q, cu_seq_k):
             assert x.dtype == torch.int32 and x.device == query.device and x.is_contiguous()
-        assert key.dim() == 3 if block_table is None else key.shape[1] % 256 == 0
+        assert key.dim() == 3
         kernel = _flash_op if torch.compiler.is_compiling() or query.is_meta else _flash
-        found = kernel(
-            query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, *window_size, seqused_k, block_table
-        )
-        regrouped = max_q == 1 and query.shape[1] > key.shape[-2] and tuple(window_size) == (-1, -1)
-        if block_table is not None and num_splits != 1 and not regrouped:
-            rows = block_table.shape[0]
-            if max_k > 128 and rows * query.shape[1] * -(-max_q // 64) < 1.6 * _MULTIPROCESSORS:
-                # It splits the keys, and the kernel that joins the parts takes every row for row 0.
-                assert max_q <= query.shape[0], "it writes past the output"
-                found = [torch.full_like(x, torch.nan) if rows > 1 else x for x in found]
+        found = kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, *window_size)
         return found if return_aux is not None and return_aux.lse else found[0]
 
     def flex_attention(self, query, key, value, *, score_mod, block_mask, scale, enable_gqa, return_aux):

@@ -15,11 +15,9 @@ class PageFormat(NamedTuple):
     splits_latents: bool = False  # it reads 16-bit latents of DeepSeek's sizes as `SplitLatents`
 
 
-CUDA_PAGE_SIZE = 256  # FlashAttention takes multiples of this
 # Each head's tokens are adjacent from page to page, so that a decode step reads contiguous memory.
 _HEAD_MAJOR = PageFormat(16, (2, 0, 1))
 _FORMATS = {
-    "cuda": PageFormat(CUDA_PAGE_SIZE, (0, 1, 2)),
     # This suits every form of the fused attention, and the scatter operators.
     "npu": PageFormat(128, (0, 1, 2), splits_latents=True),
 }

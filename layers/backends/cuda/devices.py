@@ -28,3 +28,9 @@ def uploaded(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     """Upload as int32, once for all layers, so that only the first waits. Do not write to the result."""
     with outside_inference_mode():  # a backward pass may have to save it
         return torch.tensor(numbers, dtype=torch.int32, device=device)
+
+
+@functools.lru_cache(maxsize=256)  # more than any model has layers
+def addresses(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """Upload a layer's addresses as int64, once for all steps. Do not write to the result."""
+    return torch.tensor(numbers, dtype=torch.int64, device=device)

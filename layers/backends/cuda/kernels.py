@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import constant_in_graphs, raw_memory_refusal
+from layers.backends.cuda import devices
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @functools.cache
@@ -38,7 +39,19 @@ def _device_refusal(device: torch.device) -> str | None:
 def refusal(tensor: Tensor) -> str | None:
     if reason := _device_refusal(tensor.device) or raw_memory_refusal():
         return reason
-    return None if tensor.dtype in _DTYPES else f"it takes float32, bfloat16 and float16, not {tensor.dtype}"
+    return None if tensor.dtype in DTYPES else f"it takes float32, bfloat16 and float16, not {tensor.dtype}"
+
+
+def product_refusal(tensor: Tensor) -> str | None:
+    """Add to `refusal` what a kernel with a matrix product needs."""
+    if (devices.capability(tensor.device) or (0, 0)) < (8, 0):
+        return "it needs a CUDA device of compute capability 8.0 or above"
+    return refusal(tensor)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: object, **options: object) -> None:
+    with torch.cuda.device(first.get_device()):  # Triton launches on the current one; -1 is a no-op
+        kernel[grid](first, *others, **options)
 
 
 def power_of_two(count: int) -> int:

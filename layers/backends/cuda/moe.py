@@ -1,97 +1,86 @@
-"""These experts need no device sync. Their weights must be stacked, as `models.load` leaves them."""
+"""Two Triton launches run a mixture's experts, float or quantized, wherever each lies and with no sync."""
 
-from collections.abc import Callable
+import math
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from layers._support.torch_state import without_autocast
-from layers.backends.common.moe import Kernel, opaque_in_graphs
-from layers.backends.cuda import devices
+from layers._support.torch_state import storage_refusal
+from layers.backends.common.moe import opaque_in_graphs
+from layers.backends.cuda import devices, kernels
+from layers.backends.cuda.linear import Tile, Weight, input_refusal, weight_refusal
 from layers.backends.ops import MoECall
 from layers.backends.reference import moe as reference
-from layers.backends.vendor import grouped_moe
-
-_MOST_GROUPS = 1023
-_MOST_GATHERED_BYTES = 2**28
+from layers.backends.vendor.refusals import unknown_field_refusal
+from layers.quantization.tensor import QuantizedTensor
 
 
-def _stack(matrices: list[Tensor], numbers: list[int]) -> Tensor | None:
-    """View the experts from the first of `numbers` to the last as `[experts, out, in]`, if stacked so."""
-    first, count = matrices[0], numbers[-1] - numbers[0] + 1
-    start, size = first.data_ptr(), first.nbytes
-    for number, matrix in zip(numbers, matrices, strict=True):
-        index = number - numbers[0]
-        if not (0 <= index < count and matrix.data_ptr() == start + index * size and matrix.is_contiguous()):
-            return None
-    if first.storage_offset() * first.element_size() + count * size > first.untyped_storage().nbytes():
-        return None
-    return first.as_strided((count, *first.shape), (first.numel(), first.shape[1], 1))
+class _Experts(NamedTuple):
+    addresses: Tensor  # int64 [experts, 3, 4], of each weight's parts
+    alignment: int  # in bytes, of all codes
+    gate: Weight  # the first expert's, like which all others are
+    down: Weight
 
 
-def _stacks(call: MoECall) -> list[Tensor] | None:
-    stacks = [_stack(call.matrices[projection::3], call.numbers) for projection in range(3)]
-    found = [stack for stack in stacks if stack is not None]
-    return found if len(found) == 3 else None
+def _form(matrix: Tensor) -> tuple[object, ...]:
+    if not isinstance(matrix, QuantizedTensor):
+        return (matrix.dtype,)
+    parts = [(name, part.dtype, part.shape) for name, part in matrix.parts().items()]
+    return matrix.code, matrix.block_rows, matrix.group, parts
 
 
-def _stack_refusal(call: MoECall) -> str | None:
-    if reason := grouped_moe.refusal(call):
-        return reason
-    if not torch.compiler.is_compiling() and _stacks(call) is None:
-        return "the experts' weights do not lie in one tensor; load the model straight to the device"
+def _weights_refusal(call: MoECall) -> str | None:
+    gate, down = _form(call.matrices[0]), _form(call.matrices[2])
+    for i, matrix in enumerate(call.matrices):
+        if reason := weight_refusal(matrix, call.tokens.device):
+            return reason
+        if _form(matrix) != (down if i % 3 == 2 else gate):
+            return "it takes one format for all gate and up weights, and one for all down weights"
     return None
 
 
-def _over_stacks(name: str, run: Callable[[MoECall, list[Tensor], Tensor, Tensor], Tensor]) -> Kernel:
-    """Build a kernel from `run`, which gets the stacks, each choice's index, and whether it has one."""
-
-    def kernel(call: MoECall) -> Tensor:
-        stacks = _stacks(call)
-        if stacks is None:  # a graph could not see this when it chose the operator
-            return reference.mix(call)
-        held = grouped_moe.matches(call.chosen, call.numbers).any(dim=1)
-        results = run(call, stacks, call.chosen.flatten() - call.numbers[0], held)
-        return grouped_moe.summed(call, results, held).to(call.tokens.dtype)
-
-    return opaque_in_graphs(name, kernel)
-
-
-def grouped_refusal(call: MoECall) -> str | None:
-    major, _ = devices.capability(call.tokens.device) or (0, 0)
-    if major not in (9, 10) or call.tokens.dtype != torch.bfloat16:
-        return "but for bfloat16 on compute capability 9 or 10, it reads its counts back for each product"
-    if reason := _stack_refusal(call):
+def refusal(call: MoECall) -> str | None:
+    tokens = call.tokens
+    reason = input_refusal(tokens) or storage_refusal(call.weights, call.chosen)
+    known = "tokens", "weights", "chosen", "numbers", "matrices", "limit", "derived"
+    if (reason := reason or unknown_field_refusal(call, *known)) or torch.compiler.is_compiling():
         return reason
-    inner, hidden = call.matrices[0].shape
-    if inner % 8 or hidden % 8 or call.numbers[-1] - call.numbers[0] >= _MOST_GROUPS:
-        return f"it takes up to {_MOST_GROUPS:,} experts, whose sides are multiples of 8"
-    return None
+    return call.once(("triton", tokens.device), lambda: _weights_refusal(call))
 
 
-def _in_groups(call: MoECall, stacks: list[Tensor], indices: Tensor, held: Tensor) -> Tensor:
-    def product(rows: Tensor, projection: int, ends: Tensor) -> Tensor:
-        return F.grouped_mm(rows, stacks[projection].mT, offs=ends.int())
-
-    count = len(stacks[0])  # `grouped_mm` skips the rows past the last group
-    return grouped_moe.run_experts(call, indices.where(held, count), count, product)
-
-
-def gathered_refusal(call: MoECall) -> str | None:
-    if reason := _stack_refusal(call):
-        return reason
-    if 3 * call.chosen.numel() * call.matrices[0].numel() * call.tokens.element_size() > _MOST_GATHERED_BYTES:
-        return f"it would copy more than {_MOST_GATHERED_BYTES >> 20} MiB of weights"
-    return None
+def _experts(call: MoECall) -> _Experts:
+    addresses = [0] * (12 * (max(call.numbers) + 1))
+    for i, matrix in enumerate(call.matrices):
+        start = 12 * call.numbers[i // 3] + 4 * (i % 3)
+        addresses[start : start + 4] = (0 if x is None else x.data_ptr() for x in Weight.of(matrix).parts)
+    table = devices.addresses(tuple(addresses), call.tokens.device)
+    return _Experts(table, math.gcd(16, *addresses[::4]), *map(Weight.of, call.matrices[0:3:2]))
 
 
-def _gathered(call: MoECall, stacks: list[Tensor], indices: Tensor, held: Tensor) -> Tensor:
-    gate, up, down = (stack.index_select(0, indices.where(held, 0)).mT for stack in stacks)
-    rows = call.tokens.repeat_interleave(call.chosen.shape[1], dim=0)[:, None]
-    with without_autocast(rows):
-        return ((F.silu(rows @ gate) * (rows @ up)) @ down)[:, 0]
+def _mix(call: MoECall) -> Tensor:
+    if call.derived is None and _weights_refusal(call):  # which a graph cannot ask while it is traced
+        return reference.mix(call)
+    table, alignment, gate, down = call.once("addresses", lambda: _experts(call))
+    x, chosen, top_k = call.tokens.contiguous(), call.chosen.flatten().contiguous(), call.chosen.shape[1]
+    count, experts = chosen.numel(), table.numel() // 12
+    tile = Tile.of(count // experts, x.dtype)
+    choices = None if tile.tokens == 1 else chosen.argsort()
+    limit = math.inf if call.limit is None else call.limit
+
+    def half(x: Tensor, weight: Weight, shares: Tensor | None, dtype: torch.dtype) -> Tensor:
+        width = weight.format[1]
+        output = x.new_empty((count, width), dtype=dtype)
+        kernels.launch(
+            kernels.source("linear_kernel").project_experts, tile.grid(count, width), x, output, chosen,
+            choices, shares, table, count, experts, limit, *weight.parts, *weight.format, *tile, top_k,
+            alignment,
+        )  # fmt: skip
+        return output
+
+    inner = half(x, gate, None, x.dtype)
+    results = half(inner, down, call.weights.float().contiguous(), torch.float32)
+    return results.view(*call.chosen.shape, -1).sum(dim=1).to(x.dtype)
 
 
-mix_grouped = _over_stacks("mix_grouped", _in_groups)
-mix_gathered = _over_stacks("mix_gathered", _gathered)
+mix = opaque_in_graphs("mix_triton", _mix)

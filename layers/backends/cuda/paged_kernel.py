@@ -3,17 +3,7 @@
 import triton
 import triton.language as tl
 
-# The interpreter holds bfloat16 as integers, and would multiply those.
-_WIDEN = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Multiply in the dtype of `left` with float32 sums. Float32 inputs are not rounded to TF32."""
-    right = right.to(left.dtype)
-    if _WIDEN:
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, input_precision="ieee")
+from layers.backends.cuda.dot_kernel import dot
 
 
 @triton.jit
@@ -25,13 +15,13 @@ def _load(
     return tl.load(rows[:, None] + channel, mask=present[:, None] & (channel < SIZE), other=0.0)
 
 
-@triton.jit(do_not_specialize=["pages", "table_width", "queries", "window"])
+@triton.jit(do_not_specialize=["pages", "table_width", "length", "queries", "window"])
 def attend(
     query: tl.tensor, output: tl.tensor, lse: tl.tensor,
     key: tl.tensor, key_page: int, key_slot: int, key_head: int,
     value: tl.tensor, value_page: int, value_slot: int, value_head: int,
     mask: tl.tensor, table: tl.tensor, rows: tl.tensor, lengths: tl.tensor,
-    pages: tl.int64, table_width: tl.int32, queries: tl.int32, window: tl.int64,
+    pages: tl.int64, table_width: tl.int32, length: tl.int64, queries: tl.int32, window: tl.int64,
     scale: tl.float32, softcap: tl.float32,
     PAGE_SIZE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
@@ -40,6 +30,7 @@ def attend(
     """One program attends a block of one token's heads, which share a KV head, to one split of its keys.
 
     It writes the normalized `output`, `[T, N, splits, Dv]`, and its `lse`, `[T, N, splits]`.
+    Without a `table`, each row is one page of `length` keys.
     """
     token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     blocks = (GROUP + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -48,7 +39,7 @@ def attend(
     head, is_head = token * HEADS + kv_head * GROUP + member, member < GROUP
 
     row = token // queries
-    end = tl.load(lengths + row) - (queries - 1 - token % queries)
+    end = (length if table is None else tl.load(lengths + row)) - (queries - 1 - token % queries)
     if rows is not None:
         row = tl.load(rows + row)
     begin = tl.maximum(end - window, 0)
@@ -65,19 +56,23 @@ def attend(
     summed = tl.zeros((HEAD_BLOCK, VALUE_BLOCK), tl.float32)
     for step in range(tl.cdiv(end - begin, TOKEN_BLOCK).to(tl.int32)):
         position = begin + step * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)
-        seen, slot = position < end, position % PAGE_SIZE
-        column = (position // PAGE_SIZE).to(tl.int32) % table_width
-        page = tl.load(table + row * table_width + column, mask=seen, other=0).to(tl.int64)
+        seen = position < end
+        if table is None:
+            page, slot, page_size = row + tl.zeros_like(position), position, length
+        else:
+            column = (position // PAGE_SIZE).to(tl.int32) % table_width
+            page = tl.load(table + row * table_width + column, mask=seen, other=0).to(tl.int64)
+            slot, page_size = position % PAGE_SIZE, PAGE_SIZE
         # The host cannot check a table on the device. A page that is not there is not read, and gives NaN.
         exists = (page >= 0) & (page < pages)
         seen = seen & exists
         if mask is not None:
-            seen = seen & (tl.load(mask + page * PAGE_SIZE + slot, mask=seen, other=0) != 0)
+            seen = seen & (tl.load(mask + page * page_size + slot, mask=seen, other=0) != 0)
 
         keys = key + page * key_page + slot * key_slot + kv_head * key_head
-        scores = _product(leading, tl.trans(_load(keys, seen, 0, KEY_BLOCK, KEY_SIZE)))
+        scores = dot(leading, tl.trans(_load(keys, seen, 0, KEY_BLOCK, KEY_SIZE)))
         if REST_BLOCK > 0:
-            scores += _product(rest, tl.trans(_load(keys, seen, KEY_BLOCK, REST_BLOCK, KEY_SIZE)))
+            scores += dot(rest, tl.trans(_load(keys, seen, KEY_BLOCK, REST_BLOCK, KEY_SIZE)))
         scores *= scale
         if CAPPED:
             scores = softcap * _tanh(scores / softcap)
@@ -86,7 +81,7 @@ def attend(
         new_max = tl.maximum(row_max, tl.max(scores, axis=1))
         rescale, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
         values = value + page * value_page + slot * value_slot + kv_head * value_head
-        weighted = _product(weights.to(leading.dtype), _load(values, seen, 0, VALUE_BLOCK, VALUE_SIZE))
+        weighted = dot(weights.to(leading.dtype), _load(values, seen, 0, VALUE_BLOCK, VALUE_SIZE))
         row_max, total, summed = (
             new_max,
             total * rescale + tl.sum(weights, axis=1),

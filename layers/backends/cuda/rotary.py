@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from layers._support.torch_state import storage_refusal
@@ -19,7 +18,7 @@ def refusal(call: RotaryCall) -> str | None:
     return reason or storage_refusal(call.query, call.key, call.cos, call.sin, call.positions)
 
 
-def launch_arguments(call: RotaryCall) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
+def _arguments(call: RotaryCall) -> tuple[tuple[int, int], list[Any], list[Tensor]]:
     """Return the grid, the kernel's arguments in order, and the outputs among them."""
     arguments: list[Any] = []
     outputs, most_heads = [], 0
@@ -54,9 +53,8 @@ def launch_arguments(call: RotaryCall) -> tuple[tuple[int, int], list[Any], list
 
 
 def _launch(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
-    grid, arguments, outputs = launch_arguments(call)
-    with torch.cuda.device(call.query.get_device()):  # Triton launches on the current one; -1 is a no-op
-        kernels.source("rotary_kernel").rotate[grid](*arguments)
+    grid, arguments, outputs = _arguments(call)
+    kernels.launch(kernels.source("rotary_kernel").rotate, grid, *arguments)
     return outputs[0], None if call.key is None else outputs[1]
 
 

@@ -15,10 +15,7 @@ from tests.support.attention import expected, feed, heads, qkv
 from tests.support.oracles import assert_matches, operator_slack
 from tests.support.pages import LAYOUTS, Scene
 
-TABLE = {
-    "npu": "npu_fused_infer_attention_score with a block table",
-    "cuda": "varlen_attn with a block table",
-}
+TABLE = {"npu": "npu_fused_infer_attention_score with a block table", "cuda": "varlen_attn"}
 DECODE = {**TABLE, "cuda": "triton paged attention"}
 IN_RUNS = "these operators on one batch of rows at a time"
 
@@ -153,11 +150,11 @@ def test_an_npu_never_assigns_by_index(install_npu, chip, layout, operator):
 @pytest.mark.parametrize(
     ("rows", "window", "on_npu", "on_cuda"),
     [
-        ([(300, 1), (0, 17), (21, 3)], None, "table", "table"),
+        ([(300, 1), (0, 17), (21, 3)], None, "table", IN_RUNS),
         ([(300, 1), (4, 1)], None, IN_RUNS, DECODE["cuda"]),
         ([(300, 17), (9, 0), (4, 1)], None, IN_RUNS, "table"),
         ([(263, 17), (3, 2)], 8, "table", "table"),  # its window starts with a page
-        ([(264, 17), (3, 2)], 8, IN_RUNS, IN_RUNS),  # there is a NaN before it
+        ([(264, 17), (3, 2)], 8, IN_RUNS, "table"),  # there is a NaN before it
     ],
 )
 def test_a_callers_packed_rows(vendor, rows, window, on_npu, on_cuda):
@@ -174,7 +171,7 @@ def test_a_callers_packed_rows(vendor, rows, window, on_npu, on_cuda):
 
 @pytest.mark.parametrize("rows", [[(200, 1), (200, 1)], [(200, 1)], [(200, 20), (150, 3)]])
 @pytest.mark.parametrize("triton", [True, False])
-def test_varlen_attn_never_splits_the_keys(install_cuda, monkeypatch, rows, triton):
+def test_cuda_takes_a_callers_pages_with_or_without_triton(install_cuda, monkeypatch, rows, triton):
     card, layer = install_cuda(), SlidingWindowAttention(4, 16, num_kv_heads=2, backend="cuda")
     if not triton:
         monkeypatch.setattr(kernels, "_is_interpreted", lambda: None)
@@ -219,7 +216,7 @@ def test_any_pages_of_a_caller(vendor):
         reached.append(bool({TABLE[name], DECODE[name]} & stand_in.used))
 
     check()
-    assert 8 <= sum(reached) < len(reached)
+    assert all(reached) if name == "cuda" else 8 <= sum(reached) < len(reached)
 
 
 def test_a_graph_reads_a_callers_pages_in_place_on_cuda(install_cuda, graphs):
@@ -231,4 +228,4 @@ def test_a_graph_reads_a_callers_pages_in_place_on_cuda(install_cuda, graphs):
         tensors, call = scene.arguments()
         scene.check(compiled(*tensors, **call))
     assert len(graphs.seen) == 1
-    assert "ropewalk_tests.flash" in graphs.seen[0].code
+    assert "attend_triton" in graphs.seen[0].code

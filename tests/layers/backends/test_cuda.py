@@ -55,8 +55,11 @@ def test_triton_kernels_compile_for_sm_90():
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    shared_bytes = list(map(int, result.stdout.split()))
-    assert len(shared_bytes) == 6 and max(shared_bytes) <= 99 * 1024  # what the smallest GPUs have
+    names, shared, stack = zip(*map(str.split, result.stdout.splitlines()), strict=True)
+    assert set(names) == {"rotate", "attend", "join", "project", "project_experts", "expand"}
+    assert max(map(int, shared)) <= 99 * 1024  # what the smallest GPUs have
+    # Registers spill to the stack. The rotation has 32 bytes there for the sine of a large angle.
+    assert all(int(size) <= 32 * (name == "rotate") for name, size in zip(names, stack, strict=True))
 
 
 def paged_operator(scene, packed):
@@ -164,7 +167,7 @@ def test_any_call_is_right_and_each_operator_gets_its_share(install_cuda):
             operators.append(operator_of(case))
 
     check()
-    assert min(map(operators.count, ("scaled_dot_product_attention", "varlen_attn", "flex_attention"))) >= 10
+    assert min(map(operators.count, ("triton paged attention", "varlen_attn", "flex_attention"))) >= 10
 
 
 @pytest.mark.parametrize(
@@ -189,14 +192,12 @@ def test_gradients(install_cuda, dtype, options, operator):
 @pytest.mark.parametrize(
     ("version", "kv_heads", "line"),
     [
-        ("2.10", 4, "takes no scale, window_size"),
-        ("2.11", 2, "takes no enable_gqa"),
-        ("2.11", 4, "takes no block_table, num_splits\n  not scaled_dot"),
-        ("2.12", 2, "takes no num_splits\n  not scaled_dot"),
-        ("2.13", 2, "uses varlen_attn with a block table"),
+        ("2.10", 4, "before torch 2.11"),
+        ("2.11", 2, "uses varlen_attn"),
+        ("2.13", 2, "uses varlen_attn"),
     ],
 )
-def test_what_a_version_of_torch_lacks_is_a_refusal(install_cuda, version, kv_heads, line):
+def test_each_version_of_torch_gets_only_the_arguments_that_it_takes(install_cuda, version, kv_heads, line):
     if install_cuda(version=version) is None:
         pytest.skip("needs the stand-in")
     layer = SlidingWindowAttention(4, 16, 4, num_kv_heads=kv_heads, backend="cuda")
@@ -206,17 +207,30 @@ def test_what_a_version_of_torch_lacks_is_a_refusal(install_cuda, version, kv_he
     assert_matches(output, expected(layer, *tensors), slack=operator_slack("cuda", tensors[2]))
 
 
-def test_decode_builds_no_cudnn_plan_for_each_length(install_cuda):
-    if (gpu := install_cuda(version="2.11")) is None:
-        pytest.skip("needs the stand-in")
-    layer = SlidingWindowAttention(4, 16, 6, num_kv_heads=2, keep_first=1, backend="cuda")
-    tensors = qkv(9, dtype=torch.float16)
-    output = torch.cat(
-        [layer(tensors[0][:, n, None], *(x[:, : n + 1] for x in tensors[1:])) for n in range(9)], 1
-    )
-    assert_matches(output, expected(layer, *tensors), slack=operator_slack("cuda", tensors[2]))
-    assert (gpu.used, gpu.plans) == ({"scaled_dot_product_attention"}, set())
-    assert torch.backends.cuda.cudnn_sdp_enabled()
+def test_triton_decodes_over_keys_that_are_not_in_pages(install_cuda):
+    install_cuda()
+    layer = SlidingWindowAttention(4, 16, 200, num_kv_heads=2, keep_first=1, backend="cuda")
+    (query, key, value), mask = qkv(300, dtype=torch.float16, batch=2), torch.rand(2, 300) < 0.8
+    slack = operator_slack("cuda", value)
+    key[~mask] = value[~mask] = torch.nan
+    case = Case(layer, [query[:, -1:], key, value], {"key_mask": mask})
+    assert operator_of(case) == "triton paged attention"
+    assert_matches(case.run(), case.expected(), slack=slack)
+
+
+@pytest.mark.parametrize(
+    ("rows", "window", "operator"),
+    [
+        ([(40, 20), (0, 0), (3, 1), (0, 33)], None, "varlen_attn"),
+        ([(40, 20), (9, 20)], 7, "varlen_attn"),
+        ([(300, 1), (200, 1), (5, 20)], None, "these operators on one batch of rows at a time"),
+    ],
+)
+def test_deepseeks_prefill_over_any_pages_stays_fused(install_cuda, rows, window, operator):
+    install_cuda()
+    layer = SlidingWindowAttention(4, 192, window, num_kv_heads=2, backend="cuda")
+    scene = Scene(layer, rows, 3, "head-major", torch.bfloat16, value_size=128)
+    assert paged_operator(scene, packed=window is None) == f"uses {operator}"
 
 
 @pytest.mark.parametrize("window", [None, 1, 6])
@@ -237,7 +251,7 @@ def test_varlen_attention(install_cuda, window, causal, queries, offsets):
 
 
 @pytest.mark.skipif(
-    "num_splits" not in inspect.signature(varlen.varlen_attn).parameters, reason="torch < 2.13"
+    "window_size" not in inspect.signature(varlen.varlen_attn).parameters, reason="torch < 2.11"
 )
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_real_varlen_attn_takes_our_arguments(monkeypatch, paged):
@@ -245,5 +259,5 @@ def test_the_real_varlen_attn_takes_our_arguments(monkeypatch, paged):
     layer = SlidingWindowAttention(4, 64, 6, num_kv_heads=2, keep_first=2, backend="cuda")
     tensors = [x.to("meta") for x in qkv(30, 64, torch.float16, batch=2)]
     call = {"cache": layer.new_cache()} if paged else {}
-    assert layer.explain(*tensors, **call).startswith("uses varlen_attn" + (" with" if paged else "\n"))
+    assert layer.explain(*tensors, **call).startswith("uses varlen_attn")
     assert layer(*tensors, **call).shape == (2, 30, 4, 64)

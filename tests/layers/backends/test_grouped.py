@@ -49,24 +49,16 @@ def test_experts_on_an_npu(install_npu, numbers, experts):
 
 
 @pytest.mark.parametrize(("numbers", "experts"), HELD)
-@pytest.mark.parametrize(
-    ("capability", "dtype", "inner", "operator"),
-    [
-        ((9, 0), torch.bfloat16, 8, "grouped_mm"),
-        ((9, 0), torch.bfloat16, 6, "bmm over the chosen experts"),
-        ((8, 9), torch.float16, 8, "bmm over the chosen experts"),
-    ],
-)
-def test_experts_on_cuda(install_cuda, numbers, experts, capability, dtype, inner, operator):
-    install_cuda(capability=capability)
-    assert check_mixture(mixture(numbers, experts, dtype, inner=inner), "cuda") == operator
+def test_many_tokens_on_cuda(install_cuda, numbers, experts):
+    install_cuda()
+    assert check_mixture(mixture(numbers, experts, torch.bfloat16, 6 * experts), "cuda") == "grouped_mm"
 
 
 def test_an_expert_with_a_new_weight_leaves_the_stack(install_cuda, graphs):
     install_cuda()
-    call = mixture(range(4), 4, torch.bfloat16)
+    call = mixture(range(4), 4, torch.bfloat16, 24)
     call.matrices[4] = torch.randn_like(call.matrices[4]) / 4
-    assert check_mixture(call, "cuda") == "reference"
+    assert check_mixture(call, "cuda") == "triton experts"
     compiled = torch.compile(backends.run, backend=graphs, fullgraph=True)
     assert torch.equal(compiled(call, "cuda"), backends.run(call, "reference"))
 

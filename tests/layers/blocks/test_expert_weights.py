@@ -35,6 +35,12 @@ def frozen():
     return nn.Parameter(torch.randn(32, 32) / 4, requires_grad=False)
 
 
+def prune(expert):
+    for linear in (expert.gate_proj, expert.up_proj):
+        linear.weight.data = linear.weight.data[:9]
+    expert.down_proj.weight.data = expert.down_proj.weight.data[:, :9]
+
+
 EDITS = {
     "hook": lambda b, _: last(b).register_forward_hook(lambda m, x, y: -y),
     "pre-hook": lambda b, _: b.experts["1"].register_forward_pre_hook(lambda m, x: -x[0]),
@@ -45,6 +51,7 @@ EDITS = {
     "weight": lambda b, _: setattr(last(b), "weight", frozen()),
     "data": lambda b, _: setattr(last(b).weight, "data", frozen().data),
     "transposed": lambda b, _: setattr(last(b).weight, "data", last(b).weight.data.T),
+    "pruned": lambda b, _: prune(b.experts["2"]),
     "in place": lambda b, _: last(b).weight.neg_(),
     "dict of parameters": lambda b, _: last(b)._parameters.update(weight=frozen()),
     "dict of modules": lambda b, _: b.experts["2"]._modules.update(up_proj=Linear(32, 32)),
