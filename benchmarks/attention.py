@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.measure import Row, agree, best_times, peak_bytes, race
+from benchmarks.targets import on_bfloat16_units
 from layers import KVCache, SlidingWindowAttention
 from layers.functional import flash_attn_func
 
@@ -34,22 +36,20 @@ def dense_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return sdpa(query, key, value, _band(query.shape[1], key.shape[1]))
 
 
-def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attend blocks of 64 queries, each to the keys in its reach."""
-    mask, outputs = _band(64, 63 + WINDOW), []
-    for start in range(0, query.shape[1], 64):
-        keys = slice(max(0, start - WINDOW + 1), start + 64)
-        outputs.append(
-            sdpa(
-                query[:, start : start + 64], key[:, keys], value[:, keys], mask[:, keys.start - keys.stop :]
-            )
-        )
+def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor, block: int = 64) -> Tensor:
+    """Attend blocks of queries, each to the keys in its reach."""
+    mask, outputs = _band(block, block - 1 + WINDOW), []
+    for start in range(0, query.shape[1], block):
+        keys = slice(max(0, start - WINDOW + 1), start + block)
+        queries = query[:, start : start + block]
+        outputs.append(sdpa(queries, key[:, keys], value[:, keys], mask[:, keys.start - keys.stop :]))
     return torch.cat(outputs, dim=1)
 
 
 def rows() -> Iterator[Row]:
     for dtype in (torch.float32, torch.bfloat16):
         yield from _prefill(dtype)
+    yield from _bfloat16_prefill()
     yield from _function()
     yield from _long_prefill()
     yield from _decode()
@@ -75,6 +75,21 @@ def _prefill(dtype: torch.dtype) -> Iterator[Row]:
     yield race(
         work, ours, "SDPA over blocks of 64 queries", blocked, 1.25 if has_target else None, flops=flops
     )
+
+
+def _bfloat16_prefill() -> Iterator[Row]:
+    whole = SlidingWindowAttention(8, 128, num_kv_heads=2)
+    for layer, tokens, name, peer, target in (
+        (whole, 4096, "causal SDPA", partial(sdpa, mask=None, causal=True), 1.8),
+        (LAYER, 8192, "SDPA over blocks of 256 queries", partial(blocked_sdpa, block=256), 2.8),
+    ):
+        inputs, reach = prefill_inputs(tokens, torch.bfloat16), layer.window or tokens
+        agree(layer(*inputs), peer(*inputs))
+        ours, theirs = best_times(partial(layer, *inputs), partial(peer, *inputs), rounds=5)
+        window = f"window {layer.window}" if layer.window else "no window"
+        work = f"Prefill {tokens:,} tokens, {window}, 8 / 2 heads of 128, bfloat16"
+        flops = 4 * 8 * 128 * (tokens * reach - reach * (reach - 1) // 2)
+        yield race(work, ours, name, theirs, on_bfloat16_units(target), flops=flops)
 
 
 def _function() -> Iterator[Row]:

@@ -6,6 +6,7 @@ import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from benchmarks.measure import Row, agree, best_times, race
+from benchmarks.targets import by_width
 from layers import AscendRotaryEmbedding
 
 
@@ -38,7 +39,8 @@ def _prefill(dtype: torch.dtype) -> Iterator[Row]:
     ours, theirs = best_times(
         lambda: module(positions, query, key, inplace=True), lambda: (query.mul_(-1), key.mul_(-1)), rounds=30
     )
-    yield race(f"{work}, in place", ours, "`mul_`", theirs, 0.8 if has_target else None, moved=moved)
+    target = 0.8 if has_target else by_width(avx512=0.9, avx2=0.8)
+    yield race(f"{work}, in place", ours, "`mul_`", theirs, target, moved=moved)
 
 
 def _one_token() -> Row:
