@@ -26,6 +26,11 @@ class Linear(Configured, nn.Linear):
         super().__init__(in_features, out_features, bias)
         self.backend = backend
 
+    def reset_parameters(self) -> None:
+        """A draw on the meta device sets nothing, and would slow the build of thousands of experts."""
+        if not self.weight.is_meta:
+            super().reset_parameters()
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Every assignment of a parameter comes here. The two sizes follow the weight."""
         super().register_parameter(name, param)

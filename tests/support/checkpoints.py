@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from transformers.models.deepseek_v2 import modeling_deepseek_v2
 from models.loading.safetensors_io import per_expert
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Published configs are not part of the repository. Their tests are skipped if this folder is absent.
-PUBLISHED = sorted((Path(__file__).parents[3] / "shared" / "configs").glob("*.json"))
 VOCAB = 97
 
 COMMON = {

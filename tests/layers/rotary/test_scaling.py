@@ -1,7 +1,6 @@
 """Each scaling rule against transformers, and against figures worked out from its formula."""
 
 import copy
-import json
 import math
 
 import pytest
@@ -12,8 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from layers import AscendRotaryEmbedding, TorchairRotaryEmbedding
 from layers.blocks.latent import softmax_scale
 from tests.support import oracles
-from tests.support.checkpoints import PUBLISHED
 from tests.support.oracles import assert_matches, frequencies, phase_slack
+from tests.support.published import PLAIN_ROTARY
 from tests.support.rotary import LONGROPE, ORIGINAL, assert_same_rows, transformers_rotary
 
 RULES = [
@@ -59,9 +58,9 @@ def test_rule_equals_a_fresh_transformers_module(kind, rule):
         assert_same_rows(module, LlamaRotaryEmbedding(config), torch.arange(length)[None])
 
 
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
-def test_published_config(path):
-    config = AutoConfig.for_model(**json.loads(path.read_text()))
+@pytest.mark.parametrize("name", PLAIN_ROTARY)
+def test_published_config(name):
+    config = AutoConfig.for_model(**copy.deepcopy(PLAIN_ROTARY[name]))
     for layer_type in set(config.layer_types) if config.model_type == "gemma3_text" else [None]:
         module = AscendRotaryEmbedding.from_config(config, layer_type=layer_type)
         assert module.is_neox_style == (not config.model_type.startswith("deepseek"))

@@ -2,12 +2,11 @@
 
 import copy
 import json
-import shutil
 
 import pytest
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.models.deepseek_v2 import modeling_deepseek_v2
 
 import models
@@ -15,7 +14,6 @@ from layers import LatentAttention, MixtureOfExperts
 from layers.rotary.base import RotaryBase
 from tests.support.checkpoints import (
     DECODERS,
-    PUBLISHED,
     assert_same_gradients,
     assert_same_logits,
     mended,
@@ -24,6 +22,7 @@ from tests.support.checkpoints import (
     small_model,
 )
 from tests.support.decoding import in_chunks
+from tests.support.published import PUBLISHED
 
 every_family = pytest.mark.parametrize("family", DECODERS)
 
@@ -248,19 +247,23 @@ def test_latent_attention_at_the_sizes_of_v2_lite():
     assert cache.nbytes == 256 * 576 * 4
 
 
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
-def test_published_config_builds_on_meta(path, tmp_path):
-    shutil.copy(path, tmp_path / "config.json")
-    config = AutoConfig.from_pretrained(tmp_path)
-    if not config.model_type.startswith(("qwen", "deepseek", "llama", "mistral")):
-        with pytest.raises(ValueError, match=config.model_type):
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_config_builds_on_meta(name, tmp_path):
+    values = copy.deepcopy(PUBLISHED[name])
+    text = values.get("text_config", values)
+    text["num_hidden_layers"] = 4  # these have every kind of layer, and all would take seconds to build
+    text |= {key: 16 for key in ("num_experts", "n_routed_experts") if key in text}
+    text |= {key: text[key][:4] for key in ("layer_types", "compress_ratios") if key in text}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    model_type = values.pop("model_type").replace("kimi_k2", "deepseek_v3")
+    has_decoder = model_type.startswith(("qwen", "deepseek", "llama", "mistral"))
+    if not has_decoder or model_type not in CONFIG_MAPPING:
+        with pytest.raises(ValueError, match=model_type):
             models.load(tmp_path, device="meta")
         return
     with torch.device("meta"):
-        expected = AutoModelForCausalLM.from_config(config).num_parameters()
-    assert (
-        sum(parameter.numel() for parameter in models.load(tmp_path, device="meta").parameters()) == expected
-    )
+        peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **values).get_text_config())
+    assert sum(x.numel() for x in models.load(tmp_path, device="meta").parameters()) == peer.num_parameters()
 
 
 def test_a_wrapped_attention_block_still_decodes(saved):
