@@ -24,6 +24,7 @@ _PART = re.compile(
 _PEFT_WRAPPERS = re.compile(
     r"^(.*\.)?base_model\.model\.|(?<=\.)(base_layer\.(?!lora_)|token_adapter\.|modules_to_save\.(default\.)?)"
 )
+_ROW_PER_TOKEN = EMBEDDING, HEAD, ".tid2eid"  # DeepSeek-V4's first layers route by the token's id
 _TRANSPOSING_RELEASES = re.compile(r"0\.(18\.|19\.0)")  # these took a stack of experts for [E, in, out]
 
 
@@ -105,13 +106,13 @@ class AdapterWeights:
             if self._config.tie_word_embeddings and is_shared:
                 whole.setdefault(other, whole[name])
         tensors.update(whole)
-        for name in (EMBEDDING, HEAD):
-            table = tensors.get(name)
-            if table is not None and table.shape[:1] != (self.vocab_size,):
+        for name, table in tensors.items():
+            if name.endswith(_ROW_PER_TOKEN) and table.shape[:1] != (self.vocab_size,):
                 if name in whole or table.shape[:1] < (self.vocab_size,):
                     raise ValueError(
                         f"the adapter has {self.vocab_size:,} tokens, but {name} has the shape "
-                        f"{list(table.shape)}; save the adapter with both the embedding and the head"
+                        f"{list(table.shape)}; save the adapter with that module resized, "
+                        "and in its modules_to_save"
                     )
                 table = table.unpack() if isinstance(table, Packed) else table
                 tensors[name] = selected(table, 0, torch.arange(self.vocab_size))  # as a resize cuts it

@@ -95,6 +95,15 @@ def test_a_resized_head_that_peft_did_not_save(saved, tmp_path):
         models.load(tmp_path)
 
 
+def test_a_resized_vocabulary_where_tokens_choose_the_experts(saved, tmp_path):
+    """transformers does not resize DeepSeek-V4's table of experts, so a new token has none."""
+    settings = {"target_modules": ["q_b_proj"], "modules_to_save": TABLES}
+    assert_same_as_peft(tmp_path, trained_by_peft(*saved("deepseek_v4"), tmp_path, VOCAB - 6, **settings))
+    trained_by_peft(*saved("deepseek_v4"), tmp_path, VOCAB + 6, **settings)
+    with pytest.raises(ValueError, match=r"has 103 tokens, but \S+\.tid2eid has the shape \[97, 3\]"):
+        models.load(tmp_path)
+
+
 @pytest.mark.parametrize("inner_size", [20, 24, 48])
 def test_experts_as_peft_laid_them_out_before_0_19_1(tmp_path, inner_size):
     """It factored each matrix's transpose. With the last two sizes, only the version tells for one stack."""
