@@ -3,6 +3,7 @@
 import ctypes
 import math
 import re
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,13 +101,15 @@ def _resident(field: str) -> int:
     return int(match[1]) * 1024
 
 
-def peak_bytes(work: Work) -> int:
-    """Measure how far memory rises during `work`: allocated on a device, resident on a Linux host."""
+def peak_bytes(work: Work) -> float:
+    """Measure how far memory rises during `work`: allocated on a device, resident on Linux, else NaN."""
     if torch.get_default_device().type != "cpu":
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
         work()
         return torch.accelerator.max_memory_allocated() - before
+    if sys.platform != "linux":
+        return math.nan
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _resident("VmRSS")

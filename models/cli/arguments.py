@@ -17,6 +17,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
 
+def _file_or_stdin(text: str) -> Path | str:
+    """Keep "-" as a string, since `Path` would confuse it with "./-"."""
+    return text if text == "-" else Path(text)
+
+
 def _value(
     convert: Callable[[str], Any], expected: str, accepts: Callable[[Any], object]
 ) -> Callable[[str], Any]:
@@ -56,9 +61,14 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument(
         "--prompt", action="append", type=_TEXT, metavar="TEXT", help="repeat it to run a batch"
     )
-    source.add_argument("--prompt-file", type=Path, metavar="FILE", help="one prompt per line, in UTF-8")
     source.add_argument(
-        "--messages", type=Path, metavar="FILE", help='one conversation per line, as {"messages": [...]}'
+        "--prompt-file", type=_file_or_stdin, metavar="FILE", help="one prompt per line; - is standard input"
+    )
+    source.add_argument(
+        "--messages",
+        type=_file_or_stdin,
+        metavar="FILE",
+        help='one conversation per line, as {"messages": [...]}; - is standard input',
     )
     source.add_argument("--chat", action="store_true", help="converse; /help lists the commands")
     group.add_argument(
@@ -200,13 +210,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         for other in others:
             if all(getattr(arguments, name[2:].replace("-", "_")) not in (None, 0) for name in (flag, other)):
                 parser.error(f"{flag} cannot be used with {other}: {reason}")
-    if (
-        arguments.file.count("-") + (not (arguments.prompt or arguments.prompt_file or arguments.messages))
-        > 1
-    ):
+    source = arguments.prompt or arguments.prompt_file or arguments.messages or "-"
+    if [*arguments.file, source].count("-") > 1:
         parser.error(
-            "--file - takes all of standard input, so give it once, "
-            "with --prompt, --prompt-file or --messages"
+            "--file - takes all of standard input, so give it once, with --prompt or a file of prompts"
         )
     if arguments.compile and arguments.rotary == "ascend":
         parser.error("--compile needs --rotary torchair")

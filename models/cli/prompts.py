@@ -57,7 +57,7 @@ class Prompts:
     """
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._file: Path | None = arguments.prompt_file or arguments.messages
+        self._file: Path | str | None = arguments.prompt_file or arguments.messages
         self._parse = _as_conversation if arguments.messages else _as_text
         self._limit = limit_for(arguments)
         self._lines: _Lines | None = None
@@ -74,9 +74,11 @@ class Prompts:
                     "or pipe one to a single process"
                 )
             self._given, self._reads_stdin = [_piped_prompt(self._limit)], True
-        piped = self._file is not None and not stat.S_ISREG(self._file.stat().st_mode)
-        if piped and _has_ranks():
-            raise ValueError(f"several ranks cannot share {self._file}; give a regular file")
+        piped = self._file is not None and (
+            self._file == "-" or not stat.S_ISREG(Path(self._file).stat().st_mode)
+        )
+        if self._file and piped and _has_ranks():
+            raise ValueError(f"several ranks cannot share {_name_of(self._file)}; give a regular file")
         self.count = None if piped else sum(1 for _ in self)  # which also checks every line
 
     def __iter__(self) -> Iterator[Prompt]:
@@ -104,9 +106,9 @@ class Prompts:
 class _Lines(Iterator[Prompt]):
     """Yields the lines of a file that are not blank. It splits them itself: `readline` can only wait."""
 
-    def __init__(self, path: Path, limit: int, parse: Callable[[str, str], Prompt]) -> None:
-        self._path, self._limit, self._parse = path, limit, parse
-        self._file = path.open("rb", buffering=0)
+    def __init__(self, path: Path | str, limit: int, parse: Callable[[str, str], Prompt]) -> None:
+        self._name, self._limit, self._parse = _name_of(path), limit, parse
+        self._file = io.FileIO(os.dup(_prepare_stdin().fileno()) if path == "-" else path)
         weakref.finalize(self, self._file.close)
         self._decoder = codecs.getincrementaldecoder(_DECODING["encoding"])(_DECODING["errors"])
         self._whole: deque[Prompt | ValueError] = deque()  # an error waits for its turn
@@ -142,7 +144,7 @@ class _Lines(Iterator[Prompt]):
                 self._add(block, ends_line=True)
             self._add(rest, ends_line=not data)
             if not (data or self._found):
-                raise ValueError(f"{self._path} holds no prompt")
+                raise ValueError(f"{self._name} holds no prompt")
         except ValueError as error:
             self._whole.append(error)
             self._file.close()
@@ -150,7 +152,7 @@ class _Lines(Iterator[Prompt]):
             self._file.close()
 
     def _add(self, block: str, ends_line: bool) -> None:
-        origin = f"line {self._number} of {self._path}"
+        origin = f"line {self._number} of {self._name}"
         self._begun.append(checked_text(block, origin))
         self._size += len(block)
         _check_size(self._size, origin, self._limit)
@@ -176,7 +178,7 @@ def _as_text(line: str, origin: str) -> Prompt:
 def _piped_prompt(limit: int) -> Prompt:
     text = read_whole("-", limit, "prompt")
     if all(is_conversation(line[0]) for line in re.finditer(r"\S.*", text)):
-        raise ValueError("standard input holds conversations in JSON; read it with --messages /dev/stdin")
+        raise ValueError("standard input holds conversations in JSON; read it with --messages -")
     return Prompt(text)
 
 
@@ -230,12 +232,16 @@ def read_whole(path: str | Path, limit: int, what: str = "text") -> str:
     """Read a file without its last line end. The string "-" is standard input."""
     if path == "-" and _has_ranks():
         raise ValueError("several ranks cannot share standard input; give --file a regular file")
-    origin = "standard input" if path == "-" else str(path)
+    origin = _name_of(path)
     with contextlib.nullcontext(_prepare_stdin()) if path == "-" else Path(path).open(**_DECODING) as stream:
         text = read_text(stream, origin, limit, line=False) or ""
     if is_blank(text):
         raise ValueError(f"{origin} holds no {what}")
     return text
+
+
+def _name_of(path: str | Path) -> str:
+    return "standard input" if path == "-" else str(path)
 
 
 def _is_stdin(path: str | Path) -> bool:

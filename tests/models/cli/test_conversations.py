@@ -112,7 +112,19 @@ def test_json_that_is_no_conversation_is_a_prompt(run, write, pipe):
     pipe(f"{line('u')}\nExplain".encode())
     run()
     pipe(f"{line('u')}\n\n{line('u')}\n".encode())
-    assert "--messages /dev/stdin" in run(status=1).err
+    assert "read it with --messages -" in run(status=1).err
+
+
+@pytest.mark.parametrize(
+    ("flag", "text"), [("--messages", f"{line('u1')}\r\n\r\n{line('u2')}"), ("--prompt-file", "u1\r\nu2\r\n")]
+)
+def test_a_dash_takes_the_lines_of_standard_input(run, pipe, flag, text):
+    pipe(text.encode())
+    out, err = run(flag, "-", "--json")
+    assert [json.loads(each)["prompt"] for each in out.splitlines()] == ["u1", "u2"]
+    assert "is not read" not in err
+    pipe(b"\n\xff")
+    assert "line 2 of standard input is not UTF-8" in run(flag, "-", status=1).err
 
 
 def test_a_template_from_a_file(run, write, sent, tokenizer):
