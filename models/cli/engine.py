@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import models
 from models.cli.chat_template import read_template
 from models.cli.output import notes
+from models.cli.prompts import Prompt
 from models.cli.sampling_flags import sampling_settings
 from models.cli.tokenization import Encoder, load_tokenizer
 from models.decoder import CausalLM
@@ -18,6 +19,7 @@ from models.families import FAMILIES
 from models.generation.sampler import Sampler
 from models.generation.speculative.drafter import LOOKUP
 from models.loading.config import read_generation_config
+from models.loading.loader import check_files
 from models.loading.lora import find_origin
 from models.loading.source import Source
 
@@ -52,14 +54,22 @@ class Engine:
         context = self.model.model.rotary_emb.scaling.context_length
         endless = arguments.window and arguments.window + arguments.keep_first <= context
         self.context = None if endless else context
-        self.encoder = Encoder(arguments, self.tokenizer, self.context, self.stop_tokens, self.note)
+        self.encoder = Encoder(
+            arguments, self.tokenizer, self.context, self.model.config.vocab_size, self.stop_tokens, self.note
+        )
+        if arguments.chat:  # its turns arrive only after the weights
+            self.encoder.check(Prompt("a", "the shortest turn"))
         stored = read_generation_config(*self.origin.sources()) if arguments.sample else {}
         self.sampler = Sampler(**sampling_settings(arguments, stored, self.note))
 
     def read_weights(self, mesh: DeviceMesh | None = None) -> None:
-        self.model = self.load(device_mesh=mesh)
+        """Read a draft first: it is small, and a fault in its weights then does not wait for the model's."""
         if isinstance(self.draft, CausalLM):
-            self.draft = self._load_draft(device=self.model.device)
+            if mesh is not None:  # the model may not divide
+                self.load(**_WITHOUT_WEIGHTS, device_mesh=mesh)
+            check_files(self.origin.base, self.model.config)
+            self.draft = self._load_draft()
+        self.model = self.load(device_mesh=mesh)
 
     def load(self, **changes: Any) -> CausalLM:
         """Load the model as the flags say, with `changes` to the arguments of `models.load`."""

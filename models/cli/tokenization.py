@@ -52,10 +52,13 @@ class Encoder:
         arguments: argparse.Namespace,
         tokenizer: Any,
         context: int | None,
+        vocab_size: int,
         stop_tokens: Collection[int],
         note: Callable[[str], None],
     ) -> None:
         self._tokenizer, self._context, self._note = tokenizer, context, note
+        self._vocab_size = vocab_size
+        self._has_unknown_tokens = len(tokenizer) > vocab_size
         self._opening = [] if arguments.system is None else [Message("system", arguments.system)]
         self._stops = {*stop_tokens, *arguments.stop}
         self._tried: set[bool] = set()  # the template, with and without a system message
@@ -82,6 +85,11 @@ class Encoder:
                 )
         if not tokens:
             raise ValueError(f"{prompt.origin} comes to no tokens")
+        if (last := max(tokens)) >= self._vocab_size:
+            raise ValueError(
+                f"{prompt.origin} has the token {self._tokenizer.convert_ids_to_tokens(last)!r}, number "
+                f"{last:,}, but the model has only {self._vocab_size:,}; it was not resized for its tokenizer"
+            )
         if self._template is None and list(tokens[:2]) == [self._tokenizer.bos_token_id] * 2:
             self._note(f"a prompt starts with {self._tokenizer.bos_token} twice: the tokenizer adds one")
         return tokens
@@ -109,9 +117,10 @@ class Encoder:
                 self._note(warning)
 
     def check(self, prompt: Prompt) -> None:
-        """Refuse what `encode` would, but pass over a single turn that has too few bytes to be too long."""
+        """Refuse what `encode` would, but pass over a single turn that cannot be at fault."""
         context = self._context
-        if prompt.history or (context is not None and self._frame + 2 * len(prompt.text.encode()) > context):
+        may_be_long = context is not None and self._frame + 2 * len(prompt.text.encode()) > context
+        if prompt.history or may_be_long or self._has_unknown_tokens:
             self.encode(prompt)
 
     @functools.cached_property

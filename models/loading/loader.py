@@ -109,3 +109,10 @@ def load(
     elif dtype is not None:
         model.to(dtype)
     return model.eval().requires_grad_(False)
+
+
+def check_files(base: Source, config: Any) -> None:
+    """Refuse a checkpoint whose weights are absent or in an unsupported format. None are downloaded."""
+    quantized.declared_reader(config, base)
+    if base.is_folder or base.lists_none_of(safetensors_io.weight_files(base)):
+        safetensors_io.read_tensors(base, getattr(config, "transformers_weights", None))

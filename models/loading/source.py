@@ -72,6 +72,11 @@ class Source:
             raise OSError(f"the Hub did not list the files of {self.name!r}, which may include {files[0]}")
         return not set(files).isdisjoint(listed)
 
+    def lists_none_of(self, files: Sequence[str]) -> bool:
+        """Say whether all of `files` are known to be absent. A Hub that lists none may still serve them."""
+        listed = self._files()
+        return bool(listed) and set(files).isdisjoint(listed)
+
     def instead(self) -> str:
         """End a message about a missing file with what there is in its place, and what to do about it."""
         files = sorted(self._files())
