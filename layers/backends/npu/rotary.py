@@ -129,7 +129,7 @@ def mrope(call: RotaryCall) -> tuple[Tensor, Tensor | None]:
 
 
 def mul_refusal(call: RotaryCall) -> str | None:
-    size, families = call.cos.shape[-1], ("910", "310P", "A2", "A3")
+    size, families = call.cos.shape[-1], ("910", "310P", "A2", "A3", "950")
     reason = devices.refusal("npu_rotary_mul", families, devices.ALL_DTYPES, call.query.dtype)
     if reason := reason or operand_refusal(call):
         return reason

@@ -99,7 +99,13 @@ def test_every_size_is_legal_and_right(install_npu, chip, dtype):
         used.add(
             operator_used(install_npu(chip), module, heads, torch.tensor([0, 9, 63]), gradients=gradients)
         )
-    offered = {"910": {MUL}, "310P": {FUSED, ATB, MUL}, "950": {FUSED, ATB}, "310B": set(), "future": set()}
+    offered = {
+        "910": {MUL},
+        "310P": {FUSED, ATB, MUL},
+        "950": {FUSED, ATB, MUL},
+        "310B": set(),
+        "future": set(),
+    }
     wanted = offered.get(chip, {FUSED, ATB, MROPE, MUL}) - ({ATB} if dtype == F32 else set())
     assert used - {"reference"} == (set() if dtype == BF16 and chip in ("910", "310P") else wanted)
 

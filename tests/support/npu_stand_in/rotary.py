@@ -107,7 +107,7 @@ class Rotary(Chip):
         return tuple(turn_by_cache(x, positions, cos_sin_cache, head_size, rotary_mode) for x in (query, key))
 
     def npu_rotary_mul(self, x, r1, r2, rotary_mode="half", rotate=None):
-        self.enter("npu_rotary_mul", ("910", "310P", "A2", "A3"), FLOATS, x, r1, r2, backward=True)
+        self.enter("npu_rotary_mul", ("910", "310P", "A2", "A3", "950"), FLOATS, x, r1, r2, backward=True)
         batch, tokens, heads, size = x.shape
         if self.chip in ("910", "310P"):
             require(size == 128 and rotary_mode == "half", "only half mode at head size 128")
