@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import models
 from layers.quantization import tensor as quantized_tensor
 from models.loading import assign, safetensors_io
+from tests.support.adapters import trained_by_peft
 from tests.support.checkpoints import assert_same_logits, padded_batch, small_config, small_model
 from tests.support.decoding import in_chunks
 from tests.support.folders import CONFIG, WEIGHTS, assert_loads_as, edit_json, edit_tensors
@@ -75,6 +76,11 @@ def test_a_table_stays_mapped_and_goes_to_no_device(release, saved, monkeypatch,
 def test_a_table_that_is_to_train_goes_with_the_other_weights(monkeypatch):
     monkeypatch.setattr(assign, "placed", lambda tensor, dtype, *_: tensor.to("meta", dtype))
     assert all(x.is_meta for x in models.from_config(small_config("qwen4_moe")).parameters())
+
+
+def test_an_adapter_on_the_fp8_release_leaves_its_tables_as_stored(release, tmp_path):
+    assert_loads_as(tmp_path, trained_by_peft(*release, tmp_path, target_modules="all-linear"))
+    assert {x.code for x in shards_of(models.load(tmp_path)).values()} == {"fp8"}
 
 
 def test_an_fp8_table_is_saved_as_it_is(release, tmp_path):

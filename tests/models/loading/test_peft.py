@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 import models
 from tests.support.adapters import ADAPTER, SETTINGS, SEVEN, trained_by_peft
 from tests.support.checkpoints import VOCAB, assert_same_logits, padded_batch, small_model
-from tests.support.folders import assert_loads_as, edit_json
+from tests.support.folders import WEIGHTS, assert_loads_as, edit_json
 from tests.support.quantized import codes_of, quantize
 
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -118,6 +118,23 @@ def test_experts_as_peft_laid_them_out_before_0_19_1(tmp_path, inner_size):
         stored[name.replace("_A", "_B")] = a.permute(2, 1, 0).flatten(1).contiguous()
     save_file(stored, tmp_path / ADAPTER)
     edit_json(tmp_path / SETTINGS, peft_version="0.18.1")
+    assert_same_as_peft(tmp_path, peer)
+
+
+def test_an_adapter_from_when_each_expert_was_a_module(saved, tmp_path):
+    """transformers 4 had no stacks of experts. PEFT converts such an adapter as it loads it."""
+    import peft
+
+    (base, folder), stored = saved("qwen3_moe"), {}
+    for name, weight in load_file(folder / WEIGHTS).items():
+        if name.split(".")[-2] in SEVEN:
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            stored[f"{module}.lora_A.weight"] = torch.randn(3, weight.shape[1]) / 9
+            stored[f"{module}.lora_B.weight"] = torch.randn(weight.shape[0], 3) / 9
+    assert any(".experts.7.up_proj." in name for name in stored)
+    save_file(stored, tmp_path / ADAPTER)
+    peft.LoraConfig(r=3, target_modules=SEVEN, base_model_name_or_path=str(folder)).save_pretrained(tmp_path)
+    peer = peft.PeftModel.from_pretrained(type(base).from_pretrained(folder), tmp_path)
     assert_same_as_peft(tmp_path, peer)
 
 
