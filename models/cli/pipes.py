@@ -34,9 +34,9 @@ def is_broken(error: OSError) -> bool:
 
 def _bytes_in(descriptor: int) -> int | None:
     """Count the bytes in a pipe. On Windows, one that has ended gives None."""
-    if sys.platform != "win32":
-        return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
-    try:
-        return int(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
-    except BrokenPipeError:
-        return None
+    if sys.platform == "win32":
+        try:
+            return int(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
+        except BrokenPipeError:
+            return None
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
