@@ -68,8 +68,10 @@ def _prefill(heads: int, kv_heads: int, size: int, value_size: int, window: int 
     tokens, layer = 16_384, SlidingWindowAttention(heads, size, window, num_kv_heads=kv_heads)
     shapes = (heads, size), (kv_heads, size), (kv_heads, value_size)
     tensors = [torch.randn(1, tokens, *shape, dtype=torch.bfloat16) for shape in shapes]
-    by_head = [x.transpose(1, 2) for x in tensors]
-    peer = partial(F.scaled_dot_product_attention, *by_head, is_causal=True, enable_gqa=heads != kv_heads)
+    query, key, value = (x.transpose(1, 2) for x in tensors)
+    peer = partial(
+        F.scaled_dot_product_attention, query, key, value, is_causal=True, enable_gqa=heads != kv_heads
+    )
     agree(layer(*tensors)[:, :window], peer().transpose(1, 2)[:, :window])
     times = best_times(partial(layer, *tensors), peer, rounds=3)
     work = (

@@ -36,7 +36,7 @@ def dense_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return sdpa(query, key, value, _band(query.shape[1], key.shape[1]))
 
 
-def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor, block: int = 64) -> Tensor:
+def blocked_sdpa(query: Tensor, key: Tensor, value: Tensor, *, block: int = 64) -> Tensor:
     """Attend blocks of queries, each to the keys in its reach."""
     mask, outputs = _band(block, block - 1 + WINDOW), []
     for start in range(0, query.shape[1], block):

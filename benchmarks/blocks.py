@@ -110,7 +110,7 @@ def _experts_on_the_host() -> Iterator[Row]:
 
 
 def _sparse_memory() -> Iterator[Row]:
-    def peak(block: Any, tokens: int) -> int:
+    def peak(block: Any, tokens: int) -> float:
         hidden = torch.randn(1, tokens, 512)
         return peak_bytes(_training(block, lambda x: block(x) + block.indexer_loss(x), hidden))
 

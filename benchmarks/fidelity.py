@@ -13,7 +13,8 @@ from benchmarks.generation import has_llama_cpp
 from benchmarks.measure import Row
 from benchmarks.passages import passages
 
-PEERS = {"int8": {"Q8_0": 0.9}, "int4": {"Q4_0": 0.9, "Q4_K_M": None}}  # with our targets against them
+# Each peer has our target against it.
+PEERS: dict[str, dict[str, float | None]] = {"int8": {"Q8_0": 0.9}, "int4": {"Q4_0": 0.9, "Q4_K_M": None}}
 LENGTH = 352  # tokens of each passage
 
 

@@ -193,6 +193,6 @@ def attend_in_reach(call: AttentionCall) -> Tensor:
             seen = seen & mask[paging.locate(positions.clamp(min=0), rows[..., None])]
         return _seen_first(positions % paging.slots, seen), rows, (own + 1).clamp(max=paging.slots)
 
-    chosen, *places = once_per_step(paging, ("keys in reach", call.window), choose)
-    output = _attend_to(chosen, call.query, Distant(call.keys, *places), call.scale)
+    chosen, rows, counts = once_per_step(paging, ("keys in reach", call.window), choose)
+    output = _attend_to(chosen, call.query, Distant(call.keys, rows, counts), call.scale)
     return output if mask is None else output.where(chosen[..., :1, None] >= 0, 0)
