@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import needs_gradient, storage_refusal, without_autocast
+from layers.backends.common.delta import finite
 from layers.backends.cuda import devices, kernels
 from layers.backends.ops import DeltaRuleCall, PlainDeltaRuleCall
 from layers.backends.reference.recurrence import recur_by
 
-# Its kernels subtract running sums of the log decay, which minus infinity would turn into NaN. This leaves
-# 1e-26 of the state, and keeps the sum over a chunk of 64 small enough for float32.
-_LEAST_LOG_DECAY = -60.0
 _LARGEST_KEY = 256
 
 
@@ -54,7 +52,7 @@ def recur_plain(call: PlainDeltaRuleCall) -> tuple[Tensor, Tensor]:
     rule = library().fused_recurrent_gated_delta_rule if is_decode else library().chunk_gated_delta_rule
     with without_autocast(call.query):
         return rule(
-            *call[:3], g=call.log_decay.clamp(min=_LEAST_LOG_DECAY), beta=call.strength, scale=call.scale,
+            *call[:3], g=finite(call.log_decay), beta=call.strength, scale=call.scale,
             initial_state=call.state, output_final_state=True, use_qk_l2norm_in_kernel=call.unit_length,
         )  # fmt: skip
 

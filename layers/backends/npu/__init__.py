@@ -3,6 +3,7 @@
 from layers.backends.npu import (
     atb,
     attention,
+    delta,
     linear,
     moe,
     norm,
@@ -15,12 +16,14 @@ from layers.backends.npu import (
 )
 from layers.backends.ops import (
     AttentionCall,
+    DeltaRuleCall,
     IndexerCall,
     LinearCall,
     MoECall,
     NormCall,
     Operator,
     Operators,
+    PlainDeltaRuleCall,
     RotaryCall,
     RoutingCall,
     SparseAttentionCall,
@@ -55,6 +58,8 @@ OPERATORS: Operators = {
     SparseAttentionCall: (
         Operator("npu_sparse_flash_attention", sparse_attention.refusal, sparse_attention.attend),
     ),
+    DeltaRuleCall: (Operator("npu_chunk_gated_delta_rule", delta.refusal, delta.recur),),
+    PlainDeltaRuleCall: (Operator("npu_chunk_gated_delta_rule", delta.plain_refusal, delta.recur_plain),),
     LinearCall: (Operator("npu_weight_quant_batchmatmul", linear.refusal, linear.project),),
     RoutingCall: (Operator("npu_moe_gating_top_k", routing.refusal, routing.route),),
     MoECall: (

@@ -7,6 +7,7 @@ import importlib.machinery
 import types
 
 from tests.support.npu_stand_in.attention import Attention
+from tests.support.npu_stand_in.delta import Delta
 from tests.support.npu_stand_in.quantized import Quantized
 from tests.support.npu_stand_in.rotary import Rotary
 from tests.support.npu_stand_in.routing import Routing
@@ -16,7 +17,7 @@ from tests.support.npu_stand_in.tensors import Tensors
 SOC_VERSIONS = {"910": 104, "310P": 202, "A2": 223, "310B": 240, "A3": 256, "950": 260, "future": 300}
 
 
-class StandIn(Rotary, Attention, Sparse, Tensors, Quantized, Routing):
+class StandIn(Rotary, Attention, Sparse, Delta, Tensors, Quantized, Routing):
     """The newest instance is the one behind `module`: Dynamo imports a name only once per process."""
 
     module = types.ModuleType("torch_npu")
