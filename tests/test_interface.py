@@ -1,4 +1,4 @@
-"""The public names and signatures. They are kept for good: add to them, and change none."""
+"""The public names and signatures. A change to one needs an upgrade step in CHANGELOG.md."""
 
 import ast
 import inspect

@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_resolve(page, monkeypatch, tmp_path):
+def test_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)  # for the files that they write
     # The example for several ranks runs as the only rank.
     for name, value in {
@@ -29,5 +29,13 @@ def test_examples_run_and_links_resolve(page, monkeypatch, tmp_path):
         assert len(names["losses"]) == 20 and names["checks"][20] < 0.7 * names["losses"][0]
         assert (tmp_path / "loss.png").exists()
     assert not torch.distributed.is_initialized()
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_resolve(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]

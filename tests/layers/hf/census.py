@@ -1,6 +1,6 @@
 """Every rotary language model of the installed transformers, shrunk by one rule, and patched.
 
-`python -m tests.layers.hf.census` prints the rows of the table in docs/families.md.
+`python -m tests.layers.hf.census` prints the rows of the table of families in docs/patch.md.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ import transformers
 
 from tests.layers.hf.census import rotary_families, survey
 
-PAGE = (Path(__file__).parents[3] / "docs" / "families.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "patch.md").read_text().partition("## Tested families")[2]
 LISTED = {
     family: left
     for left, families in re.findall(r"^\| (.+?) \| (`.+`) \|$", PAGE, re.MULTILINE)
