@@ -192,6 +192,13 @@ def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return tree_leaves([given.get(parameter.name) for parameter in parameters if parameter.is_write])
 
 
+def declare_aliased_results(op: Any) -> None:
+    """Mark the two results of an `out=` operator as aliases. Only Python sees the new schema."""
+    op._schema = torch._C.parse_schema(
+        str(op._schema).replace("-> (Tensor, Tensor)", "-> (Tensor(a), Tensor(b))")
+    )
+
+
 def has_hooks(module: nn.Module, *, forward: bool = True) -> bool:
     """Tell whether calling `module` runs a hook. `forward=False` leaves out its own forward hooks."""
     return bool(

@@ -1,6 +1,7 @@
 """Compiles a decode step. It is planned and committed outside, so the graph holds the layers alone."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,11 +18,17 @@ def compiler_options(device_type: str) -> dict[str, Any]:
     return {"backend": "npugraph_ex", "dynamic": False} if device_type == "npu" else {"backend": "inductor"}
 
 
+def _as_current(device: torch.device) -> AbstractContextManager[object]:
+    """Make `device` the current card, which is where `npugraph_ex` captures whatever the tensors say."""
+    return torch.get_device_module(device).device(device) if device.type == "npu" else nullcontext()
+
+
 def compiled_decode(step: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
     graph = torch.compile(step, fullgraph=True, **compiler_options(device.type))
 
     def decode(*arguments: Any) -> Tensor:
-        with recompile_limit(_MOST_GRAPHS):  # `torch.compile` takes this as an argument only from torch 2.12
+        # `torch.compile` takes the limit as an argument only from torch 2.12.
+        with recompile_limit(_MOST_GRAPHS), _as_current(device):
             return graph(*arguments)
 
     return decode

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from layers._support.torch_state import constant_in_graphs
+from layers._support.torch_state import constant_in_graphs, declare_aliased_results
 
 # By SoC version, never by name: a plain "Ascend910B" is a first-generation SoC.
 _FAMILIES = {
@@ -44,6 +44,17 @@ def _unavailable(operator: str) -> str | None:
         return f"torch_npu cannot be imported ({error})"
 
 
+@constant_in_graphs
+def _mend_schemas() -> None:
+    """`npugraph_ex` calls the fused attention with `out=`, whose schema hides that it returns them.
+
+    torch warns of this when a graph first runs, and raises if the environment variable CI is set.
+    """
+    for name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):
+        if hasattr(torch.ops.npu, name):
+            declare_aliased_results(getattr(torch.ops.npu, name).out)
+
+
 def lacks_bfloat16() -> bool:
     return _unavailable("npu") is None and family() in _WITHOUT_BFLOAT16
 
@@ -53,6 +64,8 @@ def refusal(
 ) -> str | None:
     if reason := _unavailable(operator):
         return reason
+    if torch.compiler.is_compiling():
+        _mend_schemas()
     soc = family()
     if soc not in families:
         return f"it runs on {', '.join(families)}, not on {soc}"
