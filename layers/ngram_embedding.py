@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers._support.torch_state import needs_gradient
+from layers._support.transfer import uploaded
 from layers.backends.cpu.replay.recording import run_and_record
 from layers.cache.protocol import OpenStep
 from layers.indices import IndexHolder, check_range
@@ -21,6 +22,7 @@ from layers.settings import Configured
 
 # Over all tables of a model, which then takes a second or two to build. Qwen4 has 16 and 512 for each.
 MOST_HEADS = MOST_SHARDS = 2**14
+_MOST_ASKED = 64  # shards on a device that a decode step asks in turn, rather than wait to learn which
 _SEGMENT = 2**16
 
 
@@ -45,12 +47,19 @@ def _look_up(
     """Gather the rows where the shards lie, so that only those rows are expanded and sent to the device."""
     local = rows.to(shards[0].device) if shards else rows
     output, homes = local.new_zeros((*rows.shape, width), dtype=dtype), local // shard_rows
+    if not local.is_cpu and rows.shape[1] == 1 and len(shards) <= _MOST_ASKED:
+        places = local.flatten() % shard_rows
+        for number, shard in zip(numbers, shards, strict=True):
+            own = places if len(shard) == shard_rows else places.clamp(max=len(shard) - 1)
+            found = expanded(selected(shard, 0, own), dtype).view_as(output)
+            output = found.where(homes[..., None] == number, output)
+        return output.to(rows.device)
     needed = set(homes.unique().tolist())
     for number, shard in zip(numbers, shards, strict=True):
         if number in needed:
             own = homes == number
             output[own] = expanded(selected(shard, 0, local[own] % shard_rows), dtype)
-    return output.to(rows.device)
+    return uploaded(output, rows.device)
 
 
 @torch.library.custom_op("ropewalk::look_up", mutates_args=())

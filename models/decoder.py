@@ -107,8 +107,13 @@ class Decoder(nn.Module):
             isinstance(step, PlannedStep) and isinstance(step.owner, DecoderCache)
         ):
             return self.finish(run_layers(hidden, input_ids, angles))
+        if not input_ids.is_cpu and input_ids.shape[1] == 1:
+            self.prepare_decode(input_ids, step)
         roots = [self.layers, *self.rotaries()]
         return self.finish(step.owner.replayer.run(roots, step.plan, hidden, input_ids, angles, run_layers))
+
+    def prepare_decode(self, input_ids: Tensor, step: PlannedStep) -> None:
+        """Do any part of a decode step that needs the host, so that no layer and no graph waits for it."""
 
     def finish(self, hidden: Tensor) -> Tensor:
         return hidden if self.norm is None else self.norm(hidden)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layers._support.torch_state import readable
+from layers._support.transfer import integers_on, uploaded
 from layers.backends.ops.attention import packed_positions
 from layers.backends.vendor.block_tables import OwnPaging
 from layers.cache.block_table import BlockTable
@@ -31,14 +32,15 @@ class StepRows:
         self.index = self.cu_seqlens = self.on_host = None
         self.counts = [tokens] * len(after.known or ())
         if active is not None and after.known is not None:
-            self.index = after.lengths.new_tensor(active.rows)
+            self.index = integers_on(after.lengths.device, active.rows)
             self.lengths = after.lengths[self.index]
             self.known, self.counts = tuple([after.known[row] for row in active.rows]), list(active.counts)
             if len(set(self.counts)) > 1:
                 self.cu_seqlens = torch.tensor([0, *accumulate(self.counts)], device="cpu")
         if self.known is not None and not self.lengths.is_cpu:
             self.on_host = torch.tensor(self.known, device="cpu"), self.cu_seqlens
-            self.cu_seqlens = None if self.cu_seqlens is None else self.cu_seqlens.to(self.lengths.device)
+            if self.cu_seqlens is not None:
+                self.cu_seqlens = uploaded(self.cu_seqlens, self.lengths.device)
 
     def extents(self) -> list[tuple[int, int, int]]:
         """List each row's number, and its length before and after."""
@@ -81,8 +83,8 @@ class StepRows:
         equal, lengths = len(set(counts)) == 1, torch.tensor(ends, device="cpu")
         cu_seqlens = None if equal else torch.tensor([0, *accumulate(counts)], device="cpu")
         device, on_host = pages.device, None if pages.is_cpu else (lengths, cu_seqlens)
-        cu_seqlens = None if cu_seqlens is None else cu_seqlens.to(device)
-        paging = OwnPaging(pages, table.page_size, lengths.to(device), cu_seqlens, on_host)
+        cu_seqlens = None if cu_seqlens is None else uploaded(cu_seqlens, device)
+        paging = OwnPaging(pages, table.page_size, uploaded(lengths, device), cu_seqlens, on_host)
         return StepMetadata(table, self.after.known, paging, counts[0] if equal else sum(counts), self.index)
 
     def _adds_kept(self, count: int) -> bool:

@@ -7,6 +7,7 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
+from layers._support.transfer import integers_on
 from layers.backends.ops import NOWHERE
 
 _FIRST_SLOTS = 256  # without a window
@@ -127,7 +128,8 @@ class BlockTable:
     def _with(self, rows: Sequence[tuple[int, ...]], free: tuple[int, ...], pages: int) -> "BlockTable":
         # It never narrows, since a recorded or compiled step holds its shape.
         width = max(self.tensor.shape[1], *[len(own) for own in rows])
-        tensor = self.tensor.new_tensor([own + (0,) * (width - len(own)) for own in rows])
+        padded = [own + (0,) * (width - len(own)) for own in rows]
+        tensor = integers_on(self.tensor.device, padded, self.tensor.dtype)
         return BlockTable(
             self.window, self.rollback, self.spare, self.max_length, self.page_size, tensor, tuple(rows),
             free, pages,

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from layers._support.transfer import integers_on
+
 
 class ActiveRows(NamedTuple):
     """Names the `rows` that take part in a step, with `counts` tokens each, of a cache with `total` rows."""
@@ -57,7 +59,8 @@ class RowLengths(NamedTuple):
             lengths, added = list(self.read()), torch.zeros_like(self.lengths)
             for row, count in zip(counts.rows, counts.counts, strict=True):
                 lengths[row] += count
-            known, added[added.new_tensor(counts.rows)] = tuple(lengths), added.new_tensor(counts.counts)
+            rows, own = integers_on(added.device, [counts.rows, counts.counts])
+            known, added[rows] = tuple(lengths), own
         if mask is None:
             return RowLengths(
                 self.lengths + added, known, None if self.real is None else self.real + added, self.kept
@@ -72,7 +75,7 @@ class RowLengths(NamedTuple):
         )
 
     def cut_to(self, known: tuple[int, ...], real_dropped: Tensor | None) -> "RowLengths":
-        lengths = self.lengths.new_tensor(known)
+        lengths = integers_on(self.lengths.device, known)
         if self.real is None or real_dropped is None:
             return RowLengths(lengths, known, None, self.kept)
         real, ranks = self.real - real_dropped, self._ranks()

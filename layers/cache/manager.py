@@ -13,8 +13,10 @@ from torch import Tensor
 
 from layers._support import checks
 from layers._support.torch_state import assert_async
+from layers._support.transfer import integers_on, uploaded
 from layers.backends.common.page_format import page_format
 from layers.backends.ops import Paging
+from layers.backends.ops.recurrence import are_single_tokens
 from layers.cache.active_rows import StepRows
 from layers.cache.block_table import BlockTable
 from layers.cache.lengths import ActiveRows, RowLengths
@@ -179,15 +181,19 @@ class CacheManager:
                 each.store_mask(bits, real)
         if self._recurrent:
             progress, spans = advanced(progress, own.extents(), self.rollback)
+            if not (tokens.is_cpu or torch.compiler.is_compiling()) and are_single_tokens(spans, count):
+                spans = uploaded(spans, tokens.device)
             for retention in self._recurrent:
                 metadata[retention].spans = spans
         state = State(after, state.padded_length, tables, masks, state.storages, progress)
         return StepPlan(state, metadata, own, verifies)
 
-    def grows(self, plan: StepPlan) -> bool:
-        """Say whether the layers will allocate storage in this step."""
-        state = self.state()
-        return state is None or _sizes(state) != _sizes(plan.after)
+    def is_routine(self, plan: StepPlan) -> bool:
+        """Say whether a graph can run this step: no layer allocates storage, or needs spans from the host."""
+        state, device = self.state(), plan.rows.lengths.device
+        if state is None or _sizes(state) != _sizes(plan.after):
+            return False
+        return all(own.spans is None or own.spans.device == device for own in plan.metadata.values())
 
     def commit(self, plan: StepPlan) -> None:
         """Take the step. One that verifies keeps the pages that it wrote to, but none of its tokens."""
@@ -212,7 +218,7 @@ class CacheManager:
         This is a decode step without the layers: most of what they would store is in its place already.
         It returns a version for `is_at`.
         """
-        index = verified.after.rows.lengths.new_tensor(list(places.values()))[:, None]
+        index = integers_on(verified.rows.lengths.device, list(places.values()))[:, None]
         plan = self.plan(index, None, ActiveRows(list(places), [1] * len(places), len(self.lengths())))
         for retention, metadata in plan.metadata.items():
             for store, tensors in verified.metadata[retention].deferred or ():

@@ -1,12 +1,13 @@
 """A step of one of our own caches: its plan, and the view of that which each layer gets."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from layers._support import checks
+from layers._support.transfer import uploaded
 from layers.backends.ops import DeltaRuleCall, History, Keys, Places
 from layers.cache.active_rows import StepRows
 from layers.cache.block_table import BlockTable
@@ -42,6 +43,7 @@ class StepPlan:
     rows: StepRows
     verifies: bool = False  # it has draft tokens, and is never committed whole
     positions: Tensor | None = None  # worked out on first use
+    prepared: dict[int, Tensor] = field(default_factory=dict)  # by the number of a storage
 
 
 class PlannedStep(OpenStep):
@@ -135,13 +137,23 @@ class PlannedStep(OpenStep):
     def for_graph(self, tokens: Tensor) -> "PlannedStep":
         """Return the step with its positions ready on the device of `tokens`, as the input of a graph."""
         step = self.step(tokens, None, None, False)
-        step.plan = replace(self.plan, positions=self.positions(tokens).to(tokens.device))
+        step.plan = replace(self.plan, positions=uploaded(self.positions(tokens), tokens.device))
         return step
+
+    def prepare(self, result: Tensor) -> None:
+        """Keep a `result` for this storage's layer, which would have to wait for the host to get it."""
+        self.plan.prepared[self._number()] = result
+
+    def prepared(self) -> Tensor | None:
+        return self.plan.prepared.get(self._number())
 
     def _metadata(self, rate: int | None) -> StepMetadata:
         return [own for retention, own in self.plan.metadata.items() if retention.rate == rate][0]  # noqa: RUF015
 
     def _storage(self) -> Storage:
+        return self.plan.after.storages[self._number()]
+
+    def _number(self) -> int:
         if not isinstance(self._names, int):
             raise ValueError("the cache was made for another layer; take it from this one's own new_cache()")
-        return self.plan.after.storages[self._names]
+        return self._names

@@ -106,6 +106,10 @@ class OpenStep(Cache):
         """Run the delta rule on from the stored state, and store the state after it."""
         return run(call)
 
+    def prepared(self) -> Tensor | None:
+        """Return any result that was worked out for this storage's layer before the first layer ran."""
+        return None
+
     def rows(self) -> int:
         """Count the rows of a cache that take part."""
         return 0

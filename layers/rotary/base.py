@@ -11,6 +11,7 @@ from typing_extensions import Self
 from layers import backends
 from layers._support import checks
 from layers._support.torch_state import member_dicts, outside_inference_mode
+from layers._support.transfer import uploaded
 from layers.backends.ops import FAR_POSITION, RotaryCall
 from layers.rotary.arguments import (
     NOT_FOR_TRANSFORMERS,
@@ -221,14 +222,14 @@ class RotaryBase(Configured):
         highest = highest_position(positions)
         cos, sin = self._table_for(highest, positions.numel(), positions.device)
         if highest is None:
-            return self._rows_at_unread(positions.to(cos.device))
+            return self._rows_at_unread(uploaded(positions, cos.device))
         steady = self.scaling.is_steady(highest)
         if steady and highest < cos.shape[0]:
-            positions = positions.to(cos.device)
+            positions = positions if cos.is_cpu else uploaded(positions, cos.device)
             return torch.embedding(cos, positions), torch.embedding(sin, positions)
         spectrum = (self._frequencies, self.amplitude) if steady else self._spectrum_of(highest + 1)
         rows = compute_rows(positions, *spectrum, near=highest < FAR_POSITION)
-        return rows[0].to(cos.device), rows[1].to(cos.device)
+        return uploaded(rows[0], cos.device), uploaded(rows[1], cos.device)
 
     def _rows_at_unread(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Compute rows for positions that cannot be read, any of which may be past the table."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from layers._support import checks
+from layers._support.transfer import uploaded
 from layers.rotary.arguments import highest_position
 
 
@@ -32,7 +33,7 @@ def assigned_rows(cache: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(
             f"positions must be below the {count} rows of the assigned cos_sin_cache, got {highest}"
         )
-    positions = positions.to(cache.device)
+    positions = uploaded(positions, cache.device)
     inside = positions.clamp(0, count - 1)
     rows = torch.embedding(cache, inside).float()
     if highest is None:

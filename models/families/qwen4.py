@@ -22,6 +22,7 @@ from layers.blocks.configs import QWEN4, LayerConfig
 from layers.blocks.grouped_query import grouped_query_arguments
 from layers.blocks.indexed import tied_to
 from layers.blocks.norm import plus_one, unit_rms
+from layers.cache.planned_step import PlannedStep
 from layers.cache.protocol import OpenStep
 from layers.cache.spec import CacheSpec, KVSpec, Retention, RingSpec
 from layers.cached_layer import CachedLayer, cache_spec_of
@@ -163,8 +164,9 @@ class PerLayerEmbedding(CachedLayer):
         return self._spec
 
     def forward(self, streams: Tensor, token_ids: Tensor, step: OpenStep) -> Tensor:
-        embeddings = self.ple_embedding(token_ids, streams.dtype, step["tokens"])
-        key, value = project(embeddings, self.key_proj, self.value_proj)
+        if (embeddings := step["tokens"].prepared()) is None:
+            embeddings = self.ple_embedding(token_ids, streams.dtype, step["tokens"])
+        key, value = project(embeddings.to(streams.dtype), self.key_proj, self.value_proj)
         match = self.norm_key(key.view_as(streams)) * self.norm_query(streams)
         match = match.sum(dim=-1, keepdim=True) / math.sqrt(streams.shape[-1])
         value = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * value[:, :, None]
@@ -212,6 +214,14 @@ class Qwen4Decoder(Decoder):
         super().__init__(config, layers, None, rotary_emb=rotary)
         self.hyper_connection_mixer = GatedResidual(config, options, writes=False)
         self.streams = config.hc_count
+
+    def prepare_decode(self, input_ids: Tensor, step: PlannedStep) -> None:
+        """Look the n-grams up, since their tables may lie on the host."""
+        for index, layer in enumerate(self.layers):
+            if isinstance(ple := getattr(layer, "ple", None), PerLayerEmbedding):
+                ring = step[str(index)]["ple"]["tokens"]
+                dtype = torch.promote_types(ple.conv1d.weight.dtype, torch.float32)
+                ring.prepare(ple.ple_embedding(input_ids, dtype, ring))
 
     def finish(self, hidden: Tensor) -> Tensor:
         return self.hyper_connection_mixer(hidden)

@@ -6,6 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from layers._support.transfer import integers_on
 from layers.cache.lengths import ActiveRows
 from layers.cache.planned_step import PlannedStep
 from models.cache import DecoderCache
@@ -108,9 +109,12 @@ class ModelRunner:
         with self._step(parts, tokens, verifies=False) as step:
             if not is_one_call:
                 step.following = _following(parts, left, tokens.shape)
-            if graph is None or self._manager.grows(step.plan):
+            if graph is None or not self._manager.is_routine(step.plan):
                 return run(_logits, self.model, tokens, step)
-            return run(graph, self.model, tokens, step.for_graph(tokens))
+            inputs = step.for_graph(tokens)
+            if not tokens.is_cpu:
+                self.model.model.prepare_decode(tokens, inputs)
+            return run(graph, self.model, tokens, inputs)
 
     def _step(self, parts: RowTokens, tokens: Tensor, verifies: bool) -> PlannedStep:
         return self._cache.step_rows(
@@ -118,14 +122,15 @@ class ModelRunner:
         )
 
     def _ends(self, parts: RowTokens, left: Mapping[int, int]) -> list[int]:
-        return [self.length(row) + len(tokens) + left.get(row, 0) for row, tokens in parts.items()]
+        lengths = self._manager.lengths() or (0,) * self.rows
+        return [lengths[row] + len(tokens) + left.get(row, 0) for row, tokens in parts.items()]
 
     def _is_steady(self, ends: Sequence[int]) -> bool:
         return self.model.model.rotary_emb.scaling.is_steady(max(ends) - 1)
 
     def _packed(self, parts: RowTokens) -> Tensor:
         """Join the tokens as `[R, S]`, or as `[1, T]` if the counts differ."""
-        tokens = torch.tensor(list(chain.from_iterable(parts.values())), device=self.model.device)
+        tokens = integers_on(self.model.device, list(chain.from_iterable(parts.values())))
         return tokens.view(len(parts) if len(set(map(len, parts.values()))) == 1 else 1, -1)
 
 

@@ -1,11 +1,11 @@
-"""These functions tell what a CUDA device can do, and upload small lists to it."""
+"""These functions tell what a CUDA device can do, and keep tables of addresses on it."""
 
 import functools
 
 import torch
 from torch import Tensor
 
-from layers._support.torch_state import constant_in_graphs, outside_inference_mode
+from layers._support.torch_state import constant_in_graphs
 
 
 @constant_in_graphs
@@ -23,14 +23,8 @@ def has_flash(device: torch.device) -> bool:
     return (capability(device) or (0, 0)) >= (8, 0) and torch.backends.cuda.is_flash_attention_available()
 
 
-@functools.lru_cache(maxsize=8)
-def uploaded(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """Upload as int32, once for all layers, so that only the first waits. Do not write to the result."""
-    with outside_inference_mode():  # a backward pass may have to save it
-        return torch.tensor(numbers, dtype=torch.int32, device=device)
-
-
 @functools.lru_cache(maxsize=256)  # more than any model has layers
 def addresses(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     """Upload a layer's addresses as int64, once for all steps. Do not write to the result."""
+    # This copy waits, unlike `integers_on`, since a later step may read it on another stream.
     return torch.tensor(numbers, dtype=torch.int64, device=device)

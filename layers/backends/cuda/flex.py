@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import raw_memory_refusal, recompile_limit
+from layers._support.transfer import integers_on
 from layers.backends.cuda import devices
 from layers.backends.custom_ops.attention import opaque_in_graphs
 from layers.backends.ops import AttentionCall
@@ -71,7 +72,7 @@ def _key_ranges(call: AttentionCall, keys: int) -> tuple[Tensor, Tensor]:
     if call.cu_seqlens_k is None:
         return (positions - behind).clamp(min=0), (positions + ahead).clamp(max=keys - 1)
     cu_seqlens_k = (call.cu_seqlens_k - (call.cu_seqlens_k[-1] - keys)).clamp(min=0)
-    offsets = devices.uploaded(tuple(cu_seqlens_k.tolist()), device).long()
+    offsets = integers_on(device, cu_seqlens_k.tolist())
     sequence = torch.searchsorted(offsets, positions, right=True)
     return (positions - behind).maximum(offsets[sequence - 1]), (positions + ahead).minimum(
         offsets[sequence] - 1

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import constant_in_graphs
+from layers._support.transfer import integers_on
 from layers.backends.cuda import devices
 from layers.backends.ops import AttentionCall, Paging
 from layers.backends.ops.attention import packed_positions
@@ -60,7 +61,8 @@ def _cu_seqlens(call: AttentionCall, lengths: list[int]) -> Tensor:
     device = call.query.device
     if call.cu_seqlens_k is None and call.keys.paging is None:  # all alike, and in a graph symbolic
         return torch.arange(0, (len(lengths) + 1) * lengths[0], lengths[0], dtype=torch.int32, device=device)
-    return devices.uploaded((0, *accumulate(lengths)), device)
+    ends = 0, *accumulate(lengths)
+    return once_per_step(call.keys.paging, ("ends", ends), lambda: integers_on(device, ends, torch.int32))
 
 
 def _places(call: AttentionCall, paging: Paging, keys: list[int]) -> tuple[Tensor, Tensor]:

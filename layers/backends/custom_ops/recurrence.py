@@ -1,4 +1,4 @@
-"""A graph sees a cached recurrence as one operator, since its spans decide how long it runs."""
+"""A graph sees a cached recurrence as one operator, if spans on the host decide how long it runs."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ def opaque_in_graphs(name: str, kernel: Kernel) -> Kernel:
 
     def recur(call: DeltaRuleCall) -> Tensor:
         x, gates, key_heads, key_size, rings, paging, states, spans = call
-        if rings is None or paging is None or not torch.compiler.is_compiling():
+        if rings is None or paging is None or not torch.compiler.is_compiling() or call.is_decode():
             return kernel(call)
         return op(
             x, gates, key_heads, key_size, list(rings), paging.table, paging.lengths, paging.cu_seqlens,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from layers._support.torch_state import readable
 from layers.backends.ops.attention import Paging
 from layers.backends.ops.token_history import History
 
@@ -42,6 +43,11 @@ class PlainDeltaRuleCall(NamedTuple):
         return batch, heads, self.key.shape[3], value_size
 
 
+def are_single_tokens(spans: Tensor, tokens: int) -> bool:
+    """Say whether these spans of a `DeltaRuleCall` give each row one token, with none to catch up on."""
+    return tokens == 1 and all(end - begin <= 1 for *_, begin, end in spans.flatten(0, 1).tolist())
+
+
 class DeltaRuleCall(NamedTuple):
     """Apply the gated delta rule and return `[B, S, N, Dv]`. Each value head's state M, `[Dk, Dv]`, follows
 
@@ -61,7 +67,7 @@ class DeltaRuleCall(NamedTuple):
     rings: tuple[Tensor, Tensor] | None = None  # of `input` and of `gates`
     paging: Paging | None = None
     states: Tensor | None = None  # [slots, N, Dk, Dv], contiguous, in the dtype of the gates
-    spans: Tensor | None = None  # int64 [passes, R, 4], on the host
+    spans: Tensor | None = None  # int64 [passes, R, 4]; on the host unless `are_single_tokens`
 
     def output_shape(self) -> tuple[int, int, int, int]:
         batch, tokens, channels = self.input.shape
@@ -84,6 +90,13 @@ class DeltaRuleCall(NamedTuple):
             self.key_size**-0.5,
             True,
         )
+
+    def is_decode(self) -> bool:
+        """Say whether each span has at most one token, so that no more need be known about them."""
+        spans = self.spans
+        if spans is None or not spans.is_cpu:
+            return spans is not None
+        return readable(spans) and are_single_tokens(spans, self.input.shape[1])
 
     def histories(self) -> tuple[History, History]:
         first, second = self.rings or (None, None)

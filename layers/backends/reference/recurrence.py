@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import without_autocast
+from layers._support.transfer import integers_on
 from layers.backends.custom_ops.recurrence import opaque_in_graphs
 from layers.backends.ops import ConvolutionCall, DeltaRuleCall, History, PlainDeltaRuleCall
 
 _CHUNK = 64
 _LENGTH_EPSILON = 1e-6  # under the root of a query's or a key's length
+
+Advance = Callable[[PlainDeltaRuleCall], tuple[Tensor, Tensor]]
 
 
 def convolve(call: ConvolutionCall) -> Tensor:
@@ -28,12 +31,14 @@ def convolve(call: ConvolutionCall) -> Tensor:
     return F.silu(total).to(call.input.dtype)
 
 
-def recur_by(advance: Callable[[PlainDeltaRuleCall], tuple[Tensor, Tensor]], call: DeltaRuleCall) -> Tensor:
+def recur_by(advance: Advance, call: DeltaRuleCall) -> Tensor:
     """Run `call` over its cached states, with `advance` for the rule itself."""
     batch, tokens, heads, value_size = shape = call.output_shape()
     states, spans, paging = call.states, call.spans, call.paging
     if states is None or spans is None or paging is None:
         return advance(call.plain())[0]
+    if call.is_decode():
+        return _decode(advance, call, states, spans)
 
     output, own = call.input.new_empty(batch * tokens, heads, value_size), paging.read(tokens)[1]
     starts = [0, *accumulate(own)]
@@ -42,8 +47,8 @@ def recur_by(advance: Callable[[PlainDeltaRuleCall], tuple[Tensor, Tensor]], cal
         for row, (source, target, begin, end) in enumerate(by_row):
             alike[end - begin, own[row]].append((row, source, target, begin, starts[row]))
         for (count, new), members in alike.items():
-            rows, sources, targets, begins, firsts = paging.lengths.new_tensor(members).T
-            state = states[sources].where(begins[:, None, None, None] > 0, 0)
+            rows, sources, targets, begins, firsts = integers_on(states.device, members).T
+            state = _first_state(states, sources, begins)
             if count:
                 steps = torch.arange(count, device=rows.device)
                 inputs, gates = (x.at(rows[:, None], begins[:, None] + steps) for x in call.histories())
@@ -52,6 +57,24 @@ def recur_by(advance: Callable[[PlainDeltaRuleCall], tuple[Tensor, Tensor]], cal
                     output[firsts[:, None] + steps[:new]] = result[:, -new:]
             states[targets] = state
     return output.view(shape)
+
+
+def _decode(advance: Advance, call: DeltaRuleCall, states: Tensor, spans: Tensor) -> Tensor:
+    """Take all rows over one token at once, without reading `spans`."""
+    histories, outputs = call.histories(), []
+    for number, own in enumerate(spans):
+        sources, targets, begins, ends = own.unbind(dim=1)
+        if number > 0:  # a trailing state takes an earlier token, or gates of zero, which change nothing
+            rows = torch.arange(len(own), device=own.device)
+            inputs, gates = (x.at(rows, begins).where((ends > begins)[:, None], 0) for x in histories)
+            call = call._replace(input=inputs[:, None], gates=gates[:, None])
+        output, states[targets] = advance(call.plain(_first_state(states, sources, begins)))
+        outputs.append(output)
+    return outputs[0]
+
+
+def _first_state(states: Tensor, sources: Tensor, begins: Tensor) -> Tensor:
+    return states[sources].where(begins[:, None, None, None] > 0, 0)
 
 
 recur = opaque_in_graphs("recur_reference", lambda call: recur_by(recur_plain, call))
