@@ -98,6 +98,16 @@ def install_npu(request, monkeypatch, null_device):
 
 
 @pytest.fixture
+def real_torch_npu(null_device):
+    """Skips a test outside `make test-npu`. Inside, torch is as strict with graphs as under `CI=true`."""
+    if not null_device:
+        pytest.skip("needs make test-npu")
+    torch.compiler.reset()
+    with torch._functorch.config.patch(error_on_custom_op_aliasing=True):
+        yield
+
+
+@pytest.fixture
 def on_stand_ins(device, null_device):
     """Skips a test that asks a stand-in what ran, if the device is a real one."""
     if device != "cpu" and not null_device:

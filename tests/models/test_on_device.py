@@ -8,7 +8,7 @@ import torch
 import models
 from layers.hf import patch
 from tests.support.checkpoints import DECODERS, STATEFUL, assert_same_logits, padded_batch
-from tests.support.decoding import in_chunks
+from tests.support.decoding import assert_greedy, in_chunks
 
 PROMPTS = [list(range(2, 40)), [7, 5], [9, 4, 3, 8, 20]]
 FAMILIES = [*DECODERS, *STATEFUL]
@@ -20,13 +20,6 @@ def accelerator(request):
     if name == "cpu":
         pytest.skip("needs --device cuda or npu")
     return name
-
-
-def assert_greedy(oracle, answers, slack):
-    """Each token is the oracle's best, but for what rounding can move a logit by."""
-    for prompt, answer in zip(PROMPTS, answers, strict=True):
-        logits = oracle(torch.tensor([prompt + answer[:-1]]))[0, len(prompt) - 1 :]
-        assert (logits.amax(dim=1) - logits[range(len(answer)), answer]).max() <= slack
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -44,7 +37,7 @@ def test_float32_generation_with_rows_that_come_and_go(saved, accelerator, famil
     folder = saved(family)[1]
     model = models.load(folder, device=accelerator)
     answers = models.generate(model, PROMPTS, max_new_tokens=12, batch_size=2, draft=draft, stop_token_ids=())
-    assert_greedy(models.load(folder), answers, 1e-4)
+    assert_greedy(models.load(folder), PROMPTS, answers, 1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -56,7 +49,7 @@ def test_float16_generation(saved, accelerator, family, options, compile):
     folder = saved(family)[1]
     model = models.load(folder, device=accelerator, dtype=torch.float16, **options)
     answers = models.generate(model, PROMPTS, max_new_tokens=12, compile=compile)
-    assert_greedy(models.load(folder, backend="reference", **options), answers, 0.02)
+    assert_greedy(models.load(folder, backend="reference", **options), PROMPTS, answers, 0.02)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])

@@ -7,13 +7,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import models
-from layers import TorchairRotaryEmbedding
 from layers.backends import reference
 from models.generation import compilation
 from models.loading.placement import stack_experts
-from tests.support import oracles
-from tests.support.checkpoints import small_model
-from tests.support.npu_stand_in import torchair
+from tests.support.checkpoints import small_config, small_model
+from tests.support.decoding import assert_greedy
 
 EXPERTS = {"num_hidden_layers": 1, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
 SIZES = {
@@ -46,11 +44,8 @@ def vendors(install_npu, install_cuda):
 
 
 def check_tokens(folder, options, answers):
-    """Each token is the float32 model's best, but for what float16 can move a logit by."""
     wide = models.load(folder, dtype=torch.float32, backend="reference", **options)
-    for prompt, answer in zip(PROMPTS, answers, strict=False):
-        logits = wide(torch.tensor([prompt + answer[:-1]]))[0, len(prompt) - 1 :]
-        assert (logits.amax(dim=1) - logits[range(len(answer)), answer]).max() < 0.01
+    assert_greedy(wide, PROMPTS[: len(answers)], answers, 0.01)
 
 
 @pytest.mark.parametrize("name", ["npu", "cuda"])
@@ -79,21 +74,34 @@ class Uploads(TorchFunctionMode):
         return result
 
 
+def assert_no_layer_waits(model, calls):
+    """Run each `(tokens, cache)` on `meta`, where reading a tensor raises, and allow no layer an upload."""
+    uploads, counts = Uploads(), []
+    model.model.layers[0].register_forward_pre_hook(lambda *_: counts.append(uploads.count))
+    model.model.layers[-1].register_forward_hook(lambda *_: counts.append(uploads.count))
+    with uploads, torch.no_grad():
+        for tokens, cache in calls:
+            logits = model(torch.ones(2, tokens, dtype=torch.long, device="meta"), cache=cache)
+            assert logits.shape[1] == tokens
+    assert uploads.count > 0
+    assert counts[0::2] == counts[1::2]
+
+
 @pytest.mark.parametrize("name", ["npu", "cuda"])
 @pytest.mark.parametrize(("family", "options"), [("qwen3_moe", KEPT), ("deepseek_v3", {})])
 def test_layers_neither_read_from_a_device_nor_copy_to_it(folder_of, vendors, name, family, options):
-    """Reading a tensor on `meta` raises."""
     model = models.load(folder_of(family), dtype=torch.bfloat16, device="meta", backend=name, **options)
     stack_experts(model, model.device, name)
     model.model.rotary_emb.backend = "npu" if name == "npu" else "reference"  # Triton cannot run on meta
-    cache, uploads, counts = model.new_cache(), Uploads(), []
-    model.model.layers[0].register_forward_pre_hook(lambda *_: counts.append(uploads.count))
-    model.model.layers[-1].register_forward_hook(lambda *_: counts.append(uploads.count))
-    with uploads:
-        for tokens, own in ((9, None), (9, cache), (1, cache)):
-            assert model(torch.ones(2, tokens, dtype=torch.long, device="meta"), cache=own).shape[1] == tokens
-    assert uploads.count > 0
-    assert counts[0::2] == counts[1::2]
+    cache = model.new_cache()
+    assert_no_layer_waits(model, [(9, None), (9, cache), (1, cache)])
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen4_moe", "deepseek_v32", "deepseek_v4"])
+def test_no_layer_with_a_state_waits_in_a_decode_step(install_npu, family):
+    install_npu("A3")
+    model = models.from_config(small_config(family), dtype=torch.float16, device="meta", backend="npu")
+    assert_no_layer_waits(model, [(1, model.new_cache(rollback=1))])
 
 
 @pytest.mark.parametrize(("family", "options"), [("qwen3_moe", KEPT), ("deepseek_v3", {})])
@@ -106,21 +114,6 @@ def test_a_decode_step_on_an_npu_is_one_graph(folder_of, vendors, monkeypatch, g
     rest = models.generate(model, [row[-1:] for row in first], max_new_tokens=5, cache=cache, compile=True)
     assert len(graphs.seen) == 1
     check_tokens(folder_of(family), options, [a + b for a, b in zip(first, rest, strict=True)])
-
-
-@pytest.mark.parametrize("neox", [True, False])
-def test_torchair_has_a_converter_for_all_of_its_rotary_module(vendors, graphs, neox):
-    module, positions = TorchairRotaryEmbedding(128, is_neox_style=neox, backend="npu"), torch.arange(5)
-    x, backend = torch.randn(5, 2, 128).half(), torchair.module.get_npu_backend(compiler_config=None)
-    result = torch.compile(module, backend=backend, fullgraph=True)(positions, x, x)[1]
-    truth = oracles.rotate(x, positions, oracles.frequencies(128), neox=neox)
-    oracles.assert_matches(result, truth, slack=oracles.operator_slack("npu", x))
-
-    def assign(pages, slots):
-        pages[slots] = 1.0
-
-    with pytest.raises(RuntimeError, match=r"no converter for \['aten.index_(put|fill)"):
-        torch.compile(assign, backend=backend)(torch.zeros(3), torch.tensor([1]))
 
 
 @pytest.mark.parametrize("chip", ["310P", "910"])

@@ -24,3 +24,10 @@ def solo(model, text, count, stops):
 
 def decode(model, ids, cache):
     return torch.cat([model(token, cache=cache) for token in ids.split(1, dim=1)], dim=1)
+
+
+def assert_greedy(oracle, prompts, answers, slack):
+    """Each token is the oracle's best, but for what rounding can move a logit by."""
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = oracle(torch.tensor([prompt + answer[:-1]]))[0, len(prompt) - 1 :]
+        assert (logits.amax(dim=1) - logits[range(len(answer)), answer]).max() <= slack

@@ -136,9 +136,9 @@ class NullDevice:
                 values = self._by_stand_in(op, args, kwargs)
         for result, value in zip(tree_leaves(results), tree_leaves(values), strict=False):
             if isinstance(result, torch.Tensor) and isinstance(value, torch.Tensor) and value.numel():
-                # An NPU has no float64, and gives float32 in its place.
-                same_dtype = result.dtype == value.dtype or value.dtype == torch.float64
-                assert result.shape == value.shape and same_dtype, (
+                # ATen's floats may differ: an NPU has no float64, and keeps statistics in float32.
+                is_free = op.namespace == "aten" and result.dtype == torch.float32
+                assert result.shape == value.shape and (is_free or result.dtype == value.dtype), (
                     f"{op} gives {result.dtype} {list(result.shape)} on an NPU, "
                     f"but {value.dtype} {list(value.shape)} here"
                 )
@@ -151,7 +151,7 @@ class NullDevice:
         required, options = [], {}
         for parameter in op._schema.arguments:
             value = given.get(parameter.name, parameter.default_value)
-            if parameter.is_out or parameter.name == "workspace":
+            if parameter.name in ("out", "workspace"):
                 continue
             if not (parameter.has_default_value() or parameter.kwarg_only):
                 required.append(value)
