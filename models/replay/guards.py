@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from layers._support.torch_state import forward_hook_dicts, member_dicts
 from layers.backends.cpu import native
+from layers.backends.cpu.linear import may_round_floats
 from layers.cache.storage import Storage
 from layers.quantization.tensor import QuantizedTensor
 from layers.rotary.angles import Angles
@@ -20,7 +21,7 @@ _DTYPE, _REQUIRES_GRAD = attrgetter("dtype"), attrgetter("requires_grad")
 
 
 def _settings() -> tuple[object, ...]:
-    return torch.get_num_threads(), torch.is_autocast_enabled("cpu")
+    return torch.get_num_threads(), torch.is_autocast_enabled("cpu"), may_round_floats()
 
 
 class Guards:

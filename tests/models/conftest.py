@@ -4,6 +4,8 @@ import functools
 
 import pytest
 
+from tests.support.kernels import restored_precision, unrounded_inputs  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):

@@ -18,24 +18,37 @@ SETS = [] if native.LOAD_ERROR else native.kernels.instruction_sets()
 _FASTEST_OF_EACH_WIDTH = {name.split("_")[0]: name for name in reversed(SETS)}
 
 
-def _using(request, monkeypatch):
+def _using(name, monkeypatch):
     monkeypatch.setattr(cpu_linear, "HAS_BFLOAT16_UNITS", False)  # so that the kernel takes every product
     original, threads = native.kernels.instruction_set(), torch.get_num_threads()
-    assert native.kernels.use_instruction_set(request.param)
-    yield request.param
+    assert native.kernels.use_instruction_set(name)
+    yield name
     native.kernels.use_instruction_set(original)
     torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=_FASTEST_OF_EACH_WIDTH.values())
 def instruction_set(request, monkeypatch):
-    yield from _using(request, monkeypatch)
+    yield from _using(request.param, monkeypatch)
 
 
 @pytest.fixture(params=SETS)
 def every_instruction_set(request, monkeypatch):
     """Serve the tests of kernels that use dot products where a set has them."""
-    yield from _using(request, monkeypatch)
+    yield from _using(request.param, monkeypatch)
+
+
+@pytest.fixture
+def unrounded_inputs(monkeypatch):
+    """Choose the kernels that multiply quantized weights in float32, so that a loader can be held to that."""
+    yield from _using(SETS[-1], monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def restored_precision():
+    """Undo what a test, or the command that it runs, has set for the whole process."""
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
 def unaligned(tensor):

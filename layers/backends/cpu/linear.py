@@ -12,9 +12,17 @@ from layers.backends.cpu.native import FLOATS, kernels
 from layers.backends.ops import HeadProductCall, LinearCall, NormCall, SinkhornCall
 from layers.quantization.tensor import QuantizedTensor, is_reordered, put_together, taken_apart
 
-_FEW_ROWS = 16  # up to here a product is bound by reading the weights
+FEW_ROWS = 16  # Up to here a product is bound by reading the weights, and a row has the same bits as alone.
 HAS_BFLOAT16_UNITS = native.LOAD_ERROR is None and kernels.has_bfloat16_units()
 _SCALE_DTYPES = FLOATS | {torch.uint8}
+
+
+def may_round_floats() -> bool:
+    """Say whether `torch.set_float32_matmul_precision` allows TF32's error, which exceeds that of int16.
+
+    Its own getter raises an error once a program has set the precision of a single backend.
+    """
+    return torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")  # type: ignore[attr-defined]
 
 
 def product_refusal(x: Tensor, weights: Sequence[Tensor | None], rows: int) -> str | None:
@@ -34,7 +42,7 @@ def product_refusal(x: Tensor, weights: Sequence[Tensor | None], rows: int) -> s
         return "autocast chooses the dtype"
     if x.numel() == 0:
         return "the input is empty"
-    if HAS_BFLOAT16_UNITS and rows > _FEW_ROWS and x.dtype == torch.bfloat16:  # noqa: SIM102
+    if HAS_BFLOAT16_UNITS and rows > FEW_ROWS and x.dtype == torch.bfloat16:  # noqa: SIM102
         if all(weight is None or weight.dtype == x.dtype for weight in weights):
             return "PyTorch's product is faster on this processor's bfloat16 units"
     for weight in plain:
@@ -83,7 +91,7 @@ def _launch(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gated
     outputs = [x.new_empty((*tokens, weight.shape[0])) for weight in (weights[:1] if gated else weights)]
     native.run(kernels.project(
         input=x, gated=gated, weights=list(map(as_argument, weights)), biases=list(biases), outputs=outputs,
-        threads=torch.get_num_threads(),
+        round_floats=may_round_floats(), threads=torch.get_num_threads(),
     ))  # fmt: skip
     return outputs
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from layers._support.torch_state import abandon_recording
 from layers.backends.common.moe import one_by_one, opaque_in_graphs
 from layers.backends.cpu import native
-from layers.backends.cpu.linear import as_argument, product_refusal, project
+from layers.backends.cpu.linear import as_argument, may_round_floats, product_refusal, project
 from layers.backends.cpu.native import kernels
 from layers.backends.ops import MoECall, RoutingCall
 from layers.quantization.tensor import is_reordered
@@ -45,7 +45,7 @@ def _run_experts(call: MoECall) -> Tensor:
     native.run(kernels.moe(
         input=tokens, top_k=chosen.shape[1], inner_size=call.matrices[0].shape[0], output=output,
         weights=weights, chosen=chosen, numbers=call.numbers, matrices=list(map(as_argument, call.matrices)),
-        limit=call.limit, threads=torch.get_num_threads(),
+        limit=call.limit, round_floats=may_round_floats(), threads=torch.get_num_threads(),
     ))  # fmt: skip
     return output
 

@@ -10,6 +10,8 @@ import torch
 
 from layers._support import checks
 from layers._support.torch_state import without_gradients
+from layers.backends.cpu.linear import FEW_ROWS, may_round_floats
+from layers.quantization.tensor import QuantizedTensor
 from models.decoder import CausalLM
 from models.generation.sampler import NO_TOKEN, SamplingState
 from models.generation.speculative.draft_length import DraftLength
@@ -52,6 +54,7 @@ class Drafter:
         self._leads: dict[int, int] = {}  # tokens that each row has accepted beyond the slowest row
         self._is_first_position = True  # of a step, which needs no draft token
         self._verified = self._accepted = 0
+        self._is_quantized = any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
 
     def start(self, row: int, tokens: Iterable[int], sampling: SamplingState, expected: int) -> None:
         self._texts[row], self._leads = RowText(array("i", tokens), sampling, expected), {}
@@ -67,8 +70,9 @@ class Drafter:
             self._texts[row].draft.clear()
         least = min(self._leads.get(row, 0) for row in most)
         self._leads = {row: self._leads.get(row, 0) - least for row in most}
-        offers = sorted(self._offers(most, stops, lockstep), key=lambda offer: -offer[0])
-        count = self._length.worth_verifying(len(most), [chance for chance, _ in offers])
+        room = self._room(len(most))
+        offers = sorted(self._offers(most, stops, lockstep, room), key=lambda offer: -offer[0])
+        count = self._length.worth_verifying(len(most), [chance for chance, _ in offers[:room]])
         count -= count % len(most) if lockstep else 0
         self._verified, self._is_first_position = self._verified + count, True
         counts = Counter(row for _, row in offers[:count])
@@ -92,8 +96,14 @@ class Drafter:
         counts, self._verified, self._accepted = (self._verified, self._accepted), 0, 0
         return counts
 
+    def _room(self, rows: int) -> int:
+        """Count the draft tokens that a step can take before the CPU's products would round differently."""
+        if self._model.device.type == "cpu" and (self._is_quantized or may_round_floats()):
+            return max(0, FEW_ROWS - rows)
+        return rows * MAX_DRAFT_TOKENS
+
     def _offers(
-        self, most: Mapping[int, int], stops: Collection[int], lockstep: bool
+        self, most: Mapping[int, int], stops: Collection[int], lockstep: bool, room: int
     ) -> list[tuple[float, int]]:
         """Propose draft tokens, and return each one's chance of saving a step, with its row."""
         length, offers, rows = self._length, list[tuple[float, int]](), len(most)
@@ -101,7 +111,7 @@ class Drafter:
         # A batch waits for its slowest row, so a row that leads gains little.
         alive = {row: 2 / (2 + self._leads[row]) for row, own in most.items() if own > 0}
         for depth in range(1, MAX_DRAFT_TOKENS + 1):
-            if len(alive) < together:
+            if min(len(alive), room - len(offers)) < together:
                 break
             chance = length.rate() ** together * max(alive.values())
             if not (length.goes_on if offers else length.starts)(rows, chance):

@@ -21,7 +21,7 @@ def attention():
 def linear(weight):
     return {
         "input": torch.ones(1, 32), "gated": False, "weights": [weight], "biases": [None],
-        "outputs": [torch.empty(1, 2)], "threads": 1,
+        "outputs": [torch.empty(1, 2)], "round_floats": False, "threads": 1,
     }  # fmt: skip
 
 

@@ -129,6 +129,7 @@ def test_the_makers_names_for_deepseek_v4():
     assert {name: layouts.respelled(name, "deepseek_v4") for name in MAKERS_NAMES} == MAKERS_NAMES
 
 
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_deepseek_v4_with_fp4_experts_and_fp8_attention(tmp_path):
     small_model(
         "deepseek_v4", hidden_size=64, moe_intermediate_size=32, intermediate_size=32

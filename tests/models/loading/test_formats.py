@@ -71,6 +71,7 @@ def groups_of(*cases, **weights):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_a_matrix_has_exactly_its_makers_values(holding, plain, case):
     model, weight = assert_holds(holding(case), case)
     expanded, ids = models.load(plain), padded_batch(5)[0]

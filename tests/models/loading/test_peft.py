@@ -149,6 +149,7 @@ def test_a_merged_model_is_quantized_and_saved_like_any_other(saved, tmp_path):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_dora_and_a_smaller_vocabulary_on_a_quantized_base(saved, tmp_path):
     base = quantize(saved("llama")[0], tmp_path, "gptq", r".*(_proj|lm_head)\.weight")
     settings = {"target_modules": ["q_proj", "embed_tokens"], "use_dora": True}

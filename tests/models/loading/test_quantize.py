@@ -25,6 +25,7 @@ def with_its_weights(model, folder):
 
 
 @pytest.mark.parametrize("family", [*DECODERS, *STATEFUL])
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_every_family_equals_its_expanded_self_and_is_replayed(saved, family):
     folder, ids = saved(family)[1], padded_batch(26)[0]
     model = models.load(folder, quantize="int4")
@@ -43,6 +44,7 @@ def test_every_family_equals_its_expanded_self_and_is_replayed(saved, family):
 
 @pytest.mark.parametrize("code", ["int8", "int4"])
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_a_saved_state_dict_gives_transformers_the_same_logits(saved, tmp_path, family, code):
     (peer, folder), ids = saved(family), padded_batch(12)[0]
     model = models.load(folder, quantize=code)
@@ -52,6 +54,15 @@ def test_a_saved_state_dict_gives_transformers_the_same_logits(saved, tmp_path, 
     assert_same_logits(model(ids), mended(type(peer).from_pretrained(tmp_path), peer.config)(ids).logits)
 
 
+def test_the_reference_rounds_no_input_and_the_kernels_less_than_the_weights_are(saved):
+    folder, ids = saved("llama")[1], padded_batch(26)[0]
+    model = models.load(folder, quantize="int4")
+    expected = with_its_weights(model, folder)(ids)
+    assert_same_logits(models.load(folder, quantize="int4", backend="reference")(ids), expected)
+    assert (model(ids) - expected).norm() < (models.load(folder)(ids) - expected).norm() / 5
+
+
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_every_backend(saved, backend, device):
     folder, ids = saved("deepseek_v3")[1], padded_batch(9)[0]
     model = models.load(folder, quantize="int4", backend=backend, device=device)
@@ -59,6 +70,7 @@ def test_every_backend(saved, backend, device):
     assert_same_logits(in_chunks(model, ids, [7, 1, 1], cache=model.new_cache()), expected)
 
 
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_a_decode_step_is_one_graph_of_native_products(saved, graphs):
     model, ids = models.load(saved("deepseek_v3")[1], quantize="int4"), padded_batch(6)[0]
     cache = model.new_cache()

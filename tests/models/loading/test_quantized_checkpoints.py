@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import models
+from layers.backends.cpu import native
 from layers.cache.protocol import open_step
 from tests.support.adapters import DOWN, QUERY, adapt
 from tests.support.checkpoints import assert_same_logits, padded_batch, small_model
@@ -21,6 +22,8 @@ from tests.support.decoding import in_chunks
 from tests.support.folders import CONFIG, INDEX, UP, WEIGHTS, assert_loads_as, edit_json, edit_tensors
 from tests.support.quantized import LINEAR, codes_of, quantize
 from tests.support.ranks import on_ranks, stored_bytes
+
+pytestmark = pytest.mark.usefixtures("unrounded_inputs")
 
 
 @pytest.mark.parametrize(
@@ -123,6 +126,7 @@ def test_an_adapter_expands_only_the_matrices_that_it_changes(saved, tmp_path):
 
 
 def compare_with_one_rank(mesh, loads):
+    native.kernels.use_instruction_set(native.kernels.instruction_sets()[-1])  # It rounds no inputs.
     for folder, code in loads:
         torch.manual_seed(0)
         whole, ids = models.load(folder, quantize=code), padded_batch(12)[0]

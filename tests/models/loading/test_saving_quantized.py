@@ -45,6 +45,7 @@ def test_experts_that_transformers_would_not_read_are_refused(tmp_path):
         models.load(tmp_path, quantize="int8").save_pretrained(tmp_path)
 
 
+@pytest.mark.usefixtures("unrounded_inputs")
 @pytest.mark.parametrize("method", ["gptq", "awq", "compressed"])
 def test_published_formats_and_weights_that_were_unfrozen(method, saved, tmp_path):
     quantize(saved("qwen2")[0], tmp_path, method)
@@ -97,6 +98,7 @@ def test_every_kind_of_matrix_keeps_its_values(case):
 
 @pytest.mark.parametrize("code", ["int8", "int4"])
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_transformers_opens_it_with_the_makers_library(family, code, tmp_path):
     pytest.importorskip("compressed_tensors", minversion="0.21")
     config = small_config(family, hidden_size=128, intermediate_size=96)

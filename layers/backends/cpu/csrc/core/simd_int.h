@@ -1,7 +1,38 @@
-// The integer operations and shuffles that quantized weights need.
+// The integer operations and shuffles that quantized weights and integer products need.
+//
+// Each kind of processor has a header with these:
+//   signed_bytes(from)     widens LANES bytes
+//   permute(x, lanes)      gives x[lanes[i]] in lane i
+// If it defines HAS_PAIR_PRODUCTS:
+//   add_pair_products(sums, a, b)            adds to each lane the two products of its int16
+// If it defines HAS_QUAD_PRODUCTS:
+//   add_quad_products(sums, codes, inputs)   adds the four products of its bytes: 0 to 32, by signed ones
+//   total_of_quads(sums)                     makes int32 of such sums, if each is below 2^15 for its first
+//                                            two bytes and for its last two
+//   look_up(table, bytes)                    gives table[bytes[i]] in byte i
 #pragma once
 
 #include "core/simd.h"
+
+namespace {
+
+typedef uint8_t Table __attribute__((vector_size(16)));
+typedef uint16_t Pairs __attribute__((vector_size(LANES * 4)));
+typedef uint8_t Quads __attribute__((vector_size(LANES * 4)));
+
+}  // namespace
+
+#if LANES > 4
+#include "core/simd_int_x86.h"
+#else
+namespace {
+
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
+
+INLINE Ints signed_bytes(const char* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
+
+}  // namespace
+#endif
 
 namespace {
 
@@ -13,51 +44,17 @@ INLINE Bits lane_numbers(std::integer_sequence<int, lane...>) {
 INLINE Bits lane_numbers() { return lane_numbers(std::make_integer_sequence<int, LANES>{}); }
 INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
-typedef int8_t Bytes __attribute__((vector_size(LANES)));
+// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+INLINE Bits rounded_in_low_bits(Vec x) { return (Bits)(x + 0x1.8p23f); }
 
-INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+// Joins the low 16 bits of two lanes.
+INLINE Bits pair_of(Bits first, Bits second) { return (first & 0xffff) | second << 16; }
 
-#if LANES == 16
-INLINE Ints signed_bytes(const char* from) { return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from)); }
-INLINE Vec permute(Vec x, Bits lanes) { return _mm512_permutexvar_ps((__m512i)lanes, x); }
-INLINE Bits first_words(const char* from, int count) {
-  return (Bits)_mm512_maskz_loadu_epi32((1 << count) - 1, from);
+// Keeps the larger magnitude. Compared as integers, NaN is the largest.
+INLINE Vec peak_of(Vec peak, Vec x) {
+  const Ints magnitude = (Ints)x & 0x7fffffff;
+  return (Vec)(magnitude > (Ints)peak ? magnitude : (Ints)peak);
 }
-INLINE Bits look_up(__m128i table, Bits bytes) {
-  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)bytes);
-}
-
-// Gives in each lane `factor` times the sum of eight products, of unsigned bytes `a` and signed bytes `b`.
-INLINE Ints byte_products(const Bits (&a)[2], const Bits* b, int16_t factor) {
-  const auto pairs = [&](int i) { return _mm512_maddubs_epi16((__m512i)a[i], (__m512i)b[i]); };
-  return (Ints)_mm512_madd_epi16(_mm512_add_epi16(pairs(0), pairs(1)), _mm512_set1_epi16(factor));
-}
-
-// Adds such sums by VNNI. The intrinsic would make the whole set need it, and some processors lack it.
-INLINE Ints add_byte_products(Ints sums, const Bits (&a)[2], const Bits* b) {
-  UNROLL for (int i = 0; i < 2; i++) asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a[i]), "v"(b[i]));
-  return sums;
-}
-#elif LANES == 8
-INLINE Ints signed_bytes(const char* from) {
-  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
-}
-INLINE Vec permute(Vec x, Bits lanes) { return _mm256_permutevar8x32_ps(x, (__m256i)lanes); }
-INLINE Bits first_words(const char* from, int count) {
-  return (Bits)_mm256_maskload_epi32(reinterpret_cast<const int*>(from),
-                                     (__m256i)((Ints)lane_numbers() < count));
-}
-INLINE Bits look_up(__m128i table, Bits bytes) {
-  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)bytes);
-}
-
-INLINE Ints byte_products(const Bits (&a)[2], const Bits* b, int16_t factor) {
-  const auto pairs = [&](int i) { return _mm256_maddubs_epi16((__m256i)a[i], (__m256i)b[i]); };
-  return (Ints)_mm256_madd_epi16(_mm256_add_epi16(pairs(0), pairs(1)), _mm256_set1_epi16(factor));
-}
-#else
-INLINE Ints signed_bytes(const char* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
-#endif
 
 // Loads the last vector of an array. It is quicker if there are elements `before` the array to read.
 template <class T>

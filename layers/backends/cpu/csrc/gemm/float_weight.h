@@ -12,8 +12,11 @@ template <class T>
 struct FloatWeight {
   const Weight& weight;
   Index first;
-  Workspace& space;
+  const Workspace& space;
   const Stored stored{weight.data + first * space.depth * T::size, space.depth * T::size};
+
+  static constexpr Index bytes_of(Index columns) { return columns * T::size; }
+  const char* at(Index row) const { return stored.at(row); }
 
   // c[rows, count] = a[rows, depth] @ weight[:count].T
   void multiply_few(Floats a, Floats c, Index rows, Index count) const {
@@ -32,11 +35,11 @@ struct FloatWeight {
 };
 
 template <class Body>
-INLINE void with_rows(const Weight& weight, Index first, Workspace& space, Body body) {
+INLINE void with_rows(const Weight& weight, Index first, const Workspace& space, Body body) {
   if (weight.code == Code::none)
     return with_type(weight.dtype,
                      [&](auto type) { body(FloatWeight<decltype(type)>{weight, first, space}); });
-  with_code(weight.code, [&](auto codes) { body(QuantizedWeight<decltype(codes)>(weight, first, space)); });
+  with_code(weight.code, [&](auto codes) { body(QuantizedWeight<decltype(codes)>{weight, first, space}); });
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ struct Signed8 {
 };
 
 // `decode` gives vector `v` of a run's values, divided by UNIT. For 4 bits, `to_bytes` makes of codes that
-// have a byte each their values, divided by UNIT and plus BIAS.
+// have a byte each their values, divided by UNIT and plus BIAS, which is 0 or that of `Int8Record`.
 struct AnyCode {
   static constexpr float UNIT = 1, BIAS = 0;
   static INLINE Bits to_bytes(Bits codes) { return codes; }
@@ -45,7 +45,7 @@ struct Int4 : AnyCode {
 
 struct Fp4 : AnyCode {
   static constexpr Index BYTES = RUN / 2;
-  static constexpr float UNIT = 0.5, BIAS = 12;
+  static constexpr float UNIT = 0.5, BIAS = 16;
   static INLINE Vec decode(const char* run, int v) {
     const Bits codes = nibbles(run, v);
 #if LANES > 4
@@ -55,9 +55,9 @@ struct Fp4 : AnyCode {
 #endif
     return (Vec)((Bits)magnitude | (codes & 8) << 28);
   }
-#if LANES > 4
+#ifdef HAS_QUAD_PRODUCTS
   static INLINE Bits to_bytes(Bits codes) {
-    return look_up(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), codes);
+    return look_up(Table{16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4}, codes);
   }
 #endif
 };
@@ -68,7 +68,6 @@ struct Fp8 : AnyCode {
   static constexpr float UNIT = 256;
   // It works on two vectors at once, and the compiler shares that between their calls.
   static INLINE Vec decode(const char* run, int v) {
-    typedef uint16_t Pairs __attribute__((vector_size(LANES * 4)));
     const char* from = run + v / 2 * 2 * LANES;
 #if LANES == 16
     const Pairs extended = (Pairs)_mm512_cvtepi8_epi16(read<__m256i>(from));

@@ -1,7 +1,6 @@
-// Products with a quantized weight.
+// Reads a quantized weight, and multiplies by it in float32.
 #pragma once
 
-#include "gemm/activation_split.h"
 #include "gemm/microkernels.h"
 #include "gemm/quant_formats.h"
 #include "gemm/workspace.h"
@@ -10,21 +9,29 @@ namespace {
 
 // Multiplies by the rows of a quantized weight from `first` on. It has the methods of `FloatWeight`.
 template <class Codes>
-class QuantizedWeight {
- public:
-  QuantizedWeight(const Weight& weight, Index first, Workspace& space)
-      : weight(weight), first(first), space(space) {}
+struct QuantizedWeight {
+  const Weight& weight;
+  const Index first;
+  const Workspace& space;
+  const Index stride = bytes_of(round_up(space.depth, RUN)), groups = ceil_div(space.depth, weight.group);
+
+  static constexpr Index bytes_of(Index columns) { return columns * Codes::BYTES / RUN; }
+  const char* at(Index row) const { return weight.data + (first + row) * stride; }
+  const char* end_of_codes() const { return weight.data + weight.rows * stride; }
 
   void multiply_few(Floats a, Floats c, Index rows, Index count) const {
-    prepare(a, rows);
+    const Floats sums{space.panel(), space.groups, 1};
+    if (weight.zeros) sum_groups(a, rows, sums);
     const Index spread = ceil_div(count, STREAMS), passes = ceil_div(rows, PAIR);
     for (Index j = 0; j < spread; j++) {
       Tile tile{stream_lead(passes, stride), passes};
-      for (int i = 0; i < STREAMS; i++)
-        tile.codes[i] = at(tile.rows[i] = std::min(j + i * spread, count - 1));
+      for (int i = 0; i < STREAMS; i++) {
+        const Index row = std::min(j + i * spread, count - 1);
+        tile.codes[i] = at(row), write_scales(row, i, count);
+      }
       for (Index r = 0; r < rows; r += PAIR, tile.lead += stride / passes) {
         with_count<PAIR>(rows - r, [&](auto inputs) {
-          multiply_tile<inputs.value>(a, r, tile, {c.at(r, j), c.row, spread});
+          multiply_tile<inputs.value>(a.from(r), sums.from(r), tile, {c.at(r, j), c.row, spread});
         });
       }
     }
@@ -44,23 +51,62 @@ class QuantizedWeight {
     }
   }
 
- private:
-  const char* at(Index row) const { return weight.data + (first + row) * stride; }
+  // Writes a row's scales and zeros to those of a stream in the workspace, and a vector of 0 after them.
+  INLINE void write_scales(Index row, Index stream, Index strip_rows) const {
+    prefetch_scales<FIRST_CACHE>(row + 1), prefetch_scales<SECOND_CACHE>(row + strip_rows);
+    float *scales = space.scales(stream), *zeros = space.zeros(stream);
+    each_scale(row, 0, groups,
+               [=](Index g, Vec scale, Vec zero) { vec(scales + g) = scale, vec(zeros + g) = zero; });
+    vec(scales + round_up(groups, LANES)) = vec(zeros + round_up(groups, LANES)) = Vec{};
+  }
 
-  // Calls body(i, scales, offsets) for each vector of a row's groups [begin, end), with zeros past the end.
-  // A value is its decoded code times the scale, less the offset.
+  // Transposes weight[:count, begin:end], which has at most LANES runs, as 32-bit words of codes. For each
+  // `block` columns and each vector of rows from j on, it calls body(number, j, words, scales, zeros).
+  template <class Body>
+  INLINE void each_transposed_block(Index count, Index begin, Index end, Index block, Body body) const {
+    const Index first_group = begin / weight.group, last_group = ceil_div(end, weight.group);
+    pack_transposed<Float32>(
+        space.spare(), [&](Index i) { return at(i); }, count, bytes_of(begin) / 4,
+        bytes_of(round_up(end, RUN)) / 4);
+    for (Index j = 0; j < PANEL; j += LANES) {
+      Vec scales[LANES], zeros[LANES];
+      for (int i = 0; i < LANES; i++) {
+        if (begin == 0) prefetch_scales<SECOND_CACHE>(PANEL + j + i);
+        each_scale(std::min(j + i, count - 1), first_group, last_group,
+                   [&](Index, Vec scale, Vec zero) { scales[i] = scale, zeros[i] = zero; });
+      }
+      transpose(scales), transpose(zeros);
+      for (Index k = 0, number = 0, g = 0; begin + k < end; k += block, number++) {
+        g += begin + k >= (first_group + g + 1) * weight.group;
+        body(number, j, space.spare() + bytes_of(k) / 4 * PANEL + j, scales[g], zeros[g]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int PAIR = 2;  // the inputs of a tile
+
+  INLINE Index first_scale(Index row) const {
+    return (weight.block_rows == 1 ? first + row : (first + row) / weight.block_rows) * groups;
+  }
+
+  template <Level level>
+  INLINE void prefetch_scales(Index row) const {
+    const Index start = first_scale(row), size = size_of(weight.dtype);
+    prefetch<level>(weight.scales + start * size, groups * size);
+    if (weight.zeros) prefetch<level>(weight.zeros + start, groups);
+  }
+
+  // Calls body(i, scales, zeros) for each vector of a row's groups [begin, end), with 0 past the end.
+  // A value is its decoded code less the zero, times the scale.
   template <class Body>
   INLINE void each_scale(Index row, Index begin, Index end, Body body) const {
-    const Index block = weight.block_rows == 1 ? first + row : (first + row) / weight.block_rows;
-    const Index start = block * groups + begin, count = end - begin, ahead = 4 * groups;
+    const Index start = first_scale(row) + begin, count = end - begin;
     const char* zeros = weight.zeros ? weight.zeros + start : nullptr;
     const auto read_as = [&](auto type) __attribute__((always_inline)) {
       const char* stored = weight.scales + start * type.size;
-      prefetch(stored + ahead * type.size, count * type.size);
-      if (zeros) prefetch(zeros + ahead, count);
       const auto step = [&](Index i, auto fetch) __attribute__((always_inline)) {
-        const Vec scale = fetch(type, stored);
-        body(i, scale * Codes::UNIT, zeros ? fetch(Signed8{}, zeros) * scale : Vec{});
+        body(i, fetch(type, stored) * Codes::UNIT, zeros ? fetch(Signed8{}, zeros) / Codes::UNIT : Vec{});
       };
       Index i = 0;
       for (; i + LANES <= count; i += LANES)
@@ -76,12 +122,14 @@ class QuantizedWeight {
   // Expands columns [begin, end) of some rows into floats, up to a whole run.
   Stored expanded(Index first_row, Index count, Index begin, Index end, Index row_size) const {
     const Index first_group = begin / weight.group, last_group = ceil_div(end, weight.group);
-    float *scales = space.scales(0), *offsets = space.scales(1);
+    float *scales = space.scales(0), *offsets = space.zeros(0);
     for (Index i = 0; i < count; i++) {
-      each_scale(first_row + i, first_group, last_group,
-                 [=](Index g, Vec scale, Vec offset) { vec(scales + g) = scale, vec(offsets + g) = offset; });
+      if (begin == 0) prefetch_scales<SECOND_CACHE>(first_row + i + 4);
+      each_scale(first_row + i, first_group, last_group, [=](Index g, Vec scale, Vec zero) {
+        vec(scales + g) = scale, vec(offsets + g) = zero * scale;
+      });
       const char* run = at(first_row + i) + begin / RUN * Codes::BYTES;
-      float* to = space.values() + i * row_size;
+      float* to = space.spare() + i * row_size;
       for (Index k = begin, g = 0; k < end; g++) {
         const Vec scale = splat(scales[g]), offset = splat(offsets[g]);
         for (const Index last = std::min(end, (first_group + g + 1) * weight.group); k < last; k += RUN) {
@@ -91,70 +139,39 @@ class QuantizedWeight {
         }
       }
     }
-    return {reinterpret_cast<const char*>(space.values()), row_size * 4};
+    return {reinterpret_cast<const char*>(space.spare()), row_size * 4};
   }
 
   struct Tile {
     Index lead, passes;  // how far ahead to fetch, and over how many passes that is spread
-    Index rows[STREAMS];
     const char* codes[STREAMS];
   };
 
-  void prepare(Floats a, Index rows) const {
-    if (space.prepared_for == std::pair(weight.group, by_limbs)) return;
-    space.prepared_for = {weight.group, by_limbs};
+  void sum_groups(Floats a, Index rows, Floats sums) const {
     for (Index r = 0; r < rows; r++) {
-      std::fill(space.sums(r), space.limbs(r), 0.0f);
-      std::fill_n(space.limbs(r) + space.depth / SPAN * SPAN_FLOATS, SPAN_FLOATS, 0.0f);
+      std::fill_n(sums.at(r), round_up(groups, LANES), 0.0f);
       for (Index g = 0; g < groups; g++) {
-        const Index begin = g * weight.group, end = std::min(runs * RUN, begin + weight.group);
         Vec sum{};
-        for (Index k = begin; k < end; k += LANES) sum += vec(a.at(r) + k);
-        space.sums(r)[g] = sum_of(sum);
-        space.units(r)[g] = by_limbs ? cut_into_limbs(a.at(r), begin, end, space.limbs(r)) : 1;
+        for (Index k = g * weight.group; k < std::min(space.depth, (g + 1) * weight.group); k += LANES)
+          sum += vec(a.at(r) + k);
+        *sums.at(r, g) = sum_of(sum);
       }
     }
   }
 
   // Scales and zeros are applied to sums, and not to each code. No input's result depends on the others.
   template <int inputs>
-  void multiply_tile(Floats a, Index r, const Tile& tile, Floats c) const {
-    Vec totals[inputs][STREAMS];
-    const float bias = by_limbs ? Codes::BIAS : 0, *sums = space.sums(r), *units = space.units(r);
-    const Index next_input = space.sums(1) - space.sums(0), next_scales = space.groups;
-    for (int j = 0; j < STREAMS; j++) {
-      float* scales = space.scales(j * PAIR);
-      Vec offsets[inputs] = {};
-      each_scale(tile.rows[j], 0, groups, [&](Index g, Vec scale, Vec offset) __attribute__((always_inline)) {
-        UNROLL for (int i = 0; i < inputs; i++) {
-          offsets[i] -= (Codes::BIAS ? offset + bias * scale : offset) * vec(sums + i * next_input + g);
-          vec(scales + i * next_scales + g) = scale * vec(units + i * next_input + g);
-        }
-      });
-      UNROLL for (int i = 0; i < inputs; i++) {
-        vec(scales + i * next_scales + round_up(groups, LANES)) = Vec{};
-        totals[i][j] = offsets[i];
+  void multiply_tile(Floats a, Floats group_sums, const Tile& tile, Floats c) const {
+    Vec sums[inputs][STREAMS] = {};
+    for (Index g = 0; weight.zeros && g < groups; g += LANES) {
+      UNROLL for (int j = 0; j < STREAMS; j++) {
+        const Vec offsets = vec(space.zeros(j) + g) * vec(space.scales(j) + g);
+        UNROLL for (int i = 0; i < inputs; i++) sums[i][j] -= offsets * vec(group_sums.at(i, g));
       }
     }
-    if (by_limbs) {
-      for (int i = 0; i < inputs; i++)
-        add_limb_products(space.limbs(r + i), space.scales(i), tile, totals[i]);
-    } else {
-      add_float_products(a.from(r), tile, totals);
-    }
-    UNROLL for (int i = 0; i < inputs; i++) {
-      const Quad products = sums_of(totals[i][0], totals[i][1], totals[i][2], totals[i][3]);
-      UNROLL for (int j = 0; j < STREAMS; j++) * c.at(i, j) = products[j];
-    }
-  }
-
-  template <int inputs>
-  void add_float_products(Floats a, const Tile& tile, Vec (&totals)[inputs][STREAMS]) const {
-    Vec sums[inputs][STREAMS];
-    UNROLL for (int i = 0; i < inputs * STREAMS; i++) sums[i / STREAMS][i % STREAMS] =
-        totals[i / STREAMS][i % STREAMS];
     const float *scales = space.scales(0), *x = a.data;
-    const Index column = PAIR * space.groups, pace = ceil_div(Codes::BYTES, tile.passes);
+    const Index column = space.groups, pace = ceil_div(Codes::BYTES, tile.passes),
+                runs_each = weight.group / RUN;
     for (Index at = 0, ahead = tile.lead, left = runs_each; at < stride;
          at += Codes::BYTES, ahead += pace, x += RUN) {
       UNROLL for (int j = 0; j < STREAMS; j++) {
@@ -172,41 +189,11 @@ class QuantizedWeight {
       }
       if (--left == 0) left = runs_each, scales++;
     }
-    UNROLL for (int i = 0; i < inputs * STREAMS; i++) totals[i / STREAMS][i % STREAMS] =
-        sums[i / STREAMS][i % STREAMS];
-  }
-
-  void add_limb_products(const float* limbs, const float* scales, const Tile& tile,
-                         Vec (&totals)[STREAMS]) const {
-#if LANES > 4
-    Vec sums[] = {totals[0], totals[1], totals[2], totals[3]};
-    const Index column = PAIR * space.groups, pace = ceil_div(sizeof(Vec), tile.passes),
-                whole = runs / SPAN_RUNS * sizeof(Vec);
-    const Bits group_of_lane = lane_numbers() * static_cast<uint32_t>(groups_each) / LANES;
-    Index at = 0, ahead = tile.lead;
-    const auto add = [&](auto fetch) __attribute__((always_inline)) {
-      UNROLL for (int j = 0; j < STREAMS; j++) {
-        prefetch_run(tile.codes[j] + ahead);
-        const Vec scale = permute(read<Vec>(scales + j * column), group_of_lane);
-        sums[j] = in_register(sums[j] + limb_products<Codes>(fetch(tile.codes[j] + at), limbs) * scale);
-      }
-    };
-    for (Index left = spans_each; at < whole; at += sizeof(Vec), ahead += pace, limbs += SPAN_FLOATS) {
-      add(read<Bits>);
-      if (--left == 0) left = spans_each, scales += groups_each;
+    UNROLL for (int i = 0; i < inputs; i++) {
+      const Quad products = sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+      UNROLL for (int j = 0; j < STREAMS; j++) * c.at(i, j) = products[j];
     }
-    if (at < stride) add([&](const char* from) { return first_words(from, (stride - at) / 4); });
-    UNROLL for (int j = 0; j < STREAMS; j++) totals[j] = sums[j];
-#endif
   }
-
-  const Weight& weight;
-  const Index first;
-  Workspace& space;
-  const Index runs = ceil_div(space.depth, RUN), stride = runs * Codes::BYTES;
-  const Index groups = ceil_div(space.depth, weight.group), runs_each = weight.group / RUN;
-  const Index spans_each = ceil_div(weight.group, SPAN), groups_each = ceil_div(SPAN, weight.group);
-  const bool by_limbs = Codes::BYTES < RUN && takes_limbs(weight.group);
 };
 
 }  // namespace

@@ -1,9 +1,9 @@
-// LinearArgs layers over weights of any dtype or code. Several can share an input, and two can make a gate.
+// Linear layers over weights of any dtype or code. Several can share an input, and two can make a gate.
 #pragma once
 
 #include "bindings/launch.h"
 #include "core/threads.h"
-#include "gemm/float_weight.h"
+#include "gemm/policy.h"
 
 namespace {
 
@@ -15,14 +15,17 @@ struct Projection {
   };
   Rows input;
   std::vector<Part> parts;
-  bool gated;  // silu(part 0) * part 1, written to the output of part 0
+  bool gated;         // silu(part 0) * part 1, written to the output of part 0
+  bool round_floats;  // Float weights may multiply as int16.
   int threads;
+
+  Form form_for(const Part& part, Index rows) const { return ::form_for(part.weight, rows, round_floats); }
 };
 
 struct LinearArgs : Call {
   Rows input = in.rows("input", FLOATS);
   bool gated = in.flag("gated");
-  Projection projection{input, read_parts(), gated, in.threads()};
+  Projection projection{input, read_parts(), gated, in.flag("round_floats"), in.threads()};
 
   std::vector<Projection::Part> read_parts() const {
     std::vector<Projection::Part> parts(in.list("weights"));
@@ -47,21 +50,15 @@ constexpr Index WIDEST_STRIP = 192, NARROWEST_STRIP = 48;
 // Multiplies one worker's chunk of rows by one strip of outputs at a time.
 struct Projector {
   const Projection& call;
-  Floats input;
-  Index first_row, rows, width;  // the last is a strip's
+  Inputs inputs;
+  Index first_row, width;  // the last is a strip's
   Workspace space;
   float* products[2];
+  const Index rows = inputs.rows;
 
-  void multiply_strip(const Projection::Part& part, Index first, Index count, float* product) {
+  void multiply_part(const Projection::Part& part, Index first, Index count, float* product) {
     const Floats output{product, width, 1};
-    with_rows(part.weight, first, space, [&](const auto& weight) {
-      if (rows <= FEW_ROWS) return weight.multiply_few(input, output, rows, count);
-      for (Index k = 0; k < space.depth; k += DEPTH_CHUNK) {
-        const Index end = std::min(space.depth, k + DEPTH_CHUNK);
-        weight.pack(count, k, end);
-        multiply<Float32>(input.from(0, k), panel_at(space.panel()), output, rows, end - k, k > 0);
-      }
-    });
+    multiply_strip(part.weight, first, count, inputs, call.form_for(part, rows), space, output);
     if (!part.bias.data) return;
     alignas(64) float bias[WIDEST_STRIP];
     widen(part.bias.dtype, bias, part.bias.data + first * size_of(part.bias.dtype), count);
@@ -74,8 +71,8 @@ struct Projector {
     const Projection::Part* part = call.parts.data();
     for (; strip >= ceil_div(part->weight.rows, width); part++) strip -= ceil_div(part->weight.rows, width);
     const Index first = strip * width, count = std::min(width, part->weight.rows - first);
-    multiply_strip(part[0], first, count, products[0]);
-    if (call.gated) multiply_strip(part[1], first, count, products[1]);
+    multiply_part(part[0], first, count, products[0]);
+    if (call.gated) multiply_part(part[1], first, count, products[1]);
     with_type(call.input.dtype, [&](auto type) {
       using Output = decltype(type);
       for (Index r = 0; r < rows; r++) {
@@ -107,29 +104,28 @@ inline Index strip_width(const Projection& call, Index rows) {
 
 void project_rows(const Projection& call, Index first_row, Index rows) {
   const Index width = strip_width(call, rows), strips = count_strips(call, width);
-  const Index depth = call.input.width, stride = padded_row(depth), product_size = round_up(rows * width, 16);
-  const Index own_size = Workspace{rows, depth}.size() + 2 * product_size;
+  const Index depth = call.input.width, product_size = round_up(rows * width, 16);
+  unsigned forms = 0;
+  for (const Projection::Part& part : call.parts) forms |= call.form_for(part, rows);
+  const Index own_size = Workspace{depth}.size() + 2 * product_size,
+              input_size = Inputs{rows, depth, forms}.size();
   const int threads = team_size(call.threads, strips * width * depth * rows);
   // A single row is cheaper to prepare once per worker than to wait for.
   const bool shared = rows > 1;
-  float* memory = scratch(threads * own_size + (shared ? rows : threads) * stride);
+  float* memory = scratch(threads * own_size + (shared ? 1 : threads) * input_size);
   Shares shares(strips, threads);
 
   in_parallel(threads, [&](Worker worker) {
-    const Floats input{memory + threads * own_size + (shared ? 0 : worker.id * stride), stride, 1};
+    float* own = memory + worker.id * own_size;
+    const Workspace space{depth, own + 2 * product_size};
+    const Inputs inputs{rows, depth, forms,
+                        memory + threads * own_size + (shared ? 0 : worker.id * input_size)};
     const Worker loader = shared ? worker : Worker{0, 1};
     for (Index r = loader.begin(rows); r < loader.end(rows); r++)
-      load_input(call.input.dtype, input.at(r), call.input.at(first_row + r), depth);
+      inputs.load(r, call.input.dtype, call.input.at(first_row + r), space.spare());
     loader.wait_for_team();
 
-    float* own = memory + worker.id * own_size;
-    Projector projector{call,
-                        input,
-                        first_row,
-                        rows,
-                        width,
-                        {rows, depth, own + 2 * product_size},
-                        {own, own + product_size}};
+    Projector projector{call, inputs, first_row, width, space, {own, own + product_size}};
     shares.work(worker, [&](Index strip) { projector.run(strip); });
   });
 }

@@ -82,6 +82,7 @@ struct MoEArgs : Call {
   std::vector<Index> numbers = in.integers("numbers");  // These experts are at hand; others add nothing.
   std::vector<Weight> matrices = read_matrices();       // Each expert has a gate, an up and a down weight.
   float limit = in.optional().real("limit");            // It caps what gate and up give, unless it is 0.
+  bool round_floats = in.flag("round_floats");
   int threads = in.threads();
 
   std::vector<Weight> read_matrices() const {
@@ -112,12 +113,12 @@ inline void run_expert(const MoEArgs& call, const Weight* matrices, Index count,
   const bool limited = call.limit > 0;
   char* ups = inner + (limited ? count * width * size_of(call.dtype) : 0);
   const Projection::Part gate{matrices[0], {}, inner}, up{matrices[1], {}, ups};
-  project({{call.dtype, rows, count, hidden}, {gate, up}, !limited, call.threads});
+  project({{call.dtype, rows, count, hidden}, {gate, up}, !limited, call.round_floats, call.threads});
   if (limited)
     with_type(call.dtype,
               [&](auto type) { gate_within<decltype(type)>(call.limit, inner, ups, count * width); });
   const Projection::Part down{matrices[2], {}, rows};
-  project({{call.dtype, inner, count, width}, {down}, false, call.threads});
+  project({{call.dtype, inner, count, width}, {down}, false, call.round_floats, call.threads});
 }
 
 void moe(const MoEArgs& call) {

@@ -3,7 +3,7 @@
 
 #include "bindings/launch.h"
 #include "core/threads.h"
-#include "gemm/float_weight.h"
+#include "gemm/policy.h"
 
 namespace {
 
@@ -26,24 +26,31 @@ struct HeadProductArgs : Call {
 };
 
 void multiply_heads(const HeadProductArgs& call) {
-  const Index depth = padded_row(call.depth), width = padded_row(call.width);
-  const Index columns = call.transposed ? call.depth : call.width;
-  const Index own_size = FEW_ROWS * (depth + width) + Workspace{FEW_ROWS, columns}.size();
+  const Index width = padded_row(call.width), columns = call.transposed ? call.depth : call.width;
+  // A sum over the rows of a weight has another scale for each term, so it stays in floats.
+  const Form form = call.transposed ? form_for(call.weight, FEW_ROWS, false) : AS_FLOATS;
+  const Index input_size = Inputs{FEW_ROWS, call.depth, form}.size();
+  const Index own_size = input_size + FEW_ROWS * width + Workspace{columns}.size();
   const int threads = team_size(call.threads, call.tokens * call.heads * call.depth * call.width);
   float* memory = scratch(threads * own_size);
   in_parallel(threads, [&](Worker worker) {
-    const Floats input{memory + worker.id * own_size, depth, 1}, product{input.at(FEW_ROWS), width, 1};
+    float* own = memory + worker.id * own_size;
+    const Floats product{own + input_size, width, 1};
+    const Workspace space{columns, product.at(FEW_ROWS)};
     for (Index head = worker.begin(call.heads); head < worker.end(call.heads); head++) {
       for (Index first = 0; first < call.tokens; first += FEW_ROWS) {
-        const Index rows = std::min(FEW_ROWS, call.tokens - first);
+        const Index rows = std::min(FEW_ROWS, call.tokens - first),
+                    first_row = head * call.share + call.first;
+        const Inputs inputs{rows, call.depth, form, own};
         for (Index r = 0; r < rows; r++)
-          load_input(call.dtype, input.at(r), call.input.at(0, first + r, head), call.depth);
-        Workspace space{rows, columns, product.at(FEW_ROWS)};
-        with_rows(call.weight, head * call.share + call.first, space, [&](const auto& matrix) {
-          if (call.transposed) return matrix.multiply_few(input, product, rows, call.width);
+          inputs.load(r, call.dtype, call.input.at(0, first + r, head), space.spare());
+        if (call.transposed) {
+          multiply_strip(call.weight, first_row, call.width, inputs, form, space, product);
+        } else {
           std::fill_n(product.data, rows * product.row, 0.0f);
-          matrix.add_rows(input, product, rows, call.depth);
-        });
+          with_rows(call.weight, first_row, space,
+                    [&](const auto& matrix) { matrix.add_rows(inputs.floats(), product, rows, call.depth); });
+        }
         for (Index r = 0; r < rows; r++) {
           char* output = call.output + ((first + r) * call.heads + head) * call.width * size_of(call.dtype);
           narrow(call.dtype, output, product.at(r), call.width);

@@ -1,0 +1,89 @@
+// Products of many int16 inputs: with 8-bit integer codes as they are, and with other weights rounded too.
+#pragma once
+
+#include "gemm/integer_tile.h"
+#include "gemm/quantized_weight.h"
+
+#ifdef HAS_PAIR_PRODUCTS
+namespace {
+
+struct Int16Product {
+  using Record = Int16Record;
+  Index first;
+
+  INLINE Int16Product(Index block, Index words) : first(block * words) {}
+  static INLINE Index words_of(IntegerPanel panel) { return panel.words; }
+  INLINE Ints start(const float*) const { return Ints{}; }
+  INLINE uint32_t word(const float* record, Index w) const { return read<uint32_t>(record + first + w); }
+  INLINE float unit(const float* record) const { return record[Record::UNIT]; }
+  static INLINE Ints add(Ints sums, Bits weights, Bits inputs) {
+    return add_pair_products(sums, weights, inputs);
+  }
+  static INLINE Ints total(Ints sums) { return sums; }
+};
+
+// Rounds a float panel of `depth` rows in place, as the inputs were. Its padding gives an odd row its pair.
+inline IntegerPanel rounded_panel(float* values, Index depth) {
+  const IntegerPanel panel{values, 1, ceil_div(depth, 2)};
+  Vec peaks[TILE_VECTORS] = {}, squares[TILE_VECTORS] = {}, units[TILE_VECTORS], inverses[TILE_VECTORS];
+  for (Index k = 0; k < depth; k++) {
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+      const Vec x = vec(values + k * PANEL + v * LANES);
+      peaks[v] = peak_of(peaks[v], x), squares[v] += x * x;
+    }
+  }
+  UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+    const Vec peak = peaks[v], sum = squares[v];
+    for (int i = 0; i < LANES; i++) units[v][i] = Int16Record::unit_for(peak[i], sum[i]);
+    inverses[v] = 1 / units[v];
+  }
+  for (Index w = 0; w < panel.words; w++) {
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+      const float* pair = values + 2 * w * PANEL + v * LANES;
+      vec(values + w * PANEL + v * LANES) = (Vec)pair_of(
+          rounded_in_low_bits(vec(pair) * inverses[v]), rounded_in_low_bits(vec(pair + PANEL) * inverses[v]));
+    }
+  }
+  UNROLL for (int v = 0; v < TILE_VECTORS; v++) vec(panel.scales(0) + v * LANES) = units[v];
+  return panel;
+}
+
+template <class Strip>
+IntegerPanel pack_int16(const Strip& strip, Index count, Index begin, Index end) {
+  strip.pack(count, begin, end);
+  return rounded_panel(strip.space.panel(), end - begin);
+}
+
+// A code less its zero is exact in int16, and so small that no sum of a chunk overflows.
+inline IntegerPanel pack_int16(const QuantizedWeight<Int8>& strip, Index count, Index begin, Index end) {
+  const Index columns = round_up(end - begin, RUN);
+  const Index block = std::gcd(std::gcd(strip.weight.group, Int16Record::COLUMNS), columns);
+  const IntegerPanel panel{strip.space.panel(), columns / block, block / 2};
+  strip.each_transposed_block(count, begin, end, block,
+                              [&](Index b, Index j, const float* codes, Vec scale, Vec zero) {
+                                const Ints whole_zero = __builtin_convertvector(zero, Ints);
+                                for (Index w = 0; w < block / 4; w++) {
+                                  const Bits four = (Bits)vec(codes + w * PANEL);
+                                  const auto value = [&](int byte) {
+                                    return (Bits)(((Ints)(four << (24 - 8 * byte)) >> 24) - whole_zero);
+                                  };
+                                  vec(panel.at(b, 2 * w) + j) = (Vec)pair_of(value(0), value(1));
+                                  vec(panel.at(b, 2 * w + 1) + j) = (Vec)pair_of(value(2), value(3));
+                                }
+                                vec(panel.scales(b) + j) = scale;
+                              });
+  return panel;
+}
+
+// c[rows, PANEL] = inputs @ strip[:count].T
+template <class Strip>
+void multiply_many_int16(const Strip& strip, Records<Int16Record> inputs, float* c, Index count) {
+  std::fill_n(c, inputs.rows * PANEL, 0.0f);
+  for (Index k = 0; k < strip.space.depth; k += Int16Record::COLUMNS) {
+    const Index end = std::min(strip.space.depth, k + Int16Record::COLUMNS);
+    multiply_integers<Int16Product>(inputs, k, pack_int16(strip, count, k, end), c, strip);
+  }
+}
+
+}  // namespace
+#endif
