@@ -32,6 +32,8 @@ def run(arguments: argparse.Namespace, prompts: Prompts) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    if not arguments.check and arguments.dtype != "float32":
+        torch.set_float32_matmul_precision("high")
 
     with distributed.joined(arguments.device) as mesh:
         engine = Engine(arguments)

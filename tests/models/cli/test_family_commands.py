@@ -16,6 +16,7 @@ from tests.support.adapters import QUERY, adapt
 from tests.support.checkpoints import DECODERS, STATEFUL, VISION, small_model
 from tests.support.command import (
     pipe,  # noqa: F401
+    random_model,  # noqa: F401
     tokenizer,  # noqa: F401
 )
 from tests.support.folders import edit_json
@@ -115,3 +116,11 @@ def test_check_compares_with_the_unrounded_model(in_process, tmp_path, tokenizer
     printed = float(re.search(r"KL divergence from the unrounded model: (\S+) over 32 tokens", notes)[1])
     expected = torch.xlogy(exact, exact / rounded).sum(-1).mean().item()
     assert printed == pytest.approx(expected, rel=0.05)  # it is printed with two digits
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision"), [([], "high"), (["--check"], "highest"), (["--dtype", "float32"], "highest")]
+)
+def test_the_precision_of_float32_products(in_process, random_model, flags, precision):
+    in_process("--model", random_model, "--prompt", "A rope", "--max-new-tokens", 1, *flags)
+    assert torch.get_float32_matmul_precision() == precision
