@@ -17,6 +17,7 @@ from transformers.utils import logging
 import models
 from benchmarks.measure import Row, best_of, best_times, peak_bytes, seconds_of
 from benchmarks.perplexity import reference_tokens
+from benchmarks.targets import by_width
 from models.cache import DecoderCache
 from models.cli.arguments import DEFAULT_MODEL
 from models.decoder import CausalLM
@@ -24,7 +25,9 @@ from models.decoder import CausalLM
 STEPS = 64
 
 
-def _rate(work: str, tokens: int, ours: float, peer: str, theirs: float, target: float, **rates: Any) -> Row:
+def _rate(
+    work: str, tokens: int, ours: float, peer: str, theirs: float, target: float | None, **rates: Any
+) -> Row:
     return Row(
         f"Default model: {work}",
         f"{tokens / ours:.0f} tokens/s",
@@ -92,7 +95,7 @@ def rows() -> Iterator[Row]:
     )
     peers.clear()
 
-    batched, single = best_of(decoder(model, prompt, 8), decoder(model, prompt), rounds=5)
+    batched, single = best_of(decoder(model, prompt, 8), decoder(model, prompt), rounds=3)
     yield _rate(
         "decode 8 prompts together",
         STEPS,
@@ -164,13 +167,21 @@ def _against_llama_cpp(model: CausalLM, text: list[int], weights: int, path: Pat
             peer.feed(text[:512], 0), expected, rtol=0, atol=0.02 * expected.abs().max().item()
         )
 
-    ours, *theirs = best_times(
-        lambda: generate(model, [text[:512]], 1), *(partial(peer.feed, text[:512], 0) for peer in peers)
+    def prefill(precision: str) -> None:
+        torch.set_float32_matmul_precision(precision)
+        generate(model, [text[:512]], 1)
+        torch.set_float32_matmul_precision("highest")
+
+    exact, high, *theirs = best_times(
+        partial(prefill, "highest"),
+        partial(prefill, "high"),
+        *(partial(peer.feed, text[:512], 0) for peer in peers),
+        rounds=4,
     )
     flops = 2 * 512 * sum(parameter.numel() for parameter in model.model.layers.parameters())
-    yield _rate(
-        "prefill 512 tokens", 512, ours, "llama.cpp F16", min(theirs), 1.25, flops_per_second=flops / ours
-    )
+    work, fastest = "prefill 512 tokens", ("llama.cpp F16", min(theirs))
+    yield _rate(work, 512, exact, *fastest, 1.25, flops_per_second=flops / exact)
+    yield _rate(f'{work} at precision "high"', 512, high, *fastest, by_width(2, 1.5))
 
     config = model.config
     token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
@@ -182,7 +193,7 @@ def _against_llama_cpp(model: CausalLM, text: list[int], weights: int, path: Pat
         ]
         dtypes = [torch.float32] if length == 16 else [torch.float32, torch.float16]
         decoders = [decoder(model, text[:length], dtype=dtype) for dtype in dtypes]
-        times = best_of(*decoders, *timers, rounds=9 if length == 16 else 4)
+        times = best_of(*decoders, *timers, rounds=6 if length == 16 else 3)
         for dtype, ours in zip(dtypes, times, strict=False):
             narrow = dtype == torch.float16
             yield _rate(
