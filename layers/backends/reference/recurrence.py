@@ -10,11 +10,11 @@ from torch import Tensor
 
 from layers._support.torch_state import without_autocast
 from layers._support.transfer import integers_on
+from layers.backends.common.delta import of_unit_length
 from layers.backends.custom_ops.recurrence import opaque_in_graphs
 from layers.backends.ops import ConvolutionCall, DeltaRuleCall, History, PlainDeltaRuleCall
 
 _CHUNK = 64
-_LENGTH_EPSILON = 1e-6  # under the root of a query's or a key's length
 
 Advance = Callable[[PlainDeltaRuleCall], tuple[Tensor, Tensor]]
 
@@ -86,7 +86,7 @@ def recur_plain(call: PlainDeltaRuleCall) -> tuple[Tensor, Tensor]:
     def by_value_head(x: Tensor) -> Tensor:
         x = x.to(state.dtype)
         if call.unit_length:
-            x = x * (x.square().sum(dim=-1, keepdim=True) + _LENGTH_EPSILON).rsqrt()
+            x = of_unit_length(x)
         return x.repeat_interleave(state.shape[1] // x.shape[2], dim=2)
 
     parts = (
