@@ -27,8 +27,9 @@ from layers.quantization.tensor import QuantizedTensor
 from models.cli.answers import Answer
 from models.cli.engine import Engine
 from models.cli.output import report
-from models.loading.config import CONFIG
+from models.loading.config import CONFIG, parse_config, read_config_values
 from models.loading.lora import FILES as ADAPTER_FILES
+from models.loading.quantized import is_bitsandbytes
 from models.loading.safetensors_io import FUSED_EXPERTS, per_expert
 from models.loading.source import Source, first_of
 
@@ -42,8 +43,9 @@ _PROMPT_TOKENS, _LEAST_TOKENS = 256, 32
 
 
 def _peer_for(engine: Engine, with_tower: bool = False) -> tuple[Any, Any]:
-    """Return the class that transformers runs this model's text with, and its config."""
-    text = engine.model.config
+    """Return the class that transformers runs this model's text with, and a config for float weights."""
+    text = copy.deepcopy(engine.model.config)
+    vars(text).pop("quantization_config", None)
     if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING and not with_tower:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], text
     base = engine.origin.base
@@ -53,7 +55,18 @@ def _peer_for(engine: Engine, with_tower: bool = False) -> tuple[Any, Any]:
             f"transformers cannot generate with a {text.model_type} model without its vision tower"
         )
     whole.text_config = text
+    vars(whole).pop("quantization_config", None)
     return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)], whole
+
+
+def _decoder_prefix(config: Any) -> str:
+    return "model." if config is config.get_text_config() else "model.language_model."
+
+
+def _lacking(config: Any, outcome: dict[str, Any]) -> list[str]:
+    """List the weights that a text's logits need, and that transformers drew at random as it loaded."""
+    needed = _decoder_prefix(config), "lm_head."
+    return sorted(name for name in outcome["missing_keys"] if name.startswith(needed))
 
 
 def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
@@ -61,13 +74,23 @@ def _from_the_files(engine: Engine, dtype: torch.dtype) -> Any:
     # PEFT finds an adapter's modules only in the class that it was trained on.
     with_tower = lora is not None and any("language_model." in name for name in lora.stored())
     model_class, config = _peer_for(engine, with_tower)
+    # An adapter may have resized the vocabulary, and the files hold the base's.
+    config.get_text_config().vocab_size = parse_config(*read_config_values(base), None).vocab_size
     with _without_adapter(base) as folder:
-        peer = model_class.from_pretrained(
-            folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
-    if lora is not None:
-        peer.load_adapter(str(lora.source.fetch(ADAPTER_FILES)), use_safetensors=True)
-    return peer
+        peer, outcome = model_class.from_pretrained(
+            folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False,
+            output_loading_info=True,
+        )  # fmt: skip
+    if _lacking(config, outcome):
+        del peer  # so that memory never holds two
+        return _from_our_weights(engine, dtype, "the weights have names that transformers does not know")
+    if lora is None:
+        return peer
+    from peft import PeftModel  # transformers' own load_adapter does not give PEFT's logits for every adapter
+
+    peer.resize_token_embeddings(engine.model.config.vocab_size, mean_resizing=False)
+    adapted = PeftModel.from_pretrained(peer, lora.source.fetch(ADAPTER_FILES), torch_device="cpu")
+    return adapted.get_base_model()
 
 
 @contextlib.contextmanager
@@ -88,15 +111,13 @@ def _without_adapter(source: Source) -> Iterator[Path]:
         yield Path(links)
 
 
-def _from_our_weights(engine: Engine, dtype: torch.dtype) -> Any:
+def _from_our_weights(engine: Engine, dtype: torch.dtype, cause: str = "the weights are quantized") -> Any:
     """Expand our weights: transformers lacks our rounding, and needs a package for each published format."""
     model = engine.model
-    model_class, config = copy.deepcopy(_peer_for(engine))
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+    model_class, config = _peer_for(engine)
     if model.process_group is not None:  # this rank holds only a part
         model = engine.load(device="cpu", backend=None)
-    decoder = "model." if config is config.get_text_config() else "model.language_model."
+    decoder = _decoder_prefix(config)
     weights = {re.sub(r"^model\.", decoder, name): x for name, x in model.state_dict().items()}
     with torch.device("meta"):
         needed = model_class(config).state_dict()
@@ -107,11 +128,9 @@ def _from_our_weights(engine: Engine, dtype: torch.dtype) -> Any:
     peer, outcome = model_class.from_pretrained(
         None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
     )
-    if lacking := [name for name in outcome["missing_keys"] if name.startswith((decoder, "lm_head."))]:
-        raise ValueError(
-            f"transformers did not take the expanded weights: it lacks {first_of(sorted(lacking))}"
-        )
-    report("the weights are quantized, so transformers runs on ropewalk's values of them, expanded")
+    if lacking := _lacking(config, outcome):
+        raise ValueError(f"transformers did not take the expanded weights: it lacks {first_of(lacking)}")
+    report(f"{cause}, so transformers runs on ropewalk's values of them, expanded")
     return peer
 
 
@@ -123,7 +142,8 @@ def refuse_without_a_peer(engine: Engine) -> None:
 
 
 def _is_quantized(engine: Engine) -> bool:
-    declared = engine.arguments.quantize or getattr(engine.model.config, "quantization_config", None)
+    settings = getattr(engine.model.config, "quantization_config", None)
+    declared = engine.arguments.quantize or (settings and not is_bitsandbytes(settings))
     return bool(declared) or any(isinstance(weight, QuantizedTensor) for weight in engine.model.parameters())
 
 

@@ -48,7 +48,7 @@ def declared_reader(config: Any, source: Source) -> Reader | None:
     settings = getattr(config, "quantization_config", None)
     if settings is None:
         return None
-    if _is_bitsandbytes(settings):  # merging an adapter expands the weights, and leaves these settings behind
+    if is_bitsandbytes(settings):  # merging an adapter expands the weights, and leaves these settings behind
         _refuse_bitsandbytes(listed_names(source))
         del config.quantization_config
         return None
@@ -57,7 +57,7 @@ def declared_reader(config: Any, source: Source) -> Reader | None:
     return _reader(settings, _own_files(source) if _method(settings) in SETTINGS_FILES.values() else [])
 
 
-def _is_bitsandbytes(settings: object) -> bool:
+def is_bitsandbytes(settings: object) -> bool:
     if not isinstance(settings, dict):
         return False
     if "quant_method" not in settings:  # as in its first configs
