@@ -143,7 +143,7 @@ class LatentAttention(Mixer):
 
     def attend_to_all(self, projected: Projected, step: OpenStep) -> Tensor:
         nope, rotated, kept_rotated, latent, _ = projected
-        self._check_agreement()
+        self._check_agreement("absorbed", "window", "scale", "causal", "softcap", "keep_first", "dropout")
         backend, absorb = self.absorbed.backend, self._should_absorb(latent, step)
         if absorb:
             to_keys, to_values = self.expansions(nope.shape[2])
@@ -159,15 +159,17 @@ class LatentAttention(Mixer):
             output = self._attend_expanded(query, kept_query, latent, step)
         return self.o_proj(output.flatten(2))
 
-    def _check_agreement(self) -> None:
-        """A setting that only one of the two layers got would hold for some steps and not for others."""
-        expanded, absorbed = self.attention, self.absorbed
-        for name in ("window", "scale", "causal", "softcap", "keep_first", "dropout"):
-            first, second = getattr(expanded, name), getattr(absorbed, name)
+    def _check_agreement(self, other: str, *names: str) -> None:
+        """A setting that only `attention` or the `other` layer got would hold for some steps alone."""
+        expanded, layer = self.attention, getattr(self, other)
+        for name in names:
+            first, second = getattr(expanded, name), getattr(layer, name)
             if first != second:
                 raise ValueError(
-                    f"attention.{name} and absorbed.{name} must be equal, got {first} and {second}"
+                    f"attention.{name} and {other}.{name} must be equal, got {first} and {second}"
                 )
+        if expanded.alibi_slopes is not None or self.absorbed.alibi_slopes is not None:
+            raise ValueError("latent attention takes no alibi_slopes; expected None on both of its layers")
 
     def can_absorb(self) -> bool:
         """Absorbing reads the weight instead of calling its module, which a hook or an adapter would miss."""

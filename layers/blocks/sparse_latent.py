@@ -93,7 +93,6 @@ class SparseLatentAttention(LatentAttention, IndexedMixer):
             hidden_size, num_heads, kv_lora_rank=kv_lora_rank, rotary=rotary, backend=backend, device=device,
             dtype=dtype, **options,
         )  # fmt: skip
-        self._check_no_window()
         least, size = self.rotary.rotary_dim, index_head_size
         size = checks.integer(
             "index_head_size", max(hidden_size // num_heads, least) if size is None else size, least
@@ -105,6 +104,7 @@ class SparseLatentAttention(LatentAttention, IndexedMixer):
             )
         scale, dropout = self.attention.scale, self.attention.dropout
         self.selected = SparseAttention(num_heads, 1, scale, dropout=dropout, backend=backend)
+        self._check_settings()
 
     @classmethod
     def from_config(cls, config: Any, layer_idx: int, **options: Any) -> Self:
@@ -123,7 +123,7 @@ class SparseLatentAttention(LatentAttention, IndexedMixer):
         return {"kv": keys, "indexer": keys}
 
     def mix(self, hidden: Tensor, angles: Angles, step: OpenStep) -> Tensor:
-        self._check_no_window()
+        self._check_settings()
         projected = self.project(hidden, angles)
         chosen = self.indexer(hidden, projected.low_rank, angles, step["indexer"])
         if chosen is None:
@@ -154,7 +154,14 @@ class SparseLatentAttention(LatentAttention, IndexedMixer):
             keys = Keys(*self.expand(keys.joined().key.to(nope.dtype)), None, keys.paging)
         return self.selected.call(torch.cat((nope, rotated), dim=-1), keys, step.places(latent), chosen)
 
-    def _check_no_window(self) -> None:
+    def _check_settings(self) -> None:
+        """A short prefill goes through `attention`, which may do only what `selected` does too."""
         for name in ("window", "keep_first"):
             if value := getattr(self.attention, name):
                 raise ValueError(f"{name}={value} has no meaning here: the indexer chooses each query's keys")
+        if (softcap := self.attention.softcap) is not None or not self.attention.causal:
+            raise ValueError(
+                f"attention over chosen keys is causal and has no soft cap, got softcap={softcap} "
+                f"and causal={self.attention.causal}"
+            )
+        self._check_agreement("selected", "scale", "dropout")

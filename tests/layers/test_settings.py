@@ -286,6 +286,27 @@ def test_the_two_layers_of_latent_attention_must_agree():
     run_latent(module)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("scale", 2.0), ("dropout", 0.5), ("softcap", 0.05), ("causal", False), ("alibi_slopes", [0.5, 0.25])],
+)
+def test_sparse_latent_attention_refuses_a_setting_that_only_a_short_prefill_would_follow(name, value):
+    block = SparseLatentAttention(32, 2, kv_lora_rank=8, top_k=64)
+    for layer in (block.attention, block.absorbed):
+        setattr(layer, name, value)
+    for tokens in (1, 6):
+        with pytest.raises(ValueError, match=name):
+            block(torch.randn(1, tokens, 32))
+
+
+@torch.no_grad()
+def test_sparse_latent_attention_follows_a_scale_that_all_of_its_layers_have():
+    block, hidden = SparseLatentAttention(32, 2, kv_lora_rank=8, top_k=64), torch.randn(1, 6, 32)
+    block.attention.scale = block.absorbed.scale = block.selected.scale = 2.0
+    block(hidden[:, :5], cache=(cache := block.new_cache()))
+    torch.testing.assert_close(block(hidden[:, 5:], cache=cache), block(hidden)[:, 5:])
+
+
 def test_the_scaling_of_a_rotary_module_is_fixed_too():
     with pytest.raises(AttributeError, match=r"base is fixed .* 500000\.0"):
         AscendRotaryEmbedding(8).scaling.base = 5e5
