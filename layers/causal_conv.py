@@ -33,9 +33,10 @@ class CausalConvolution(Configured):
 
     def forward(self, x: Tensor, ring: OpenStep) -> Tensor:
         """Map `[B, S, channels]` to the same shape."""
-        weight = self.weight
-        if x.dim() != 3 or weight.shape[:-1] != (x.shape[2], 1):
-            raise ValueError(
-                f"a weight of {list(weight.shape)} does not fit an input of shape {list(x.shape)}"
-            )
+        check_convolution(x, weight := self.weight)
         return self.operation(ConvolutionCall(*ring.remember(x), weight, self.dilation))
+
+
+def check_convolution(x: Tensor, weight: Tensor) -> None:
+    if x.dim() != 3 or weight.shape[:-1] != (x.shape[2], 1):
+        raise ValueError(f"a weight of {list(weight.shape)} does not fit an input of shape {list(x.shape)}")

@@ -37,6 +37,10 @@ def one_of(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
+def optional_dtype(name: str, value: object) -> None:
+    one_of(name, value, (None, *FLOAT_DTYPES))
+
+
 def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} of shape {list(value.shape)} on {value.device}"

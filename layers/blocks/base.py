@@ -42,7 +42,7 @@ def reset_children(module: nn.Module) -> None:
 @contextlib.contextmanager
 def building(block: nn.Module, device: Device, dtype: torch.dtype | None) -> Iterator[None]:
     """Make the tensors of `block` on `device`, and give them `dtype`."""
-    checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+    checks.optional_dtype("dtype", dtype)
     try:
         place = contextlib.nullcontext() if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:

@@ -51,7 +51,7 @@ class CacheManager:
     def __init__(
         self, spec: CacheSpec, rollback: int, max_length: int | None, dtype: torch.dtype | None
     ) -> None:
-        checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+        checks.optional_dtype("dtype", dtype)
         self._blanks: list[Storage] = []
         self.names = {name: _numbered(part, dtype, self._blanks) for name, part in spec.items()}
         self.rollback = checks.integer("rollback", rollback, 0)

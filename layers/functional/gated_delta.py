@@ -8,6 +8,7 @@ from layers._support import checks
 from layers._support.cu_seqlens import checked_cu_seqlens
 from layers.backends.ops import PlainDeltaRuleCall
 from layers.blocks.buckets import Buckets
+from layers.settings import flag, not_negative
 
 
 def chunk_gated_delta_rule(
@@ -39,9 +40,9 @@ def chunk_gated_delta_rule(
         cu_seqlens: `[sequences + 1]`, the boundaries from 0 to T of the sequences in a batch of one row.
     """
     _check_operands(q, k, v, g, beta)
-    checks.one_of("output_final_state", output_final_state, (True, False))
-    checks.one_of("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel, (True, False))
-    scale = q.shape[3] ** -0.5 if scale is None else checks.positive("scale", scale, or_zero=True)
+    flag("output_final_state", output_final_state)
+    unit_length = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
+    scale = q.shape[3] ** -0.5 if scale is None else not_negative("scale", scale)
     sequences, wide = len(q), torch.promote_types(q.dtype, torch.float32)
     if cu_seqlens is not None:
         if len(q) != 1:
@@ -53,9 +54,7 @@ def chunk_gated_delta_rule(
         _check_like("initial_state", initial_state, shape, q)
         initial_state = initial_state.to(wide)
 
-    call = PlainDeltaRuleCall(
-        q, k, v, beta.to(wide), g.to(wide), initial_state, scale, bool(use_qk_l2norm_in_kernel)
-    )
+    call = PlainDeltaRuleCall(q, k, v, beta.to(wide), g.to(wide), initial_state, scale, unit_length)
     state: Tensor | None
     if v.numel() == 0:
         output = v.clone()

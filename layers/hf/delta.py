@@ -13,6 +13,7 @@ from layers import backends
 from layers._support import checks
 from layers._support.torch_state import constant_in_graphs
 from layers.backends.ops import ConvolutionCall, DeltaRuleCall
+from layers.causal_conv import check_convolution
 from layers.hf import packed_documents
 from layers.hf.classes import own_class
 from layers.hf.stand_ins import Adapter
@@ -114,10 +115,7 @@ def _project(layer: Any, hidden: Tensor) -> list[Tensor]:
 def _convolve(layer: Any, x: Tensor, cache: Any, starts: Tensor | None, slot: int, kept: int) -> Tensor:
     """Convolve `[B, S, C]`. The cache holds the last `kept` inputs as the layer's state number `slot`."""
     tokens, conv = x.shape[1], layer.conv1d
-    if conv.weight.shape[:-1] != (x.shape[2], 1):
-        raise ValueError(
-            f"a weight of {list(conv.weight.shape)} does not fit an input of shape {list(x.shape)}"
-        )
+    check_convolution(x, conv.weight)
     if cache is not None:
         begun = cache.get_conv_state(layer.layer_idx, state_idx=slot) is not None
         if begun and starts is not None:

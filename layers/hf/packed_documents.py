@@ -1,5 +1,6 @@
 """These functions find where the packed documents and the chunks of a call begin."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support import checks
+from layers._support.cu_seqlens import read_lengths
 from layers.hf.mask import MaskPattern, changes
 
 Lengths = tuple[Tensor | None, Tensor | None, Tensor | None]  # cu_seq_lens_q, cu_seq_lens_k and seq_idx
@@ -49,9 +51,7 @@ def _check_cu_seqlens(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, tokens: i
     checks.integer_tensor("cu_seq_lens_q", cu_seqlens)
     if torch.compiler.is_compiling():
         return
-    ends = cu_seqlens.tolist()
-    if cu_seqlens.dim() != 1 or ends[:1] != [0] or ends[-1] != tokens or ends != sorted(ends):
-        raise ValueError(f"cu_seq_lens_q must rise from 0 to the {tokens} tokens, got {ends}")
+    ends = [0, *accumulate(read_lengths(cu_seqlens, tokens, "tokens", "cu_seq_lens_q"))]
     if cu_seqlens_k is not None and cu_seqlens_k is not cu_seqlens and cu_seqlens_k.tolist() != ends:
         raise ValueError(f"cu_seq_lens_k must equal cu_seq_lens_q, {ends}, got {cu_seqlens_k.tolist()}")
 

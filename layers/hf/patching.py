@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from layers._support import checks
 from layers.hf.attention import attend
 from layers.hf.batching import BatchingEntry
 from layers.hf.cache import adopt_cache_layers
@@ -28,6 +27,7 @@ from layers.hf.recurrent import patch_recurrent, unpatch_recurrent
 from layers.hf.rotary import patch_rotaries, unpatch_rotary
 from layers.hf.sparse import patch_sparse, unpatch_sparse
 from layers.hf.stand_ins import Adapter
+from layers.settings import flag
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,7 +42,7 @@ def patch(model: Model, *, linear: bool = False) -> Model:
     so does our CPU kernel for each plain `nn.Linear`. A model whose attention cannot be replaced is refused
     with a ValueError and left untouched.
     """
-    checks.one_of("linear", linear, (True, False))
+    flag("linear", linear)
     attentions = _attention_modules(model)
     config_types = {type(attention.config) for attention in attentions}
     text_parts: list[Any] = [module for module in model.modules() if type(config_of(module)) in config_types]

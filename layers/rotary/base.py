@@ -87,7 +87,7 @@ class RotaryBase(Configured):
         super().__init__()
         self.head_size, self.is_neox_style, self.backend = head_size, is_neox_style, backend
         self.max_position_embeddings = checks.integer("max_position_embeddings", max_position_embeddings)
-        checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
+        checks.optional_dtype("dtype", dtype)
         self.scaling = Scaling(
             self.head_size, rotary_dim, self.max_position_embeddings, base, scaling, fixed_length
         )
@@ -277,8 +277,7 @@ class RotaryBase(Configured):
     def _interleaved(self, neox_override: bool | None) -> bool:
         if neox_override is None:
             return not self.is_neox_style
-        checks.one_of("is_neox_style_override", neox_override, (True, False))
-        return not neox_override
+        return not flag("is_neox_style_override", neox_override)
 
     def _leading_rows(
         self, rows: int, spectrum: tuple[Tensor, float], device: torch.device

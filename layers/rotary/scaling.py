@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from layers._support import checks
-from layers.settings import keep
+from layers.settings import flag, keep
 
 Spectrum = tuple[Tensor, float | Tensor]
 
@@ -272,7 +272,7 @@ def checked(name: str, value: Any) -> Any:
     if name in _INTEGERS:
         return checks.integer(name, value)
     if name in _FLAGS:
-        checks.one_of(name, value, (True, False))
+        flag(name, value)
     if name in _LISTS:
         if not isinstance(value, list | tuple) or not value:
             raise ValueError(f"{name} must be a list of numbers, got {value!r}")

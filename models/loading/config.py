@@ -86,8 +86,6 @@ def parse_config(values: dict[str, Any], origin: str, rope_scaling: Mapping[str,
         ) from error
 
     checks.positive("rms_norm_eps", config.rms_norm_eps, or_zero=True)
-    checks.one_of("hidden_act", config.hidden_act, ("silu", "swish"))
-    checks.one_of("is_causal", getattr(config, "is_causal", True), (True,))
     config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     if rope_scaling is not None:
         family.rescale_rotary(config, lambda own: _with_scaling(config, own, rope_scaling))

@@ -50,8 +50,6 @@ def from_config(
     ):
         if value is not None:
             raise ValueError(f"from_config cannot take {name}={value!r}, since {reason}")
-    checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
-    checks.one_of("cache_dtype", cache_dtype, (None, *checks.FLOAT_DTYPES))
     options, target = checked_options(rotary, backend, window, keep_first), available_device(device)
     check_dtypes(target, backend, dtype=dtype, cache_dtype=cache_dtype)
 
@@ -59,7 +57,7 @@ def from_config(
     own = parse_config(values, "the config", rope_scaling)
     for name in STORAGE_KEYS:
         vars(own).pop(name, None)
-    checks.one_of("the config's dtype", own.dtype, (None, *checks.FLOAT_DTYPES))
+    checks.optional_dtype("the config's dtype", own.dtype)
     own.dtype = dtype or own.dtype or torch.get_default_dtype()
     model = build_on_meta(own, options)
     model.stop_token_ids, model.cache_dtype = stop_tokens(own, {}), cache_dtype

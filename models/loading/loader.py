@@ -60,8 +60,6 @@ def load(
         adapter: Names a folder or Hub model with a LoRA adapter to merge. False leaves out the one in
             `name_or_folder`. A folder with both weights and an adapter needs one of the two.
     """
-    checks.one_of("dtype", dtype, (None, *checks.FLOAT_DTYPES))
-    checks.one_of("cache_dtype", cache_dtype, (None, *checks.FLOAT_DTYPES))
     checks.one_of("quantize", quantize, (None, *GROUPS))
     options = checked_options(rotary, backend, window, keep_first)
     target = available_device(parallel.device_of(device_mesh, device))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from layers import MixtureOfExperts
+from layers._support import checks
 from layers.backends.npu import devices
 from layers.blocks.expert_weights import stack_weights
 
@@ -29,6 +30,7 @@ def _lacks(dtype: torch.dtype | None, device: torch.device, backend: str | None)
 
 def check_dtypes(device: torch.device, backend: str | None, **dtypes: torch.dtype | None) -> None:
     for name, dtype in dtypes.items():
+        checks.optional_dtype(name, dtype)
         if _lacks(dtype, device, backend):
             raise ValueError(
                 f"{name} must be float16 or float32 on an Ascend {devices.family()}, got {dtype}"

@@ -258,7 +258,7 @@ def test_given_lengths_hold_whatever_the_mask_or_the_cache(family, implementatio
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"cu_seq_lens_q": torch.tensor([0, 3, 6])}, r"rise from 0 to the 7 tokens, got \[0, 3, 6\]"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 6])}, r"rise from 0 to the 7 tokens, got .*\[0, 3, 6\]"),
         ({"cu_seq_lens_q": torch.tensor([0, 5, 3, 7])}, "rise from 0"),
         ({"cu_seq_lens_q": [0, 3, 7]}, "tensor of integers"),
         ({"cu_seq_lens_k": torch.tensor([0, 4, 7])}, "cu_seq_lens_k must equal"),
