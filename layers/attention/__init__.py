@@ -1,1 +1,1 @@
-"""Attention over a window, over latents, and over keys that an indexer chooses."""
+"""Attention over a window, and over keys that an indexer chooses."""

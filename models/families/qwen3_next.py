@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from layers import GatedDeltaNet, GroupedQueryAttention
 from layers._support.fast_path import replay_safe
+from layers.blocks.configs import HYBRID
 from layers.cache.protocol import Cache
 from layers.rotary.angles import Angles
 from layers.rotary.base import RotaryBase
@@ -56,7 +57,7 @@ def _respell_config(values: dict[str, Any]) -> None:
 
 
 FAMILY = Family(
-    ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    tuple(HYBRID),
     build,
     sizes=(
         "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim",

@@ -59,8 +59,7 @@ class Source:
 
     def may_be_overwritten(self) -> bool:
         """Say whether a save may change the files. The Hub's cache names each by content, and keeps it."""
-        cache = Path(constants.HF_HUB_CACHE).resolve()
-        return self._folder is not None and not self._folder.resolve().is_relative_to(cache)
+        return self._folder is not None and not is_in_hub_cache(self._folder)
 
     def holds_any(self, files: Sequence[str]) -> bool:
         """Say whether one of `files` exists. None of them is downloaded."""
@@ -92,6 +91,10 @@ class Source:
             paths = itertools.chain(self._folder.glob("*"), self._folder.glob("*/*"))
             return [path.relative_to(self._folder).as_posix() for path in itertools.islice(paths, 10_000)]
         return []
+
+
+def is_in_hub_cache(folder: Path) -> bool:
+    return folder.resolve().is_relative_to(Path(constants.HF_HUB_CACHE).resolve())
 
 
 def first_of(names: Sequence[str]) -> str:

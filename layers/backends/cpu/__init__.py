@@ -1,4 +1,4 @@
-"""The native CPU kernels compute in float32, over float32, bfloat16 or float16 storage."""
+"""The native CPU kernels take float32, bfloat16 or float16 tensors, and quantized weights."""
 
 from layers.backends import ops
 from layers.backends.cpu import attention, linear, moe, recurrence, rotary, sparse_attention

@@ -15,6 +15,7 @@ from torch import Tensor
 from layers._support.torch_state import raw_memory_refusal, recompile_limit
 from layers._support.transfer import integers_on
 from layers.backends.cuda import devices
+from layers.backends.cuda.kernels import power_of_two
 from layers.backends.custom_ops.attention import opaque_in_graphs
 from layers.backends.ops import AttentionCall
 from layers.backends.vendor import packing
@@ -61,7 +62,7 @@ def run_kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any
 
 
 def padded_length(tokens: int) -> int:
-    return max(_BLOCK, 1 << (tokens - 1).bit_length())
+    return max(_BLOCK, power_of_two(tokens))
 
 
 def _key_ranges(call: AttentionCall, keys: int) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from layers.backends.cuda import devices, kernels
 from layers.backends.cuda.linear import Tile, Weight, input_refusal, weight_refusal
 from layers.backends.ops import MoECall
 from layers.backends.reference import moe as reference
-from layers.backends.vendor.refusals import unknown_field_refusal
+from layers.backends.vendor.grouped_moe import call_refusal
 from layers.quantization.tensor import QuantizedTensor
 
 
@@ -43,8 +43,7 @@ def _weights_refusal(call: MoECall) -> str | None:
 def refusal(call: MoECall) -> str | None:
     tokens = call.tokens
     reason = input_refusal(tokens) or storage_refusal(call.weights, call.chosen)
-    known = "tokens", "weights", "chosen", "numbers", "matrices", "limit", "derived"
-    if (reason := reason or unknown_field_refusal(call, *known)) or torch.compiler.is_compiling():
+    if (reason := reason or call_refusal(call)) or torch.compiler.is_compiling():
         return reason
     return call.once(("triton", tokens.device), lambda: _weights_refusal(call))
 

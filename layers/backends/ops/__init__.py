@@ -42,7 +42,7 @@ __all__ = [
     "SparseAttentionCall",
     "SplitLatents",
     "StoreCall",
-]  # fmt: skip
+]
 
 
 class Operator(NamedTuple):

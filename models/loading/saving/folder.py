@@ -8,14 +8,13 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from models.loading.config import CONFIG, GENERATION_CONFIG
 from models.loading.lora import FILES as ADAPTER_FILES
 from models.loading.quantized import SETTINGS_FILES
 from models.loading.safetensors_io import INDEX
-from models.loading.source import first_of
+from models.loading.source import first_of, is_in_hub_cache
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _DOCUMENTS = (CONFIG, GENERATION_CONFIG, INDEX, *SETTINGS_FILES)
@@ -28,7 +27,7 @@ def checked_folder(name: object, skipped: frozenset[str]) -> Path:
     folder = Path(name).expanduser()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; expected a folder to save into")
-    if folder.resolve().is_relative_to(Path(constants.HF_HUB_CACHE).resolve()):
+    if is_in_hub_cache(folder):
         raise ValueError(
             f"{folder} is in the Hub's cache, whose files must not change; save to another folder"
         )
