@@ -1,6 +1,5 @@
 """Times batches and contexts large enough for an accelerator, in bfloat16. On a CPU there are no rows."""
 
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import models
+from benchmarks.families import loaded
 from benchmarks.measure import Row, agree, best_times, race
 from layers import GatedDeltaNet, MixtureOfExperts, PagedKV, SlidingWindowAttention
 from layers.backends.cuda import delta
@@ -138,10 +138,7 @@ def _delta_rule() -> Iterator[Row]:
 def _model() -> Iterator[Row]:
     config = AutoConfig.for_model("qwen3", **_QWEN3_SMALLEST)
     peer: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    with tempfile.TemporaryDirectory() as folder:
-        peer.save_pretrained(folder)
-        model = models.load(folder, device=torch.get_default_device())
-    prompt = torch.randint(config.vocab_size, (1, 4096))
+    model, prompt = loaded(peer), torch.randint(config.vocab_size, (1, 4096))
     times = best_times(
         lambda: model(prompt, cache=model.new_cache(), logits_to_keep=1),
         partial(peer, prompt, logits_to_keep=1),

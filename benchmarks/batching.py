@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
@@ -10,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import models
 from benchmarks.measure import Row, agree, best_of, best_times, race, seconds_of
@@ -120,11 +118,8 @@ def calls_in_a_step(model: CausalLM) -> int:
 
 def _python_calls(kind: str) -> Row:
     def calls(layers: int) -> int:
-        config = AutoConfig.for_model(**_FAMILIES[kind], **_SMALL, num_hidden_layers=layers)
-        with tempfile.TemporaryDirectory() as folder:
-            peer: Any = AutoModelForCausalLM.from_config(config)
-            peer.save_pretrained(folder)
-            return calls_in_a_step(models.load(folder))
+        model = models.from_config({**_FAMILIES[kind], **_SMALL, "num_hidden_layers": layers})
+        return calls_in_a_step(model.eval().requires_grad_(False))
 
     each = (calls(6) - calls(2)) / 4
     work = f"Python calls per extra {kind} layer in a decode step, rows of unequal length"

@@ -39,18 +39,16 @@ def rows() -> Iterator[Row]:
             print(f"this transformers has no {model_type}, so its rows are left out", file=sys.stderr)
 
 
-def _loaded(peer: Any) -> CausalLM:
+def loaded(peer: Any) -> CausalLM:
+    """Load the weights of a transformers model into one of our decoders."""
     with tempfile.TemporaryDirectory() as folder:
         peer.save_pretrained(folder)
-        model = models.load(folder, device=torch.get_default_device())
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()  # the files are about to go
-    return model
+        return models.load(folder, device=torch.get_default_device())
 
 
 def v4() -> Iterator[Row]:
     peer = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v4", **_V4)).eval()
-    model, ids, theirs = _loaded(peer), torch.randint(1024, (1, 16_384)), []
+    model, ids, theirs = loaded(peer), torch.randint(1024, (1, 16_384)), []
 
     def ours(tokens: int) -> Tensor:
         return model(ids[:, :tokens], cache=model.new_cache(), logits_to_keep=1)
@@ -95,8 +93,8 @@ def v32() -> Iterator[Row]:
     cache: Any = DynamicCache(config=config)
     counts = create_compression_mask(config, keys[:, :, 0], None, cache)
     # transformers keeps the first channels of all rotary pairs before the second ones.
-    turned = torch.cat((latents[..., 512::2], latents[..., 513::2]), dim=-1)
-    cache.update(latents[..., :512].transpose(1, 2), turned.transpose(1, 2), 0)
+    rotated = torch.cat((latents[..., 512::2], latents[..., 513::2]), dim=-1)
+    cache.update(latents[..., :512].transpose(1, 2), rotated.transpose(1, 2), 0)
     cache.update_compressed_states(keys[:, :, 0], 0, counts, length)
 
     def ours() -> Tensor:
@@ -136,7 +134,7 @@ def qwen3_5() -> Iterator[Row]:
         type(blank).from_pretrained(None, config=copy.deepcopy(config), state_dict=weights, dtype=dtype)
         for dtype in (torch.bfloat16, torch.float32)
     ]
-    model, ids = _loaded(peers[0]), torch.randint(config.vocab_size, (1, 512))
+    model, ids = loaded(peers[0]), torch.randint(config.vocab_size, (1, 512))
 
     def prefill() -> Tensor:
         return model(ids, cache=model.new_cache(), logits_to_keep=1)

@@ -1,6 +1,5 @@
 """Measures work whose memory or time could outgrow its size: many rows, large reservations, long chats."""
 
-import contextlib
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import models
 from benchmarks.measure import Row, Work, best_times, peak_bytes, race, seconds_of
@@ -22,7 +21,7 @@ from models.generation.scheduler import Request, Scheduler
 
 _TOY = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2,
-    "num_hidden_layers": 2, "vocab_size": 128,
+    "num_hidden_layers": 2, "vocab_size": 128, "model_type": "llama",
 }  # fmt: skip
 # The default model's cache, which takes 45 KiB a token.
 _CACHE_SHAPE = {
@@ -40,19 +39,10 @@ def rows() -> Iterator[Row]:
     yield _long_chat()
 
 
-@contextlib.contextmanager
-def _saved(**sizes: int) -> Iterator[str]:
-    """Save a small random Llama, and yield its folder."""
-    peer: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **{**_TOY, **sizes}))
-    with tempfile.TemporaryDirectory() as folder:
-        peer.save_pretrained(folder)
-        yield folder
-
-
 def _toy(window: int | None = None, **sizes: int) -> CausalLM:
-    """Load a model and run it once, so that what a first call sets up is not measured."""
-    with _saved(**sizes) as folder:
-        model = models.load(folder, window=window, device=torch.get_default_device())
+    """Build a small random Llama and run it once, so that what a first call sets up is not measured."""
+    model = models.from_config(_TOY | sizes, window=window, device=torch.get_default_device())
+    model.eval().requires_grad_(False)
     models.generate(model, [[3, 4]], max_new_tokens=5, stop_token_ids=())
     return model
 
@@ -102,7 +92,8 @@ def _many_prompts() -> Row:
 
 def _long_chat() -> Row:
     tokenizer: Any = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    with _saved(vocab_size=len(tokenizer)) as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        _toy(vocab_size=len(tokenizer)).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         flags = "--chat", "--window", "64", "--max-new-tokens", "16"
         device = torch.get_default_device().type

@@ -15,7 +15,7 @@ import torch
 import layers
 from benchmarks import page, results
 from benchmarks.measure import Row, machine_limits
-from layers.backends.cpu import native
+from benchmarks.targets import instruction_set
 
 _PACKAGES = ("torch", "torch-npu", "transformers", "llama-cpp-python", "vllm")
 
@@ -72,7 +72,7 @@ def _hardware() -> tuple[str, str]:
     pattern = r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.*)"
     model = re.search(pattern, cpuinfo.read_text() if cpuinfo.exists() else "")
     name = f"{model[3]} (family {model[1]}, model {model[2]})" if model else platform.machine()
-    kernels = "reference" if native.LOAD_ERROR else native.kernels.instruction_set()
+    kernels = instruction_set()
     processor = f"{name}, {torch.get_num_threads()} threads"
     capability = torch.backends.cpu.get_cpu_capability()
     return kernels.partition("_")[0], f"{processor}, `{kernels}` kernels, PyTorch's for {capability}"
