@@ -126,7 +126,7 @@ def survey(family):
         model = tiny_model(tiny_config(CONFIG_MAPPING[family]))
         expected, _ = scores(model, ids, mask)
     except Exception:
-        return "Unknown: the rule does not shrink it"
+        return "Unknown: no tiny model could be built"
     try:
         patch(model)
     except ValueError:
