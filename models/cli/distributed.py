@@ -1,15 +1,17 @@
 """Joins the other processes when the command runs under `torchrun`."""
 
 import contextlib
-import io
 import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from models.cli import pipes
 from models.loading.placement import available_device
 
 Value = TypeVar("Value")
@@ -39,22 +41,14 @@ def joined(device: str) -> Iterator[DeviceMesh | None]:
         raise ValueError(f"each rank takes its own device, so give --device {device_type}, not {device}")
     if device_type != "cpu":
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
-    with _stdout_on_stderr():  # where gloo in torch 2.10 announces each connection
+    with pipes.stdout_on_stderr():  # where gloo in torch 2.10 announces each connection
         dist.init_process_group(dist.get_default_backend_for_device(device_type))
         mesh = init_device_mesh(device_type, (ranks,))
     try:
-        with contextlib.nullcontext() if is_first() else contextlib.redirect_stdout(io.StringIO()):
+        with (
+            Path(os.devnull).open("w", encoding="utf-8") as nowhere,
+            contextlib.redirect_stdout(sys.stdout if is_first() else nowhere),
+        ):
             yield mesh
     finally:
         dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def _stdout_on_stderr() -> Iterator[None]:
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

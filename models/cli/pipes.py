@@ -1,9 +1,11 @@
-"""Looks at pipes on any system, without taking from them or waiting for them."""
+"""Looks at pipes on any system, without taking from them or waiting for them, and diverts stdout."""
 
+import contextlib
 import errno
 import os
 import stat
 import sys
+from collections.abc import Iterator
 
 if sys.platform == "win32":
     import _winapi
@@ -30,6 +32,20 @@ def has_ended(descriptor: int) -> bool:
 def is_broken(error: OSError) -> bool:
     """Say whether a write failed because the pipe's reader has gone."""
     return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == errno.EINVAL)
+
+
+@contextlib.contextmanager
+def stdout_on_stderr() -> Iterator[None]:
+    """Point the descriptor of stdout at stderr meanwhile, which native code follows too."""
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        yield
+    finally:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _bytes_in(descriptor: int) -> int | None:

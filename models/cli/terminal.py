@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from models.cli import pipes
 from models.cli.prompts import checked_text, read_text
 
 _ORIGIN = "the input"
@@ -18,24 +19,11 @@ def turns(limit: int) -> Iterator[str]:
 
 
 def _typed() -> str | None:
-    with _echo_off_stdout():
+    """`input` prompts and echoes on stdout. If that is redirected, stderr stands in for it meanwhile."""
+    with contextlib.nullcontext() if os.isatty(1) else pipes.stdout_on_stderr():
         with contextlib.suppress(ImportError):  # some builds of Python lack it
             importlib.import_module("readline")  # the import is what makes `input` edit lines
         try:
             return checked_text(input("> "), _ORIGIN)
         except EOFError:
             return None
-
-
-@contextlib.contextmanager
-def _echo_off_stdout() -> Iterator[None]:
-    """`input` prompts and echoes on stdout. If that is redirected, stderr stands in for it meanwhile."""
-    saved = os.dup(1)
-    try:
-        if not os.isatty(1):
-            os.dup2(2, 1)
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
