@@ -8,10 +8,13 @@ from tests.support.oracles import exact
 
 
 def rounds_to_int8():
-    return native.kernels.instruction_set() not in ("portable", "neon")
+    return native.kernels.instruction_set() != "portable"
 
 
-def rounds_to_int16():
+def rounds_to_int16(weight=None):
+    """Say whether many rows are rounded for this weight, or for floats at the precision "high"."""
+    if native.kernels.instruction_set() == "neon_dot":
+        return getattr(weight, "code", None) == "int8" and weight.zeros is None
     return native.kernels.instruction_set().startswith("avx")
 
 
@@ -29,9 +32,9 @@ def in_int8(x):
 
 
 def int16_error(x):
-    """Half a step, where each 256 columns have a norm of 46,000 steps and a peak of at most 32,767."""
+    """Half a step, where each 256 columns have a norm of 46,000 steps and a peak of at most 32,639."""
     norm, peak = _over_blocks(torch.linalg.vector_norm, x, 256), _over_blocks(torch.amax, x.abs(), 256)
-    return torch.maximum(norm / 46000, peak / 32767) / 2
+    return torch.maximum(norm / 46000, peak / 32639) / 2
 
 
 def product(x, weight, values, *, high=False, many=None):
@@ -42,7 +45,7 @@ def product(x, weight, values, *, high=False, many=None):
     error = torch.zeros_like(x)
     if code in ("int4", "fp4") and rounds_to_int8():
         x, error = in_int8(x)
-    elif (code or high) and (len(x) > 16 if many is None else many) and rounds_to_int16():
+    elif (code or high) and (len(x) > 16 if many is None else many) and rounds_to_int16(weight):
         error = int16_error(x)
         if code != "int8":
             return x @ values.mT, error @ values.abs().mT + (x.abs() + error) @ int16_error(values).mT

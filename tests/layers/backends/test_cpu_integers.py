@@ -34,10 +34,10 @@ def native_product(x, *weights, is_gated=False):
     return backends.run(call, "cpu")[0]
 
 
-def any_weight(rows, columns, code):
+def any_weight(rows, columns, code, zeros=True):
     if code is None:
         return (plain := torch.randn(rows, columns) / columns**0.5), exact(plain)
-    return random_weight(rows, columns, code, zeros=True)
+    return random_weight(rows, columns, code, zeros=zeros)
 
 
 def relative_error(actual, expected):
@@ -84,23 +84,23 @@ def test_a_precision_for_another_backend_changes_nothing():
 
 
 @pytest.mark.parametrize("rows", [1, MANY])
-@pytest.mark.parametrize("code", VALUES)
-def test_quantized_weights_round_their_inputs_except_in_the_reference(instruction_set, code, rows):
-    (weight, values), x = any_weight(64, 512, code), torch.randn(rows, 512)
+@pytest.mark.parametrize(("code", "zeros"), [*((code, True) for code in VALUES), ("int8", False)])
+def test_quantized_weights_round_their_inputs_except_in_the_reference(instruction_set, code, zeros, rows):
+    (weight, values), x = any_weight(64, 512, code, zeros), torch.randn(rows, 512)
     truth, reference = exact(x) @ values.T, backends.run(LinearCall(x, [weight], [None]), "reference")[0]
     assert relative_error(reference, truth) < 1e-6
     if "4" in code and rounds_to_int8():
         least, most = 3e-3, 8e-3  # step / sqrt(12), for a peak of 2.4 deviations, is 5.4e-3
     else:
-        least, most = (1e-5, 2e-4) if rows == MANY and rounds_to_int16() else (0, 1e-6)
+        least, most = (1e-5, 2e-4) if rows == MANY and rounds_to_int16(weight) else (0, 1e-6)
     assert least <= relative_error(native_product(x, weight), truth) < most
 
 
 @pytest.mark.parametrize("rows", [10, MANY])
-@pytest.mark.parametrize("code", [None, *VALUES])
-def test_inputs_of_every_size(every_instruction_set, high, code, rows):
+@pytest.mark.parametrize(("code", "zeros"), [*((code, True) for code in (None, *VALUES)), ("int8", False)])
+def test_inputs_of_every_size(every_instruction_set, high, code, zeros, rows):
     """The squares of some rows overflow or underflow, and then only the peak bounds their norm."""
-    weight, values = any_weight(9, 512, code)
+    weight, values = any_weight(9, 512, code, zeros)
     sizes = torch.tensor([1e-30, 1e-22, 1e-6, 1e6, 1e19, 1e30])[:, None]
     x = torch.randn(rows, 512)
     x[:6] = x[:6].sign() * sizes
@@ -135,6 +135,16 @@ def test_no_sum_overflows(every_instruction_set, code, extremes, rows):
     x = torch.ones(rows, 512)
     x[1] = -1
     values = ((VALUES[code][codes] - zeros) * 2.0**-16).expand(-1, 512)
+    assert_within(native_product(x, weight), *product(x, weight, values))
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize(("depth", "group"), [(8, 32), (300, 32), (300, 96), (448, 64), (520, 4096)])
+def test_int8_with_a_short_last_chunk(every_instruction_set, depth, group, zeros):
+    """An earlier product has left its inputs in scratch memory. The outliers reach the peak of int16."""
+    native_product(torch.randn(MANY, 1024), any_weight(16, 1024, "int8", zeros)[0])
+    (weight, values), x = random_weight(19, depth, "int8", group=group, zeros=zeros), torch.randn(MANY, depth)
+    x[:, 3] *= 100
     assert_within(native_product(x, weight), *product(x, weight, values))
 
 

@@ -10,6 +10,8 @@
 //   total_of_quads(sums)                     makes int32 of such sums, if each is below 2^15 for its first
 //                                            two bytes and for its last two
 //   look_up(table, bytes)                    gives table[bytes[i]] in byte i
+// If it defines HAS_SPLIT_PRODUCTS, the codes of `add_quad_products` may be any signed bytes:
+//   split_pairs(pairs)     makes of each four int16 a word of high bytes and one of low bytes, all signed
 #pragma once
 
 #include "core/simd.h"
@@ -24,6 +26,8 @@ typedef uint8_t Quads __attribute__((vector_size(LANES * 4)));
 
 #if LANES > 4
 #include "core/simd_int_x86.h"
+#elif defined(__aarch64__)
+#include "core/simd_int_neon.h"
 #else
 namespace {
 
@@ -35,6 +39,13 @@ INLINE Ints signed_bytes(const char* from) { return __builtin_convertvector(read
 #endif
 
 namespace {
+
+// Holds a word of inputs that every lane multiplies by. `sdot` needs no copy of it in each lane.
+#ifdef HAS_SPLIT_PRODUCTS
+using SharedWord = uint32_t;
+#else
+using SharedWord = Bits;
+#endif
 
 template <int... lane>
 INLINE Bits lane_numbers(std::integer_sequence<int, lane...>) {
@@ -59,7 +70,7 @@ INLINE Vec peak_of(Vec peak, Vec x) {
 // Loads the last vector of an array. It is quicker if there are elements `before` the array to read.
 template <class T>
 INLINE Vec load_last(const char* array, Index at, Index end, Index before) {
-#if LANES > 4
+#if LANES > 4 || defined(__aarch64__)
   if (before + end >= LANES) {
     const Bits lanes = lane_numbers() + static_cast<uint32_t>(at + LANES - end);
     return (Ints)lanes < LANES ? permute(T::load(array + (end - LANES) * T::size), lanes) : Vec{};

@@ -43,7 +43,7 @@ struct Inputs {
     float* x = forms & AS_FLOATS ? floats().at(r) : spare;
     widen(dtype, x, from, depth);
     for (Index k = round_up(depth, LANES); k < round_up(depth, RUN); k += LANES) vec(x + k) = Vec{};
-#ifdef HAS_PAIR_PRODUCTS
+#if defined(HAS_PAIR_PRODUCTS) || defined(HAS_SPLIT_PRODUCTS)
     if (forms & AS_INT16) int16().fill(r, x, depth);
 #endif
 #ifdef HAS_QUAD_PRODUCTS

@@ -4,24 +4,54 @@
 #include "gemm/integer_tile.h"
 #include "gemm/quantized_weight.h"
 
-#ifdef HAS_PAIR_PRODUCTS
+#if defined(HAS_PAIR_PRODUCTS) || defined(HAS_SPLIT_PRODUCTS)
 namespace {
 
 struct Int16Product {
   using Record = Int16Record;
+#ifdef HAS_SPLIT_PRODUCTS
+  static constexpr int PARTS = 2;
+  static INLINE Ints add(Ints sums, Bits codes, SharedWord bytes) {
+    return add_quad_products(sums, codes, bytes);
+  }
+#else
+  static constexpr int PARTS = 1;
+  static INLINE Ints add(Ints sums, Bits weights, SharedWord inputs) {
+    return add_pair_products(sums, weights, inputs);
+  }
+#endif
   Index first;
 
-  INLINE Int16Product(Index block, Index words) : first(block * words) {}
+  INLINE Int16Product(Index block, Index words) : first(block * words * PARTS) {}
   static INLINE Index words_of(IntegerPanel panel) { return panel.words; }
   INLINE Ints start(const float*) const { return Ints{}; }
   INLINE uint32_t word(const float* record, Index w) const { return read<uint32_t>(record + first + w); }
   INLINE float unit(const float* record) const { return record[Record::UNIT]; }
-  static INLINE Ints add(Ints sums, Bits weights, Bits inputs) {
-    return add_pair_products(sums, weights, inputs);
-  }
   static INLINE Ints total(Ints sums) { return sums; }
 };
 
+// Gives the most columns of the chunk [begin, end) that share a scale wherever they start.
+inline Index block_size(const Weight& weight, Index begin, Index end) {
+  return std::gcd(std::gcd(weight.group, Int16Record::COLUMNS), round_up(end - begin, RUN));
+}
+
+#ifdef HAS_SPLIT_PRODUCTS
+// Codes without zeros multiply as they are.
+inline IntegerPanel pack_int16(const QuantizedWeight<Int8>& strip, Index count, Index begin, Index end) {
+  constexpr Index AT_ONCE = LANES * RUN;  // the most that `each_transposed_block` takes
+  const Index block = std::gcd(block_size(strip.weight, begin, end), AT_ONCE);
+  const IntegerPanel panel{strip.space.panel(), ceil_div(end - begin, block), block / 4};
+  for (Index k = begin; k < end; k += AT_ONCE) {
+    const auto copy = [&](Index number, Index j, const float* codes, Vec scale, Vec) {
+      const Index b = (k - begin) / block + number;
+      for (Index w = 0; w < panel.words; w++) vec(panel.at(b, w) + j) = vec(codes + w * PANEL);
+      vec(panel.scales(b) + j) = scale;
+    };
+    strip.each_transposed_block(count, k, std::min(end, k + AT_ONCE), block, copy);
+  }
+  return panel;
+}
+#else
 // Rounds a float panel of `depth` rows in place, as the inputs were. Its padding gives an odd row its pair.
 inline IntegerPanel rounded_panel(float* values, Index depth) {
   const IntegerPanel panel{values, 1, ceil_div(depth, 2)};
@@ -56,9 +86,8 @@ IntegerPanel pack_int16(const Strip& strip, Index count, Index begin, Index end)
 
 // A code less its zero is exact in int16, and so small that no sum of a chunk overflows.
 inline IntegerPanel pack_int16(const QuantizedWeight<Int8>& strip, Index count, Index begin, Index end) {
-  const Index columns = round_up(end - begin, RUN);
-  const Index block = std::gcd(std::gcd(strip.weight.group, Int16Record::COLUMNS), columns);
-  const IntegerPanel panel{strip.space.panel(), columns / block, block / 2};
+  const Index block = block_size(strip.weight, begin, end);
+  const IntegerPanel panel{strip.space.panel(), ceil_div(end - begin, block), block / 2};
   strip.each_transposed_block(count, begin, end, block,
                               [&](Index b, Index j, const float* codes, Vec scale, Vec zero) {
                                 const Ints whole_zero = __builtin_convertvector(zero, Ints);
@@ -74,6 +103,7 @@ inline IntegerPanel pack_int16(const QuantizedWeight<Int8>& strip, Index count, 
                               });
   return panel;
 }
+#endif
 
 // c[rows, PANEL] = inputs @ strip[:count].T
 template <class Strip>

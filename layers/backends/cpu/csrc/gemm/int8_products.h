@@ -10,6 +10,7 @@ namespace {
 // A block is a run. Its weights are -16 to 16, plus the bias.
 struct Int8Product {
   using Record = Int8Record;
+  static constexpr int PARTS = 1;
   Index lane;
 
   INLINE Int8Product(Index run, Index) : lane(Record::lane_of(run)) {}
@@ -21,7 +22,7 @@ struct Int8Product {
     return read<uint32_t>(record + w * LANES + lane);
   }
   INLINE float unit(const float* record) const { return record[Record::UNIT + lane]; }
-  static INLINE Ints add(Ints sums, Bits weights, Bits inputs) {
+  static INLINE Ints add(Ints sums, Bits weights, SharedWord inputs) {
     return add_quad_products(sums, weights, inputs);
   }
   static INLINE Ints total(Ints sums) { return total_of_quads(sums); }
@@ -30,6 +31,9 @@ struct Int8Product {
 // Gives a byte to each even code (half 0) or each odd code (half 1) of a word.
 template <class Codes>
 INLINE Bits half_of(Vec word, int half) {
+#ifdef __aarch64__
+  if (half) return Codes::to_bytes((Bits)((Quads)word >> 4));  // x86 cannot shift single bytes.
+#endif
   return Codes::to_bytes((Bits)word >> 4 * half & 0x0f0f0f0f);
 }
 

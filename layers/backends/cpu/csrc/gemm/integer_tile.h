@@ -15,7 +15,8 @@ struct IntegerPanel {
   float* scales(Index block) const { return at(block, words); }
 };
 
-// `Product` says where a record has a block's inputs, and how to multiply them.
+// `Product` says where a record has a block's inputs, and how to multiply them. If they come in several
+// PARTS, each is a byte, and the highest is first.
 template <class Product, int rows>
 void multiply_integer_tile(const float* records, IntegerPanel panel, float* c) {
   constexpr Index NEXT = Product::Record::SIZE;
@@ -29,15 +30,23 @@ void multiply_integer_tile(const float* records, IntegerPanel panel, float* c) {
     UNROLL for (int r = 0; r < rows; r++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = product.start(records + r * NEXT);
     }
-    Index w = 0;
-    do {  // GCC spills the sums if the loop could be empty.
-      Bits right[TILE_VECTORS];
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) right[v] = (Bits)vec(b + v * LANES);
-      UNROLL for (int r = 0; r < rows; r++) {
-        const Bits left = Bits{} + product.word(records + r * NEXT, w);
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = Product::add(sums[r][v], right[v], left);
+    UNROLL for (int part = 0; part < Product::PARTS; part++) {
+      if (part > 0) {
+        b -= words * PANEL;
+        UNROLL for (int r = 0; r < rows; r++) {
+          UNROLL for (Ints& sum : sums[r]) sum *= 256;
+        }
       }
-    } while (b += PANEL, ++w < words);
+      Index w = 0;
+      do {  // GCC spills the sums if the loop could be empty.
+        Bits right[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) right[v] = (Bits)vec(b + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+          const SharedWord left = SharedWord{} + product.word(records + r * NEXT, w * Product::PARTS + part);
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = Product::add(sums[r][v], right[v], left);
+        }
+      } while (b += PANEL, ++w < words);
+    }
     UNROLL for (int r = 0; r < rows; r++) {
       const Vec unit = splat(product.unit(records + r * NEXT));
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) {

@@ -84,7 +84,7 @@ void multiply_tile(Floats a, Right b, Floats c, Index depth, bool accumulate) {
   for (Index k = 0; k < depth; k++) {
     // Evenly paced: a burst of fetches would stall the products.
     if constexpr (is_listed<Right>) prefetch(b.at(k + LISTED_AHEAD), vectors * LANES * T::size);
-    const auto right_at = [&](int v) { return T::load(b.at(k) + v * LANES * T::size); };
+    const auto right_at = [&](int v) { return load_among<T, vectors>(b.at(k), v); };
     // The shorter side stays in registers.
     if constexpr (rows < vectors) {
       Vec left[rows];
@@ -175,8 +175,11 @@ INLINE void dot_tile(Floats a, const char* const (&stored)[columns], Floats c, I
   Index k = 0;
   for (constexpr Index LINE = 64 / T::size; k + LINE <= depth; k += LINE) {
     read_ahead();
-    UNROLL for (Index i = 0; i < LINE; i += LANES) add(
-        k + i, [&](int j) __attribute__((always_inline)) { return T::load(stored[j] + (k + i) * T::size); });
+    UNROLL for (int v = 0; v < LINE / LANES; v++) {
+      add(k + v * LANES, [&](int j) __attribute__((always_inline)) {
+        return load_among<T, LINE / LANES>(stored[j] + k * T::size, v);
+      });
+    }
   }
   for (; k < depth; k += LANES) {
     Vec tails[columns];

@@ -35,18 +35,34 @@ struct AnyCode {
 
 struct Int8 : AnyCode {
   static constexpr Index BYTES = RUN;
-  static INLINE Vec decode(const char* run, int v) { return Signed8::load(run + v * LANES); }
+  static INLINE Vec decode(const char* run, int v) {
+#ifdef __aarch64__
+    return bytes_as_floats(read<Bits>(run + v / 4 * 16), v % 4);
+#else
+    return Signed8::load(run + v * LANES);
+#endif
+  }
 };
 
 struct Int4 : AnyCode {
   static constexpr Index BYTES = RUN / 2;
-  static INLINE Vec decode(const char* run, int v) { return to_floats((Ints)nibbles(run, v) & 15); }
+  static INLINE Vec decode(const char* run, int v) {
+#ifdef __aarch64__
+    return bytes_as_floats(nibbles_as_bytes(read<Bits>(run), v / 4), v % 4);
+#else
+    return to_floats((Ints)nibbles(run, v) & 15);
+#endif
+  }
 };
 
 struct Fp4 : AnyCode {
   static constexpr Index BYTES = RUN / 2;
   static constexpr float UNIT = 0.5, BIAS = 16;
   static INLINE Vec decode(const char* run, int v) {
+#ifdef __aarch64__
+    const Quads biased = (Quads)to_bytes(nibbles_as_bytes(read<Bits>(run), v / 4));
+    return bytes_as_floats((Bits)(biased - static_cast<uint8_t>(BIAS)), v % 4);
+#else
     const Bits codes = nibbles(run, v);
 #if LANES > 4
     const Vec magnitude = permute(Vec{0, 1, 2, 3, 4, 6, 8, 12}, LANES == 8 ? codes : codes & 7);
@@ -54,6 +70,7 @@ struct Fp4 : AnyCode {
     const Vec normal = (Vec)(((codes & 7) + 254) << 22), magnitude = normal < 2.0f ? 2 * normal - 2 : normal;
 #endif
     return (Vec)((Bits)magnitude | (codes & 8) << 28);
+#endif
   }
 #ifdef HAS_QUAD_PRODUCTS
   static INLINE Bits to_bytes(Bits codes) {
@@ -68,18 +85,19 @@ struct Fp8 : AnyCode {
   static constexpr float UNIT = 256;
   // It works on two vectors at once, and the compiler shares that between their calls.
   static INLINE Vec decode(const char* run, int v) {
-    const char* from = run + v / 2 * 2 * LANES;
 #if LANES == 16
-    const Pairs extended = (Pairs)_mm512_cvtepi8_epi16(read<__m256i>(from));
+    const Pairs extended = (Pairs)_mm512_cvtepi8_epi16(read<__m256i>(run));
 #elif LANES == 8
-    const Pairs extended = (Pairs)_mm256_cvtepi8_epi16(read<__m128i>(from));
+    const Pairs extended = (Pairs)_mm256_cvtepi8_epi16(read<__m128i>(run + v / 2 * 16));
+#elif defined(__aarch64__)
+    const Pairs extended = bytes_as_pairs(read<Bits>(run + v / 4 * 16), v / 2 % 2);
 #else
     typedef int8_t Twice __attribute__((vector_size(LANES * 2)));
-    const Pairs extended = __builtin_convertvector(read<Twice>(from), Pairs);
+    const Pairs extended = __builtin_convertvector(read<Twice>(run + v / 2 * sizeof(Twice)), Pairs);
 #endif
     // The new bit is a copy of the sign. This clears it, unless the NaN's carry sets it.
     const Pairs shifted = extended << 7, halves = shifted ^ ((shifted + 0x80) & 0x4000);
-    return Float16::load(reinterpret_cast<const char*>(&halves) + v % 2 * 2 * LANES);
+    return load_among<Float16, 2>(reinterpret_cast<const char*>(&halves), v % 2);
   }
 };
 

@@ -133,8 +133,9 @@ struct QuantizedWeight {
       for (Index k = begin, g = 0; k < end; g++) {
         const Vec scale = splat(scales[g]), offset = splat(offsets[g]);
         for (const Index last = std::min(end, (first_group + g + 1) * weight.group); k < last; k += RUN) {
-          UNROLL for (int v = 0; v < RUN_VECTORS; v++) vec(to + v * LANES) =
-              Codes::decode(run, v) * scale - offset;
+          Vec values[RUN_VECTORS];  // A store between two of them would keep them from sharing work.
+          UNROLL for (int v = 0; v < RUN_VECTORS; v++) values[v] = Codes::decode(run, v);
+          UNROLL for (int v = 0; v < RUN_VECTORS; v++) vec(to + v * LANES) = values[v] * scale - offset;
           run += Codes::BYTES, to += RUN;
         }
       }

@@ -15,15 +15,16 @@ INLINE T usable_unit(T step, T peak) {
   return (step > floor ? step : floor) + peak * 0;
 }
 
-// Holds int16 in pairs, with one unit for the chunk.
+// Holds int16 in pairs, or split into bytes where products want that, with one unit for the chunk.
 struct Int16Record {
   static constexpr Index COLUMNS = 256, UNIT = COLUMNS / 2, SIZE = UNIT + 16;
+  static constexpr float PEAK = 127 * 256 + 127;  // It is the most that two signed bytes can hold.
 
   // Gives the integers of a chunk a norm of 46,000 at most. By Cauchy-Schwarz, the product of two such chunks
   // then fits in int32. Where the squares have overflowed or underflowed, the peak bounds the norm.
   static INLINE float unit_for(float peak, float squares) {
     const float by_norm = peak > 1e-15f && peak < 1e15f ? std::sqrt(squares) / 46000 : peak * (16.0f / 46000);
-    return usable_unit(std::max(by_norm, peak * (1.0f / 32767)), peak);
+    return usable_unit(std::max(by_norm, peak * (1 / PEAK)), peak);
   }
 
   // `x` is padded to whole runs.
@@ -36,10 +37,14 @@ struct Int16Record {
     }
     const float poison = sum_of(peak * 0.0f);  // `max_of` may pass over NaN
     const float inverse = 1 / (record[UNIT] = unit_for(max_of(peak) + poison, sum_of(squares)));
-    for (Index k = 0; k < count; k += 2 * LANES) {
+    for (Index k = 0; k < round_up(count, RUN); k += 2 * LANES) {  // Codes are multiplied in whole runs.
       const Vec first = vec(x + k), second = vec(x + k + LANES);
-      vec(record + k / 2) = (Vec)pair_of(rounded_in_low_bits(shuffle<Pick::evens>(first, second) * inverse),
-                                         rounded_in_low_bits(shuffle<Pick::odds>(first, second) * inverse));
+      Bits pairs = pair_of(rounded_in_low_bits(shuffle<Pick::evens>(first, second) * inverse),
+                           rounded_in_low_bits(shuffle<Pick::odds>(first, second) * inverse));
+#ifdef HAS_SPLIT_PRODUCTS
+      pairs = split_pairs(pairs);
+#endif
+      vec(record + k / 2) = (Vec)pairs;
     }
   }
 };
