@@ -1,7 +1,7 @@
 """An assignment to a module's public attribute either takes effect in the next call or is refused."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from torch import nn
 
@@ -41,11 +41,15 @@ def keep(owner: object, name: str, value: object) -> None:
         value is held
         or (isinstance(value, (int, float)) and isinstance(held, (int, float)) and value == held)
     ):
-        shown = repr(value) if isinstance(value, (int, float, str, dict)) else checks.describe(value)
-        raise AttributeError(
-            f"{name} is fixed once {type(owner).__name__} is built, so it cannot become {shown}; "
-            "build a new module instead"
-        )
+        refuse_change(owner, name, value)
+
+
+def refuse_change(owner: object, name: str, value: object) -> NoReturn:
+    shown = repr(value) if isinstance(value, (int, float, str, dict)) else checks.describe(value)
+    raise AttributeError(
+        f"{name} is fixed once {type(owner).__name__} is built, so it cannot become {shown}; "
+        "build a new module instead"
+    )
 
 
 def flag(name: str, value: object) -> bool:

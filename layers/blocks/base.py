@@ -1,8 +1,10 @@
 """What all blocks share: where their weights are made, how they are reset, and `explain`."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +12,35 @@ from torch import Tensor, nn
 from layers import backends
 from layers._support import checks
 from layers.cache.protocol import Cache
-from layers.settings import Configured
+from layers.settings import Configured, refuse_change
 
 Device: TypeAlias = torch.device | str | int | None
 
 
 class Block(Configured):
     """Is the base class of the public blocks."""
+
+    _arguments: ClassVar[frozenset[str]] = frozenset()  # the names that its constructors take
+    _is_built = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if (build := vars(cls).get("__init__")) is None:
+            return
+
+        @functools.wraps(build)
+        def __init__(self: Block, *arguments: Any, **options: Any) -> None:
+            build(self, *arguments, **options)
+            self._is_built = type(self).__init__ is __init__  # or a subclass's constructor goes on
+
+        cls.__init__ = __init__  # type: ignore[assignment, method-assign]
+        cls._arguments |= set(inspect.signature(build).parameters)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Most arguments go to submodules, so a new attribute of the same name would change nothing.
+        if self._is_built and name in self._arguments and not hasattr(self, name):
+            refuse_change(self, name, value)
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Draw all weights anew, including those of the submodules. Call it after `to_empty`."""

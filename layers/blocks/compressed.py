@@ -60,7 +60,7 @@ class CompressedAttention(IndexedMixer):
         index_heads: The indexer's query heads, each of `index_head_size`, which defaults to `head_size`.
     """
 
-    _fixed = (*Mixer._fixed, "head_size", "window")
+    _fixed = (*Mixer._fixed, "head_size", "window", "top_k")
     _checks: ClassVar[Mapping[str, Check]] = {
         "rotary": _reversible_rotary,
         "groups": checks.integer,
@@ -150,6 +150,11 @@ class CompressedAttention(IndexedMixer):
     @property
     def window(self) -> int:
         return self.attention.window
+
+    @property
+    def top_k(self) -> int | None:
+        indexer = None if self.compressor is None else self.compressor.indexer
+        return None if indexer is None else indexer.selector.budget
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

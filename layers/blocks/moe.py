@@ -44,7 +44,7 @@ class MixtureOfExperts(Block):
         limit: That of each `GatedMLP`.
     """
 
-    _fixed = ("hidden_size", "limit")
+    _fixed = ("hidden_size", "limit", "top_k")
 
     def __init__(
         self,
@@ -111,6 +111,10 @@ class MixtureOfExperts(Block):
             count, own = config.num_experts, {}
         sizes = config.hidden_size, config.moe_intermediate_size, count, config.num_experts_per_tok
         return cls(*sizes, **{"normalize": layer.setting("normalize_routing"), **own, **options})
+
+    @property
+    def top_k(self) -> int:
+        return self.gate.top_k
 
     def forward(self, hidden: Tensor, token_ids: Tensor | None = None) -> Tensor:
         """Map `[..., hidden_size]` to the same shape. Only a block with a `vocab_size` reads `token_ids`."""

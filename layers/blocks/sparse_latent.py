@@ -74,6 +74,8 @@ class SparseLatentAttention(LatentAttention, IndexedMixer):
         options: Those of `LatentAttention`, except for `window` and `keep_first`.
     """
 
+    _fixed = (*LatentAttention._fixed, "top_k")
+
     def __init__(
         self,
         hidden_size: int,
@@ -117,6 +119,10 @@ class SparseLatentAttention(LatentAttention, IndexedMixer):
             "index_head_size": config.index_head_dim,
         }
         return cls(**latent_arguments(config) | own | layer.attention_options(options))
+
+    @property
+    def top_k(self) -> int:
+        return self.indexer.selector.budget
 
     def cache_spec(self) -> CacheSpec:
         keys = KVSpec(self.selected.backend, values_in_keys=True)

@@ -240,6 +240,26 @@ def test_each_attribute_takes_effect_or_is_refused(kind):
     assert not ignored
 
 
+@pytest.mark.parametrize("kind", [x for x in CASES if issubclass(x, Block)], ids=lambda kind: kind.__name__)
+def test_an_argument_that_a_block_passed_on_cannot_be_assigned(kind):
+    block = built(kind)
+    passed_on = [name for name in inspect.signature(kind).parameters if not hasattr(block, name)]
+    assert passed_on
+    for name in passed_on + ["dropout"] * (kind is SparseLatentAttention):
+        with pytest.raises(AttributeError, match=f"{name} is fixed once {kind.__name__} is built"):
+            setattr(block, name, 1)
+
+
+def test_a_subclass_of_a_block_may_keep_its_arguments():
+    class Own(MixtureOfExperts):
+        def __init__(self, num_experts):
+            super().__init__(16, 8, num_experts, 3)
+            self.num_experts = num_experts
+
+    assert (Own(4).num_experts, Own(4).top_k) == (4, 3)
+    assert (built(SparseLatentAttention).top_k, compressed().top_k) == (3, 2)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("window", 5), ("scale", 0.9), ("causal", False), ("softcap", 0.5), ("keep_first", 2)],
