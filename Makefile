@@ -113,3 +113,5 @@ $(NPU_ENV)/cann/libnullcann.so: $(NPU_ENV)/runtime tests/support/null_cann/build
 	rm -f layers/backends/cpu/*.so
 	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@
+
+include tests/ports/rules.mk
