@@ -1,5 +1,7 @@
 """Ascend multiplies 16-bit activations by 8- and 4-bit integer weights, without expanding them."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +11,7 @@ from layers.backends.npu import devices
 from layers.backends.ops import LinearCall
 from layers.backends.vendor.refusals import unknown_field_refusal
 from layers.quantization.formats import BITS, decode_scales
-from layers.quantization.tensor import QuantizedTensor
+from layers.quantization.tensor import QuantizedTensor, put_together, taken_apart
 
 _LONGEST_SIDE = 65_535
 _TOP_BITS = 0x88888888 - 2**32  # of the eight 4-bit codes in an int32
@@ -102,6 +104,25 @@ def _linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor:
     return (outputs[0] if calls == 1 else torch.cat(outputs, dim=1)).view(*x.shape[:-1], count)
 
 
+@torch.library.custom_op("ropewalk::linear_npu", mutates_args=())
+def _linear_op(
+    x: Tensor, bias: Tensor | None, data: list[Tensor], extras: list[Tensor | None], formats: list[int]
+) -> Tensor:
+    return _linear(x, cast(QuantizedTensor, put_together(data, extras, formats)[0]), bias)
+
+
+@_linear_op.register_fake
+def _(x: Tensor, bias: Tensor | None, data: list[Tensor], *others: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], data[0].shape[0]))
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # The `npugraph_ex` of torch_npu 2.13 raises if it sees the operator in a graph, but can capture it.
+    if torch.compiler.is_compiling():
+        return _linear_op(x, bias, *taken_apart([weight]))
+    return _linear(x, cast(QuantizedTensor, weight), bias)
+
+
 def project(call: LinearCall) -> list[Tensor]:
-    outputs = [_linear(call.input, *pair) for pair in zip(call.weights, call.biases, strict=True)]  # type: ignore[arg-type]
+    outputs = [_product(call.input, *pair) for pair in zip(call.weights, call.biases, strict=True)]
     return [F.silu(outputs[0]) * outputs[1]] if call.gated else outputs
