@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from layers._support.torch_state import (
@@ -88,6 +89,10 @@ def _attend_block(cut: AttentionCall, block: _Block, generator: Generator | None
     keys, device = cut.keys.cleaned(), cut.query.device
     query_positions = block.first_query + torch.arange(block.queries, device=device)[None]
     positions = block.first_key + torch.arange(block.keys, device=device)[None]
+    if block.keys == 0 and keys.paging is None:
+        # `torch_npu` cannot differentiate an empty product, so the block gets one hidden key.
+        key, value = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in keys[:2])
+        keys, positions = keys._replace(key=key, value=value, mask=None), positions.new_full((1, 1), -1)
     if keys.paging is not None:
         seen = _seen_in_pages(cut, keys.paging, query_positions, positions, block.sequence)
     else:
