@@ -54,7 +54,8 @@ class RotaryCall(NamedTuple):
     def heads(self, operand: Tensor) -> Tensor:
         """View an operand as `[*tokens, N, D]`."""
         if operand.dim() == self.token_axes() + 1:
-            return operand.unflatten(-1, (operand.shape[-1] // self.head_size, self.head_size))
+            # Dynamo cannot trace the method of this name while a default device is set.
+            return torch.unflatten(operand, -1, (operand.shape[-1] // self.head_size, self.head_size))
         return operand
 
     def by_head(self, operand: Tensor) -> Tensor:
