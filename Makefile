@@ -32,8 +32,8 @@ test-newest: $(NEWEST_ENV)/built
 test-vllm: $(VLLM_ENV)/built $(VLLM_ENV)/kernels
 	$(VLLM_ENV)/bin/python -m pytest tests/vllm $(ARGS)
 
-# The real torch_npu over a CANN that computes nothing. NPU_TESTS=tests/layers runs more, for longer.
-NPU_TESTS ?= tests/layers/backends/test_npu_attention.py
+# The real torch_npu over a CANN that computes nothing. Only the tests that use a device run.
+NPU_TESTS ?= tests/layers tests/models/test_npu.py tests/models/test_on_device.py
 test-npu: export LD_LIBRARY_PATH = $(abspath $(NPU_ENV))/cann
 test-npu: export TASK_QUEUE_ENABLE = 0
 test-npu: export PYTORCH_NPU_ALLOC_CONF = expandable_segments:False

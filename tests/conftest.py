@@ -13,6 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_NPU_FIXTURES = {"accelerator", "device", "install_npu", "real_torch_npu"}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -29,6 +31,15 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection_modifyitems(config, items):
+    """Under `--null-cann`, leave out the tests that would only repeat `make test` on the CPU."""
+    if not config.getoption("--null-cann"):
+        return
+    others = [item for item in items if _NPU_FIXTURES.isdisjoint(item.fixturenames)]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if not _NPU_FIXTURES.isdisjoint(item.fixturenames)]
+
+
 def pytest_collection_finish():
     gc.freeze()
 
@@ -37,6 +48,8 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         device = metafunc.config.getoption("--device")
         names = ["reference", "cpu", "cuda", "npu"] if device == "cpu" else ["reference", device]
+        if metafunc.config.getoption("--null-cann"):
+            names.remove("reference")  # it is reached anyway, wherever the vendor's operators refuse
         metafunc.parametrize("backend", names, indirect=True)
 
 
@@ -90,6 +103,8 @@ def install_npu(request, monkeypatch, null_device):
         if null_device:
             monkeypatch.setattr(null_device, "stand_in", stand_in)
             monkeypatch.setattr(torch.npu, "get_soc_version", stand_in.module.npu.get_soc_version)
+            atb = null_device.around_atb(stand_in._npu_rotary_embedding)
+            monkeypatch.setattr("torch_npu._npu_rotary_embedding", atb)
         else:
             monkeypatch.setitem(sys.modules, "torch_npu", stand_in.module)
         return stand_in
@@ -102,6 +117,9 @@ def real_torch_npu(null_device):
     """Skips a test outside `make test-npu`. Inside, torch is as strict with graphs as under `CI=true`."""
     if not null_device:
         pytest.skip("needs make test-npu")
+    # TorchAir cannot be imported once `npugraph_ex` has run.
+    import tests.support.null_cann.torchair  # noqa: F401
+
     torch.compiler.reset()
     with torch._functorch.config.patch(error_on_custom_op_aliasing=True):
         yield

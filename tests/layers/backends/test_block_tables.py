@@ -133,7 +133,7 @@ def test_an_npu_never_assigns_by_index(install_npu, chip, layout, operator):
     npu, layer = install_npu(chip), SlidingWindowAttention(4, 16, 4, num_kv_heads=2, backend="npu")
     scene = Scene(layer, [(9, 1), (0, 6)], 16, layout or "token-major", torch.float16)
     tensors, call = scene.arguments()
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         if layout is None:
             tensors = qkv(7, dtype=torch.float16)
             output = feed(layer, layer.new_cache(), tensors, [5, 1, 1])

@@ -11,11 +11,7 @@ from layers.backends.ops import MoECall, NormCall
 from layers.backends.vendor.refusals import unknown_field_refusal
 from tests.support.oracles import assert_matches, exact, operator_slack
 
-
-@pytest.fixture(autouse=True)
-def _on_stand_ins(device):
-    if device != "cpu":
-        pytest.skip("needs the stand-ins")
+pytestmark = pytest.mark.usefixtures("on_stand_ins")
 
 
 def mixture(numbers, experts, dtype, tokens=5, inner=8):
@@ -28,11 +24,11 @@ def mixture(numbers, experts, dtype, tokens=5, inner=8):
 
 
 def check_mixture(call, backend):
-    truth, largest = torch.zeros(call.tokens.shape, dtype=torch.float64), 0.0
+    truth, largest = torch.zeros_like(exact(call.tokens)), 0.0
     for i, number in enumerate(call.numbers):
         gate, up, down = map(exact, call.matrices[3 * i : 3 * i + 3])
         result = (F.silu(exact(call.tokens) @ gate.T) * (exact(call.tokens) @ up.T)) @ down.T
-        truth += result * (call.weights * (call.chosen == number)).sum(dim=1, keepdim=True)
+        truth += result * exact(call.weights * (call.chosen == number)).sum(dim=1, keepdim=True)
         largest = max(largest, result.abs().max().item())
     slack = operator_slack(backend, call.tokens.new_tensor(largest))
     assert_matches(backends.run(call, backend), truth, slack=slack)

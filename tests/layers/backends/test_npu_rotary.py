@@ -35,7 +35,7 @@ def operator_used(
 ):
     """Runs strided views through the module, checks values and inputs, and names the operator that ran."""
     fused = torch.randn(len(positions), sum(heads), module.head_size).to(dtype or module.dtype)
-    before = fused.clone()
+    before, positions = fused.clone(), positions.cpu()  # ATB is not given positions that are on the device
     query, key = fused.requires_grad_(gradients).split(list(heads), dim=1)
     name = module.explain(positions, query, key).split("\n")[0].removeprefix("uses ")
     npu.last_call = "reference"

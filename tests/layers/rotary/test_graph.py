@@ -63,6 +63,8 @@ def test_one_graph_on_both_sides_of_longropes_switch(device, graphs):
 
 
 def test_inductor_in_place_with_positions_outside_the_table(device):
+    if device == "npu":
+        pytest.skip("Inductor does not compile for an NPU")
     module = torch.compile(TorchairRotaryEmbedding(64, None, 16), fullgraph=True)
     positions, x = torch.tensor([-1, -20, 15, 16, 1000]), torch.randn(5, 2, 64)
     expected = oracles.rotate(x, positions, frequencies(64))

@@ -5,6 +5,7 @@ PyTorch's CPU kernel, or the stand-in, computes those results in the same memory
 second half, and a replay repeats it, at the captured addresses and with the captured numbers from the host.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -23,7 +24,7 @@ _KEY = "PrivateUse1"
 _COMPLETE = {
     "_local_scalar_dense", "_pin_memory", "_reshape_alias", "empty", "empty_like", "empty_strided",
     "empty_with_format", "get_npu_format", "get_storage_size", "is_pinned", "is_set_to", "new_empty_strided",
-    "record_stream", "resize_", "resize_as_", "set_",
+    "npu_format_cast", "record_stream", "resize_", "resize_as_", "set_",
 }  # fmt: skip
 # The vendor's kernels would read a result back to size the next one.
 _READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -66,6 +67,23 @@ def _with_tensors(op, args):
     return [*map(restored, op._schema.arguments, args)]
 
 
+def _by_name(op, args, kwargs):
+    return dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+
+
+@contextlib.contextmanager
+def _same_dropout(op, args, kwargs, results):
+    """The attention returns the seed and the offset of its dropout, and its backward is given them."""
+    if not op._opname.startswith("npu_fusion_attention"):
+        yield
+        return
+    given = _by_name(op, args, kwargs)
+    seed = (given.get("seed", 0), given.get("offset", 0)) if op._opname.endswith("grad") else results[4:6]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(hash(tuple(seed)))
+        yield
+
+
 class NullDevice:
     """Takes over `torch_npu`'s kernels for the rest of the process."""
 
@@ -88,6 +106,15 @@ class NullDevice:
     def waits(self):
         """How often the host has waited for the device. A blocking copy in either direction does."""
         return self._waits.value
+
+    def around_atb(self, operator):
+        """ATB's operators are built by a library that is not here, so the stand-in runs in their place."""
+
+        def run(*args):
+            with torch._C.DisableTorchFunction():
+                return operator(*map(_on_host, args))
+
+        return run
 
     def _take_over(self, name):
         namespace, _, qualified = name.partition("::")
@@ -129,8 +156,10 @@ class NullDevice:
         return tree_map(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x, results)
 
     def _compute(self, op, args, kwargs, results):
-        with torch.autocast("cpu", enabled=False):
-            if op.namespace == "aten" and op._opname not in gradients.FORWARDS:
+        with torch.autocast("cpu", enabled=False), _same_dropout(op, args, kwargs, results):
+            if op._opname == "histc":  # which takes no integers on a CPU
+                values = torch.histc(args[0].double(), *args[1:], **kwargs).to(results.dtype)
+            elif op.namespace == "aten" and op._opname not in gradients.FORWARDS:
                 values = op(*args, **kwargs)
             else:
                 values = self._by_stand_in(op, args, kwargs)
@@ -147,8 +176,7 @@ class NullDevice:
 
     def _by_stand_in(self, op, args, kwargs):
         """The stand-in gets the required arguments in order, and by name the others that were changed."""
-        given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
-        required, options = [], {}
+        given, required, options = _by_name(op, args, kwargs), [], {}
         for parameter in op._schema.arguments:
             value = given.get(parameter.name, parameter.default_value)
             if parameter.name in ("out", "workspace"):

@@ -12,6 +12,10 @@ def _matmul(_, gradient, first, second, needed):
     return torch.matmul, (first, second), gradient
 
 
+def _repeat_interleave(_, gradient, x, repeats, dim=None):
+    return lambda x: x.repeat_interleave(repeats, dim), (x,), gradient
+
+
 def _rms_norm(npu, gradient, x, gamma, inverse):
     # The operator is not told the epsilon, but the inverse holds it.
     epsilon = inverse.double() ** -2 - x.double().square().mean(dim=-1, keepdim=True)
@@ -38,6 +42,7 @@ def _fusion_attention(npu, query, key, value, gradient, heads, layout, scale_val
 
 FORWARDS = {
     "matmul_backward": _matmul,
+    "repeat_interleave_backward_int": _repeat_interleave,
     "npu_rms_norm_backward": _rms_norm,
     "npu_rotary_mul_backward": _rotary_mul,
     "npu_fusion_attention_grad": _fusion_attention,
