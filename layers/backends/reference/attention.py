@@ -116,7 +116,7 @@ def _block_outputs(call: AttentionCall, generator: Generator | None) -> Iterator
 
 
 def attend_blocks(call: AttentionCall, generator: Generator | None = None) -> Tensor:
-    """Attend with PyTorch's query_positions operators, which anything can trace or differentiate."""
+    """Attend with PyTorch's own operators, which anything can trace or differentiate."""
     return torch.cat(list(_block_outputs(call, generator)), dim=1).view(*call.query.shape[:3], -1)
 
 
