@@ -48,11 +48,17 @@ def stdout_on_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _bytes_in(descriptor: int) -> int | None:
-    """Count the bytes in a pipe. On Windows, one that has ended gives None."""
-    if sys.platform == "win32":
+if sys.platform == "win32":
+
+    def _bytes_in(descriptor: int) -> int | None:
+        """Count the bytes in a pipe. One that has ended gives None."""
         try:
             return int(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
         except BrokenPipeError:
             return None
-    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+else:
+
+    def _bytes_in(descriptor: int) -> int | None:
+        """Count the bytes in a pipe."""
+        return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
