@@ -53,6 +53,20 @@ def test_decode_split_over_threads(instruction_set, threads, heads):
     assert_matches(output, expected(layer, tensors[0][:, -3:], *tensors[1:], key_mask=mask))
 
 
+@settings(max_examples=12)
+@given(
+    heads=st.sampled_from([(4, 1), (9, 3), (40, 1), (4, 4)]), window=st.sampled_from([30, 270, 290, 1000]),
+    held=st.sampled_from([20, 250, 280, 380]), threads=THREADS,
+)  # fmt: skip
+def test_a_token_of_a_step_has_the_bits_that_it_has_alone(instruction_set, heads, window, held, threads):
+    torch.set_num_threads(threads)
+    layer = SlidingWindowAttention(heads[0], 24, window, num_kv_heads=heads[1], keep_first=2)
+    tensors = [torch.randn(2, held + 16, n, 24) for n in (*heads, heads[1])]
+    together = feed(layer, layer.new_cache(), tensors, [held, 13, 3])[:1, held:]
+    alone = feed(layer, layer.new_cache(), [x[:1] for x in tensors], [held] + [1] * 16)[:, held:]
+    assert torch.equal(together, alone)
+
+
 @settings(max_examples=60)
 @given(
     pairs=st.integers(1, 70), tail=st.sampled_from([0, 1, 9]), tokens=st.sampled_from([1, 3, 301]),

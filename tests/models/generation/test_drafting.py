@@ -108,6 +108,19 @@ def test_rows_accept_their_own_numbers_and_take_each_others_places(saved, accept
     assert 0 in counts(accepted) and any(max(own.values()) > min(own.values()) + 1 for own in accepted)
 
 
+@pytest.mark.parametrize(("family", "options"), [*MODELS[:3], ("deepseek_v32", {})])
+def test_four_bits_give_the_very_logits_of_a_plain_run(saved, accepted, monkeypatch, family, options):
+    """Inputs that are rounded to int8 would magnify a difference in any last bit."""
+    monkeypatch.setattr(Restless, "most", 15)
+    model, draft = pair(saved(family)[1], 0.05, quantize="int4", **options)
+    seen, call = [], {"max_new_tokens": 18, "stop_token_ids": ()}
+    model.lm_head.register_forward_hook(lambda _, x, logits: seen.append(logits.flatten(0, -2).clone()))
+    plain, logits = models.generate(model, PROMPTS, **call), torch.cat(seen)
+    seen.clear()
+    assert models.generate(model, PROMPTS, draft=draft, **call) == plain and max(counts(accepted)) > 2
+    assert (logits[:, None] == torch.cat(seen)).all(dim=-1).any(dim=1).all()
+
+
 @pytest.mark.parametrize(("family", "options"), MODELS)
 def test_a_callers_cache_is_that_of_a_plain_run_at_every_step(saved, accepted, monkeypatch, family, options):
     """No ring has room for 15 draft tokens, and a recurrent state has no copy to go back to."""

@@ -1,4 +1,7 @@
 // Window attention: cuts the work into tiles, walks each tile's keys, and writes the output.
+//
+// In a step, a token's bits depend neither on the step's other tokens nor on other sequences. Rounded inputs
+// in the next product would magnify any difference, and draft tokens would then change the answer.
 #pragma once
 
 #include "attention/args.h"
@@ -9,23 +12,55 @@ namespace {
 
 constexpr Index KEYS_PER_SPLIT = 128;  // at least
 
+// Splits are laid out over this many keys, so they move only now and then as a sequence grows.
+constexpr Index settled(Index keys) { return keys / 32 * 32; }
+
+// Says whether so many tiles are too few to keep the threads level.
+inline bool is_uneven(Index tiles, int threads) { return tiles < 4 * threads && tiles % threads != 0; }
+
+inline void add_tiles(const AttentionArgs& call, Index number, Index kv_head, std::vector<Tile>& tiles) {
+  const Sequence sequence = call.paging.sequence(number);
+  const Index group = call.heads / call.kv_heads, end = sequence.end * group;
+  const auto key_begin = [&](Index position) { return std::max(sequence.begin, position - call.behind); };
+  const auto key_end = [&](Index position) {
+    return std::max(key_begin(position), std::min(position + call.ahead + 1, sequence.end));
+  };
+  // The tokens of a step share a tile only if their keys fall into the same splits and blocks.
+  const auto layout = [&](Index position) {
+    return std::pair(key_begin(position), settled(key_end(position) - key_begin(position)));
+  };
+  for (Index row = sequence.first_new * group, stop; row < end; row = stop) {
+    stop = std::min(row + QUERY_ROWS, end);
+    const Index first = position_of(row, group);
+    for (Index next = first + 1; is_step(sequence) && next * group < stop; next++) {
+      if (layout(next) != layout(first)) stop = next * group;
+    }
+    tiles.push_back({sequence, number, kv_head, group, row, stop - row, key_begin(first),
+                     key_end(position_of(stop - 1, group)), true, group});
+  }
+}
+
 inline std::vector<Tile> cut_into_tiles(const AttentionArgs& call) {
-  const Index group = call.heads / call.kv_heads;
   std::vector<Tile> tiles;
   for (Index number = 0; number < call.paging.sequences; number++) {
-    const Sequence sequence = call.paging.sequence(number);
-    const Index end = sequence.end * group;
-    for (Index kv_head = 0; kv_head < call.kv_heads; kv_head++) {
-      for (Index row = sequence.first_new * group; row < end; row += QUERY_ROWS) {
-        const Index rows = std::min(QUERY_ROWS, end - row);
-        const Index key_begin = std::max(sequence.begin, position_of(row, group) - call.behind);
-        const Index last = position_of(row + rows - 1, group);
-        const Index key_end = std::clamp(last + call.ahead + 1, key_begin, std::max(key_begin, sequence.end));
-        tiles.push_back({sequence, number, kv_head, group, row, rows, key_begin, key_end, true});
-      }
-    }
+    for (Index kv_head = 0; kv_head < call.kv_heads; kv_head++) add_tiles(call, number, kv_head, tiles);
   }
   return tiles;
+}
+
+// Counts the parts into which the keys of one of so many `tiles` are split. A step's are those of one token.
+inline Index count_splits(const AttentionArgs& call, const Tile& tile, Index tiles) {
+  if (is_step(tile.sequence)) tiles = call.kv_heads * ceil_div(tile.group, QUERY_ROWS);
+  if (!is_uneven(tiles, call.threads)) return 1;
+  return std::clamp<Index>((tile.key_end - tile.key_begin) / KEYS_PER_SPLIT, 1, call.threads);
+}
+
+inline Tile split_of(Tile tile, Index split, Index splits) {
+  const Index begin = tile.key_begin, keys = settled(tile.key_end - begin);
+  tile.key_begin = begin + keys * split / splits;
+  if (split + 1 < splits) tile.key_end = begin + keys * (split + 1) / splits;
+  tile.first_split = split == 0;
+  return tile;
 }
 
 // Takes keys one by one, wherever they lie, and passes them on in blocks once it knows what follows.
@@ -104,7 +139,8 @@ void walk_keys(const AttentionArgs& call, const Tile& tile, Softmax& softmax) {
   softmax.finish();
 }
 
-inline void merge(const Tile& tile, RunningSoftmax into, RunningSoftmax other) {
+// Two inlined copies might fuse different products with the sums.
+__attribute__((noinline)) inline void merge(const Tile& tile, RunningSoftmax into, RunningSoftmax other) {
   for (Index r = 0; r < tile.rows; r++) {
     const float peak = std::max(into.peak[r], other.peak[r]);
     const float ours = std::exp(into.peak[r] - peak), theirs = std::exp(other.peak[r] - peak);
@@ -146,43 +182,50 @@ template <class T>
 void attend_as(const AttentionArgs& call) {
   const std::vector<Tile> tiles = cut_into_tiles(call);
   const Index count = tiles.size();
-  Index work = 0, most_keys = 0, most_rows = 0;
+  const auto splits_of = [&](const Tile& tile) { return count_splits(call, tile, count); };
+  Index work = 0, most_splits = 1, most_rows = 0;
   for (const Tile& tile : tiles) {
     work += tile.rows * (tile.key_end - tile.key_begin + call.kept) * call.head_size;
-    most_keys = std::max(most_keys, tile.key_end - tile.key_begin);
+    most_splits = std::max(most_splits, splits_of(tile));
     most_rows = std::max(most_rows, tile.rows);
   }
   const int threads = team_size(call.threads, work);
-  // A decode step has too few tiles to keep the threads level, so it splits the keys of each too.
-  const bool uneven = count < 4 * threads && count % threads != 0;
-  const Index splits = uneven ? std::clamp<Index>(most_keys / KEYS_PER_SPLIT, 1, threads) : 1;
+  // With few tiles, each split is a task. Otherwise a worker takes a tile's splits one after another.
+  const bool by_split = most_splits > 1 && is_uneven(count, threads);
+  const Index tasks = by_split ? count * most_splits : count;
 
   const Index own_size = softmax_scratch_size(call), running_size = RunningSoftmax::size(call, most_rows);
-  float* memory = scratch(threads * own_size + (splits > 1 ? count * splits : threads) * running_size);
+  float* memory = scratch(threads * own_size + (by_split ? tasks : 2 * threads) * running_size);
   const auto running_at = [&](Index i) {
     return RunningSoftmax(call, memory + threads * own_size + i * running_size);
   };
   // Each worker starts on the same keys at every decode step, so a short window stays in its core's cache.
   // Whole tiles make up a single share, which hands them out in order.
-  Shares shares(count * splits, splits > 1 ? threads : 1);
+  Shares shares(tasks, by_split ? threads : 1);
 
   in_parallel(threads, [&](Worker worker) {
-    shares.work(worker, [&](Index task) {
-      Tile tile = tiles[task / splits];
-      const Index split = task % splits, begin = tile.key_begin, keys = tile.key_end - begin;
-      tile.key_begin = begin + keys * split / splits;
-      tile.key_end = begin + keys * (split + 1) / splits;
-      tile.first_split = split == 0;
-      const RunningSoftmax running = running_at(splits > 1 ? task : worker.id);
-      with_softmax<T>(call, tile, keys, running, memory + worker.id * own_size,
+    const auto run_split = [&](const Tile& whole, Index split, RunningSoftmax running) {
+      const Tile tile = split_of(whole, split, splits_of(whole));
+      with_softmax<T>(call, tile, whole.key_end - whole.key_begin, running, memory + worker.id * own_size,
                       [&](auto&& softmax) { walk_keys(call, tile, softmax); });
-      if (splits == 1) write_output(call, tile, running);
+    };
+    shares.work(worker, [&](Index task) {
+      const Tile& tile = tiles[by_split ? task / most_splits : task];
+      const Index first = by_split ? task % most_splits : 0;
+      const Index end = by_split ? std::min(first + 1, splits_of(tile)) : splits_of(tile);
+      const RunningSoftmax running = running_at(by_split ? task : 2 * worker.id);
+      for (Index split = first; split < end; split++) {
+        const RunningSoftmax own = split == first ? running : running_at(2 * worker.id + 1);
+        run_split(tile, split, own);
+        if (split > first) merge(tile, running, own);
+      }
+      if (!by_split) write_output(call, tile, running);
     });
   });
-  for (Index i = 0; splits > 1 && i < count; i++) {
-    for (Index split = 1; split < splits; split++)
-      merge(tiles[i], running_at(i * splits), running_at(i * splits + split));
-    write_output(call, tiles[i], running_at(i * splits));
+  for (Index i = 0; by_split && i < count; i++) {
+    for (Index split = 1; split < splits_of(tiles[i]); split++)
+      merge(tiles[i], running_at(i * most_splits), running_at(i * most_splits + split));
+    write_output(call, tiles[i], running_at(i * most_splits));
   }
 }
 

@@ -19,12 +19,17 @@ constexpr float NO_PEAK = -3.0e38f;  // finite, so that HIDDEN - NO_PEAK is not 
 // Rounds down, since a query before the first key has a negative position.
 constexpr Index position_of(Index row, Index group) { return (row < 0 ? row - group + 1 : row) / group; }
 
+inline bool is_step(const Sequence& sequence) {
+  return sequence.end - sequence.first_new <= MOST_STEP_TOKENS;
+}
+
 struct Tile {
   Sequence sequence;
   Index number, kv_head, group;  // the number is the sequence's
   Index first_row, rows;         // row r is at position (first_row + r) / group
   Index key_begin, key_end;
   bool first_split;
+  Index rows_alone;  // In a step, these choose the layout: the rows that it would have with a single token.
 
   Index position(Index r) const { return position_of(first_row + r, group); }
   Index head(Index r) const { return (kv_head - position(r)) * group + first_row + r; }
@@ -307,8 +312,8 @@ template <class T, class Body>
 INLINE void with_operands(const AttentionArgs& call, const Sequence& sequence, Index keys, Body body) {
 #ifdef HAS_BFLOAT16_DOTS
   if constexpr (std::is_same_v<T, BFloat16>) {
-    const bool is_prefill = sequence.end - sequence.first_new > MOST_STEP_TOKENS;
-    if (call.dtype == Dtype::bfloat16 && is_prefill && keys > KEY_BLOCK) return body(BFloat16Operands{});
+    if (call.dtype == Dtype::bfloat16 && !is_step(sequence) && keys > KEY_BLOCK)
+      return body(BFloat16Operands{});
   }
 #endif
   body(FloatOperands{});
@@ -319,7 +324,8 @@ template <class T, class Body>
 void with_softmax(const AttentionArgs& call, const Tile& tile, Index keys, RunningSoftmax running,
                   float* memory, Body body) {
   running.clear();
-  if (tile.rows <= FEW_QUERY_ROWS) return body(FewRows<T>(call, tile, running, memory));
+  const Index rows = is_step(tile.sequence) ? tile.rows_alone : tile.rows;
+  if (rows <= FEW_QUERY_ROWS) return body(FewRows<T>(call, tile, running, memory));
   with_operands<T>(call, tile.sequence, keys, [&](auto operands) {
     body(ManyRows<T, decltype(operands)>(call, tile, running, memory));
   });

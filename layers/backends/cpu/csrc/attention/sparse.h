@@ -165,6 +165,7 @@ inline std::vector<Tile> cut_by_token(const SparseAttentionArgs& call) {
   const Index group = near.heads / near.kv_heads;
   const Index each = near.paging.sequences * near.paging.tokens * near.heads / near.threads;
   const Index most = std::min(QUERY_ROWS, round_up(std::max<Index>(each, 1), 4));
+  const Index rows_alone = std::min(group, near.heads / near.threads);
   std::vector<Tile> tiles;
   for (Index number = 0; number < near.paging.sequences; number++) {
     const Sequence sequence = near.paging.sequence(number);
@@ -173,7 +174,7 @@ inline std::vector<Tile> cut_by_token(const SparseAttentionArgs& call) {
         const Index begin = std::max(sequence.begin, position + 1 - call.window);
         for (Index row = 0; row < group; row += most) {
           tiles.push_back({sequence, number, kv_head, group, position * group + row,
-                           std::min(most, group - row), begin, position + 1, true});
+                           std::min(most, group - row), begin, position + 1, true, rows_alone});
         }
       }
     }
