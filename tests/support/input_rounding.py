@@ -11,11 +11,12 @@ def rounds_to_int8():
     return native.kernels.instruction_set() != "portable"
 
 
-def rounds_to_int16(weight=None):
-    """Say whether many rows are rounded for this weight, or for floats at the precision "high"."""
+def rounds_to_int16(weight=None, many=True):
+    """Say whether `many` rows, or few, are rounded for this weight, or for floats at the precision "high"."""
+    is_symmetric = getattr(weight, "code", None) == "int8" and weight.zeros is None
     if native.kernels.instruction_set() == "neon_dot":
-        return getattr(weight, "code", None) == "int8" and weight.zeros is None
-    return native.kernels.instruction_set().startswith("avx")
+        return many and is_symmetric
+    return native.kernels.instruction_set().startswith("avx") and (many or is_symmetric)
 
 
 def _over_blocks(reduce, x, size):
@@ -45,7 +46,7 @@ def product(x, weight, values, *, high=False, many=None):
     error = torch.zeros_like(x)
     if code in ("int4", "fp4") and rounds_to_int8():
         x, error = in_int8(x)
-    elif (code or high) and (len(x) > 16 if many is None else many) and rounds_to_int16(weight):
+    elif (code or high) and rounds_to_int16(weight, len(x) > 16 if many is None else many):
         error = int16_error(x)
         if code != "int8":
             return x @ values.mT, error @ values.abs().mT + (x.abs() + error) @ int16_error(values).mT

@@ -92,7 +92,7 @@ def test_quantized_weights_round_their_inputs_except_in_the_reference(instructio
     if "4" in code and rounds_to_int8():
         least, most = 3e-3, 8e-3  # step / sqrt(12), for a peak of 2.4 deviations, is 5.4e-3
     else:
-        least, most = (1e-5, 2e-4) if rows == MANY and rounds_to_int16(weight) else (0, 1e-6)
+        least, most = (1e-5, 2e-4) if rounds_to_int16(weight, rows == MANY) else (0, 1e-6)
     assert least <= relative_error(native_product(x, weight), truth) < most
 
 
@@ -146,6 +146,16 @@ def test_int8_with_a_short_last_chunk(every_instruction_set, depth, group, zeros
     (weight, values), x = random_weight(19, depth, "int8", group=group, zeros=zeros), torch.randn(MANY, depth)
     x[:, 3] *= 100
     assert_within(native_product(x, weight), *product(x, weight, values))
+
+
+@pytest.mark.parametrize("code", ["int4", "int8"])
+def test_a_scale_that_is_not_finite_spoils_only_its_own_row(instruction_set, code):
+    """A row of three groups ends within a vector of scales."""
+    (weight, values), x = any_weight(8, 96, code, code == "int4"), torch.randn(2, 96)
+    weight.scales[1::2] = torch.nan
+    result, (expected, error) = native_product(x, weight), product(x, weight, values)
+    assert_within(result[:, ::2], expected[:, ::2], error[:, ::2])
+    assert result[:, 1::2].isnan().all()
 
 
 def test_experts_at_high(instruction_set, high):

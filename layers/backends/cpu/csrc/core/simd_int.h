@@ -4,7 +4,9 @@
 //   signed_bytes(from)     widens LANES bytes
 //   permute(x, lanes)      gives x[lanes[i]] in lane i
 // If it defines HAS_PAIR_PRODUCTS:
-//   add_pair_products(sums, a, b)            adds to each lane the two products of its int16
+//   signed_pairs(from)                       widens 2 * LANES bytes to int16
+//   pair_products(a, b)                      gives each lane the sum of the two products of its int16
+//   add_pair_products(sums, a, b)            adds those to the sums
 // If it defines HAS_QUAD_PRODUCTS:
 //   add_quad_products(sums, codes, inputs)   adds the four products of its bytes: 0 to 32, by signed ones
 //   total_of_quads(sums)                     makes int32 of such sums, if each is below 2^15 for its first

@@ -10,6 +10,7 @@ namespace {
 
 #if LANES == 16
 INLINE Ints signed_bytes(const char* from) { return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from)); }
+INLINE Bits signed_pairs(const char* from) { return (Bits)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
 INLINE Vec permute(Vec x, Bits lanes) { return _mm512_permutexvar_ps((__m512i)lanes, x); }
 INLINE Bits look_up(Table table, Bits bytes) {
   return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)bytes);
@@ -20,6 +21,7 @@ INLINE Ints pair_products(Bits a, Bits b) { return (Ints)_mm512_madd_epi16((__m5
 INLINE Ints signed_bytes(const char* from) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
 }
+INLINE Bits signed_pairs(const char* from) { return (Bits)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
 INLINE Vec permute(Vec x, Bits lanes) { return _mm256_permutevar8x32_ps(x, (__m256i)lanes); }
 INLINE Bits look_up(Table table, Bits bytes) {
   return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)bytes);

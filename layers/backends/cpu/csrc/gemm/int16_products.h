@@ -1,4 +1,4 @@
-// Products of many int16 inputs: with 8-bit integer codes as they are, and with other weights rounded too.
+// Products of int16 inputs: with 8-bit integer codes as they are, and with other weights rounded too.
 #pragma once
 
 #include "gemm/integer_tile.h"
@@ -102,6 +102,59 @@ inline IntegerPanel pack_int16(const QuantizedWeight<Int8>& strip, Index count, 
                                 vec(panel.scales(b) + j) = scale;
                               });
   return panel;
+}
+#endif
+
+#ifdef HAS_PAIR_PRODUCTS
+// Multiplies some inputs from `first` on by a tile's rows, summing `block` columns at a time as integers.
+template <int inputs, Index block>
+void multiply_int16_tile(const QuantizedWeight<Int8>& strip, Records<Int16Record> records, Index first,
+                         const QuantizedWeight<Int8>::Tile& tile, Floats c) {
+  const float* scales = strip.space.scales(0);
+  const Index column = strip.space.groups, pace = ceil_div(block, tile.passes);
+  const Index blocks_each = strip.weight.group / block;
+  Vec totals[inputs][STREAMS] = {};
+  for (Index at = 0, ahead = tile.lead, left = blocks_each; at < strip.stride;) {
+    const float *record = records.at(at, first), *x = record;
+    const Index end = std::min(strip.stride, at + Int16Record::COLUMNS);
+    Vec sums[inputs][STREAMS] = {};
+    do {
+      UNROLL for (int j = 0; j < STREAMS; j++) {
+        prefetch_run(tile.codes[j] + ahead);
+        Ints whole[inputs];
+        UNROLL for (int v = 0; v < block / 2 / LANES; v++) {
+          const Bits codes = signed_pairs(tile.codes[j] + at + v * 2 * LANES);
+          UNROLL for (int i = 0; i < inputs; i++) {
+            const Bits own = (Bits)vec(x + i * Int16Record::SIZE + v * LANES);
+            whole[i] = v ? add_pair_products(whole[i], codes, own) : pair_products(codes, own);
+          }
+        }
+        UNROLL for (int i = 0; i < inputs; i++) sums[i][j] =
+            in_register(sums[i][j] + to_floats(whole[i]) * scales[j * column]);
+      }
+      if (--left == 0) left = blocks_each, scales++;
+    } while (ahead += pace, x += block / 2, (at += block) < end);
+    UNROLL for (int i = 0; i < inputs; i++) {
+      UNROLL for (int j = 0; j < STREAMS; j++) totals[i][j] +=
+          sums[i][j] * record[i * Int16Record::SIZE + Int16Record::UNIT];
+    }
+  }
+  UNROLL for (int i = 0; i < inputs; i++) {
+    const Quad products = sums_of(totals[i][0], totals[i][1], totals[i][2], totals[i][3]);
+    UNROLL for (int j = 0; j < STREAMS; j++) * c.at(i, j) = products[j];
+  }
+}
+
+// c[rows, count] = inputs @ strip[:count].T for codes without zeros, reading them once as they lie. No
+// input's result depends on the others.
+inline void multiply_few_int16(const QuantizedWeight<Int8>& strip, Records<Int16Record> inputs, Floats c,
+                               Index count) {
+  const bool by_lines = strip.weight.group % 64 == 0 && strip.stride % 64 == 0;
+  strip.each_tile<REGISTERS / 8>(
+      c, inputs.rows, count, [&](auto rows, Index r, const auto& tile, Floats output) {
+        if (by_lines) return multiply_int16_tile<rows.value, 64>(strip, inputs, r, tile, output);
+        multiply_int16_tile<rows.value, RUN>(strip, inputs, r, tile, output);
+      });
 }
 #endif
 

@@ -114,64 +114,96 @@ INLINE void add_chunk_products(const ChunkOfCodes<Codes> (&chunks)[rows], const 
   }
 }
 
-// c[rows, count] = inputs @ strip[:count].T, reading the codes once as they lie. No input's result depends on
-// the others.
-template <class Codes>
-void multiply_few_int8(const QuantizedWeight<Codes>& strip, Records<Int8Record> inputs, Floats c,
-                       Index count) {
-  using Chunk = ChunkOfCodes<Codes>;
-  constexpr int TOGETHER = REGISTERS / 16;
-  const Workspace& space = strip.space;
-  const Index spread = ceil_div(count, STREAMS), stride = strip.stride, runs_each = strip.weight.group / RUN;
-  const char* const last_whole = strip.end_of_codes() - Chunk::BYTES;
+// Holds a chunk's first group, and how many groups after that each lane's is.
+struct GroupsOfChunk {
+  Bits of_lanes;
+  Index first;
+};
 
-  // For each chunk: its first group, and how many groups after that each lane's is.
-  struct Groups {
-    Bits of_lanes;
-    Index first;
-  }* const groups = reinterpret_cast<Groups*>(space.panel());
-  for (Index run = 0; run * RUN < space.depth; run += LANES) {
-    const Vec places = to_floats((Ints)Int8Record::run_of_lanes()) + (run % runs_each + 0.5f);
+// Lanes past a row's end get its last group, since the next row's scale might not be finite.
+inline const GroupsOfChunk* list_groups(const Workspace& space, Index group) {
+  const auto groups = reinterpret_cast<GroupsOfChunk*>(space.panel());
+  const Index runs = ceil_div(space.depth, RUN), runs_each = group / RUN;
+  for (Index run = 0; run < runs; run += LANES) {
+    const Vec own = to_floats((Ints)Int8Record::run_of_lanes()), last = splat(runs - run - 1);
+    const Vec places = (own < last ? own : last) + (run % runs_each + 0.5f);
     groups[run / LANES] = {(Bits) __builtin_convertvector(places / float(runs_each), Ints), run / runs_each};
   }
+  return groups;
+}
+
+// Gives `bytes` of an array in a place where `slack` more may be read: as they lie, or as a copy in `spare`.
+INLINE const char* with_slack(const char* from, Index bytes, Index slack, const char* end, float* spare) {
+  if (__builtin_expect(end - from >= bytes + slack, 1)) return from;
+  return static_cast<const char*>(std::memcpy(spare, from, bytes));
+}
+
+// With a `single` input, the totals stay in registers.
+template <class Scale, bool single, class Codes>
+void multiply_streams(const QuantizedWeight<Codes>& strip, Records<Int8Record> inputs, Floats c,
+                      Index count) {
+  using Chunk = ChunkOfCodes<Codes>;
+  constexpr int TOGETHER = REGISTERS / 16;
+  const Weight& weight = strip.weight;
+  const Workspace& space = strip.space;
+  const Index rows = single ? 1 : inputs.rows, spread = ceil_div(count, STREAMS), stride = strip.stride;
+  const Index all_scales = ceil_div(weight.rows, weight.block_rows) * strip.groups;
+  const GroupsOfChunk* const groups = list_groups(space, weight.group);
+  const bool has_zeros = weight.zeros;
 
   for (Index j = 0; j < spread; j++) {
-    const char* codes[STREAMS];
+    const char *codes[STREAMS], *scales[STREAMS], *zeros[STREAMS] = {};
     for (int i = 0; i < STREAMS; i++) {
-      const Index row = std::min(j + i * spread, count - 1);
-      codes[i] = strip.at(row), strip.write_scales(row, i, count);
+      const Index row = std::min(j + i * spread, count - 1), start = strip.first_scale(row);
+      strip.prefetch_after(row, count);
+      // Past its end a row meets inputs of zero, so whatever codes follow do no harm.
+      codes[i] = with_slack(strip.at(row), stride, Chunk::BYTES, strip.end_of_codes(),
+                            space.spare() + i * padded_row(space.depth));
+      scales[i] = with_slack(weight.scales + start * Scale::size, strip.groups * Scale::size,
+                             LANES * Scale::size, weight.scales + all_scales * Scale::size, space.scales(i));
+      if (has_zeros)
+        zeros[i] =
+            with_slack(weight.zeros + start, strip.groups, LANES, weight.zeros + all_scales, space.zeros(i));
     }
-    Vec totals[FEW_ROWS][STREAMS];
-    for (Index r = 0; r < inputs.rows; r++) {
+    Vec totals[single ? 1 : FEW_ROWS][STREAMS];
+    for (Index r = 0; r < rows; r++) {
       UNROLL for (Vec& total : totals[r]) total = Vec{};
     }
     const float* records = inputs.data;
-    const Groups* own = groups;
-    for (Index at = 0; at < stride; at += Chunk::BYTES, own++, records += inputs.rows * Int8Record::SIZE) {
+    const GroupsOfChunk* own = groups;
+    for (Index at = 0; at < stride; at += Chunk::BYTES, own++, records += rows * Int8Record::SIZE) {
       UNROLL for (int first = 0; first < STREAMS; first += TOGETHER) {
         Chunk chunks[TOGETHER];
         UNROLL for (int i = 0; i < TOGETHER; i++) {
-          // Past its end a row meets inputs of zero, so the next row's codes do no harm.
           const char* from = codes[first + i] + at;
           UNROLL for (Index line = 0; line < Chunk::BYTES; line += 64) prefetch_run(from + 512 + line);
-          if (__builtin_expect(from > last_whole, 0))
-            from = static_cast<const char*>(
-                std::memcpy(space.spare(), from, std::min(stride - at, Chunk::BYTES)));
           chunks[i].unpack(from);
-          chunks[i].scale = permute(read<Vec>(space.scales(first + i) + own->first), own->of_lanes);
-          chunks[i].zero = permute(read<Vec>(space.zeros(first + i) + own->first), own->of_lanes);
+          const Vec scale = Scale::load(scales[first + i] + own->first * Scale::size) * Codes::UNIT;
+          const Vec zero = has_zeros ? Signed8::load(zeros[first + i] + own->first) / Codes::UNIT : Vec{};
+          chunks[i].scale = permute(scale, own->of_lanes), chunks[i].zero = permute(zero, own->of_lanes);
         }
         Index r = 0;  // Two inputs at a time hide the latency of their sums.
-        for (; r + 2 <= inputs.rows; r += 2)
+        for (; r + 2 <= rows; r += 2)
           add_chunk_products<2>(chunks, records + r * Int8Record::SIZE, totals + r, first);
-        if (r < inputs.rows) add_chunk_products<1>(chunks, records + r * Int8Record::SIZE, totals + r, first);
+        if (r < rows) add_chunk_products<1>(chunks, records + r * Int8Record::SIZE, totals + r, first);
       }
     }
-    for (Index r = 0; r < inputs.rows; r++) {
+    for (Index r = 0; r < rows; r++) {
       const Quad products = sums_of(totals[r][0], totals[r][1], totals[r][2], totals[r][3]);
       UNROLL for (int i = 0; i < STREAMS; i++) * c.at(r, j + i * spread) = products[i];
     }
   }
+}
+
+// c[rows, count] = inputs @ strip[:count].T, reading the codes and scales once as they lie. No input's result
+// depends on the others.
+template <class Codes>
+void multiply_few_int8(const QuantizedWeight<Codes>& strip, Records<Int8Record> inputs, Floats c,
+                       Index count) {
+  strip.with_scale_type([&](auto type) {
+    if (inputs.rows == 1) return multiply_streams<decltype(type), true>(strip, inputs, c, count);
+    multiply_streams<decltype(type), false>(strip, inputs, c, count);
+  });
 }
 
 }  // namespace

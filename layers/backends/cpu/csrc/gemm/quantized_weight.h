@@ -14,27 +14,55 @@ struct QuantizedWeight {
   const Index first;
   const Workspace& space;
   const Index stride = bytes_of(round_up(space.depth, RUN)), groups = ceil_div(space.depth, weight.group);
+  const Index scale_size = size_of(weight.dtype);
 
   static constexpr Index bytes_of(Index columns) { return columns * Codes::BYTES / RUN; }
   const char* at(Index row) const { return weight.data + (first + row) * stride; }
   const char* end_of_codes() const { return weight.data + weight.rows * stride; }
 
-  void multiply_few(Floats a, Floats c, Index rows, Index count) const {
-    const Floats sums{space.panel(), space.groups, 1};
-    if (weight.zeros) sum_groups(a, rows, sums);
-    const Index spread = ceil_div(count, STREAMS), passes = ceil_div(rows, PAIR);
+  // Asked whether a block has one row, GCC would divide in either case.
+  INLINE Index first_scale(Index row) const {
+    return (weight.block_rows > 1 ? (first + row) / weight.block_rows : first + row) * groups;
+  }
+
+  template <class Body>
+  INLINE void with_scale_type(Body body) const {
+    weight.dtype == Dtype::uint8 ? body(E8M0{}) : with_type(weight.dtype, body);
+  }
+
+  // Fetches the scales and zeros that a stream needs next, and those that it needs in the next strip.
+  INLINE void prefetch_after(Index row, Index strip_rows) const {
+    prefetch_scales<FIRST_CACHE>(row + 1), prefetch_scales<SECOND_CACHE>(row + strip_rows);
+  }
+
+  struct Tile {
+    Index lead, passes;  // how far ahead to fetch, and over how many passes that is spread
+    const char* codes[STREAMS];
+  };
+
+  // Calls body(inputs, first input, tile, output) for STREAMS rows and up to `most` inputs at a time. The
+  // rows' scales and zeros are in the workspace.
+  template <int most, class Body>
+  INLINE void each_tile(Floats c, Index rows, Index count, Body body) const {
+    const Index spread = ceil_div(count, STREAMS), passes = ceil_div(rows, most), pass = stride / passes;
     for (Index j = 0; j < spread; j++) {
       Tile tile{stream_lead(passes, stride), passes};
       for (int i = 0; i < STREAMS; i++) {
         const Index row = std::min(j + i * spread, count - 1);
-        tile.codes[i] = at(row), write_scales(row, i, count);
+        tile.codes[i] = at(row), prefetch_after(row, count), write_scales(row, i);
       }
-      for (Index r = 0; r < rows; r += PAIR, tile.lead += stride / passes) {
-        with_count<PAIR>(rows - r, [&](auto inputs) {
-          multiply_tile<inputs.value>(a.from(r), sums.from(r), tile, {c.at(r, j), c.row, spread});
-        });
-      }
+      for (Index r = 0; r < rows; r += most, tile.lead += pass)
+        with_count<most>(rows - r,
+                         [&](auto inputs) { body(inputs, r, tile, Floats{c.at(r, j), c.row, spread}); });
     }
+  }
+
+  void multiply_few(Floats a, Floats c, Index rows, Index count) const {
+    const Floats sums{space.panel(), space.groups, 1};
+    if (weight.zeros) sum_groups(a, rows, sums);
+    each_tile<2>(c, rows, count, [&](auto inputs, Index r, const Tile& tile, Floats output) {
+      multiply_tile<inputs.value>(a.from(r), sums.from(r), tile, output);
+    });
   }
 
   void pack(Index count, Index begin, Index end) const {
@@ -49,15 +77,6 @@ struct QuantizedWeight {
       const Stored values = expanded(k, depth, 0, space.depth, padded_row(space.depth));
       add_products<Float32>(a.from(0, k), values, c, rows, depth, space.depth);
     }
-  }
-
-  // Writes a row's scales and zeros to those of a stream in the workspace, and a vector of 0 after them.
-  INLINE void write_scales(Index row, Index stream, Index strip_rows) const {
-    prefetch_scales<FIRST_CACHE>(row + 1), prefetch_scales<SECOND_CACHE>(row + strip_rows);
-    float *scales = space.scales(stream), *zeros = space.zeros(stream);
-    each_scale(row, 0, groups,
-               [=](Index g, Vec scale, Vec zero) { vec(scales + g) = scale, vec(zeros + g) = zero; });
-    vec(scales + round_up(groups, LANES)) = vec(zeros + round_up(groups, LANES)) = Vec{};
   }
 
   // Transposes weight[:count, begin:end], which has at most LANES runs, as 32-bit words of codes. For each
@@ -84,16 +103,10 @@ struct QuantizedWeight {
   }
 
  private:
-  static constexpr int PAIR = 2;  // the inputs of a tile
-
-  INLINE Index first_scale(Index row) const {
-    return (weight.block_rows == 1 ? first + row : (first + row) / weight.block_rows) * groups;
-  }
-
   template <Level level>
   INLINE void prefetch_scales(Index row) const {
-    const Index start = first_scale(row), size = size_of(weight.dtype);
-    prefetch<level>(weight.scales + start * size, groups * size);
+    const Index start = first_scale(row);
+    prefetch<level>(weight.scales + start * scale_size, groups * scale_size);
     if (weight.zeros) prefetch<level>(weight.zeros + start, groups);
   }
 
@@ -116,7 +129,14 @@ struct QuantizedWeight {
           return load_last<decltype(format)>(from, i, count, start);
         });
     };
-    weight.dtype == Dtype::uint8 ? read_as(E8M0{}) : with_type(weight.dtype, read_as);
+    with_scale_type(read_as);
+  }
+
+  // Writes a row's scales and zeros to those of a stream in the workspace.
+  INLINE void write_scales(Index row, Index stream) const {
+    float *scales = space.scales(stream), *zeros = space.zeros(stream);
+    each_scale(row, 0, groups,
+               [=](Index g, Vec scale, Vec zero) { vec(scales + g) = scale, vec(zeros + g) = zero; });
   }
 
   // Expands columns [begin, end) of some rows into floats, up to a whole run.
@@ -142,11 +162,6 @@ struct QuantizedWeight {
     }
     return {reinterpret_cast<const char*>(space.spare()), row_size * 4};
   }
-
-  struct Tile {
-    Index lead, passes;  // how far ahead to fetch, and over how many passes that is spread
-    const char* codes[STREAMS];
-  };
 
   void sum_groups(Floats a, Index rows, Floats sums) const {
     for (Index r = 0; r < rows; r++) {
