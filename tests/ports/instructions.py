@@ -46,7 +46,7 @@ def linear(kind, tokens=1, rows=ROWS):
         f"outputs=float32,{tokens},{rows}"
     )
     name = f"Linear, {kind}" if tokens == 1 else f"Prefill of {tokens} rows, {kind}"
-    needs_sdot = kind in ("int4", "fp4") or (kind == "int8" and tokens > 1)
+    needs_sdot = kind in ("int8", "int4", "fp4")
     return Case(name, call, tokens * rows * COLUMNS, is_decode=tokens == 1, needs_sdot=needs_sdot)
 
 

@@ -15,7 +15,7 @@ def rounds_to_int16(weight=None, many=True):
     """Say whether `many` rows, or few, are rounded for this weight, or for floats at the precision "high"."""
     is_symmetric = getattr(weight, "code", None) == "int8" and weight.zeros is None
     if native.kernels.instruction_set() == "neon_dot":
-        return many and is_symmetric
+        return is_symmetric
     return native.kernels.instruction_set().startswith("avx") and (many or is_symmetric)
 
 

@@ -105,7 +105,21 @@ inline IntegerPanel pack_int16(const QuantizedWeight<Int8>& strip, Index count, 
 }
 #endif
 
-#ifdef HAS_PAIR_PRODUCTS
+#ifdef HAS_SPLIT_PRODUCTS
+// Gives sums whose lanes add up to the product of `block` codes with the split int16 at `x`.
+template <Index block>
+INLINE Ints split_products(const char* codes, const float* x) {
+  Ints high{}, low{};
+  UNROLL for (int v = 0; v < block / 4 / LANES; v++) {
+    const Bits own = read<Bits>(codes + v * sizeof(Bits));
+    const Vec first = vec(x + 2 * v * LANES), second = vec(x + (2 * v + 1) * LANES);
+    high = add_quad_products(high, own, (Bits)shuffle<Pick::evens>(first, second));
+    low = add_quad_products(low, own, (Bits)shuffle<Pick::odds>(first, second));
+  }
+  return high * 256 + low;
+}
+#endif
+
 // Multiplies some inputs from `first` on by a tile's rows, summing `block` columns at a time as integers.
 template <int inputs, Index block>
 void multiply_int16_tile(const QuantizedWeight<Int8>& strip, Records<Int16Record> records, Index first,
@@ -122,6 +136,11 @@ void multiply_int16_tile(const QuantizedWeight<Int8>& strip, Records<Int16Record
       UNROLL for (int j = 0; j < STREAMS; j++) {
         prefetch_run(tile.codes[j] + ahead);
         Ints whole[inputs];
+#ifdef HAS_SPLIT_PRODUCTS
+        UNROLL for (int i = 0; i < inputs; i++) {
+          whole[i] = split_products<block>(tile.codes[j] + at, x + i * Int16Record::SIZE);
+        }
+#else
         UNROLL for (int v = 0; v < block / 2 / LANES; v++) {
           const Bits codes = signed_pairs(tile.codes[j] + at + v * 2 * LANES);
           UNROLL for (int i = 0; i < inputs; i++) {
@@ -129,6 +148,7 @@ void multiply_int16_tile(const QuantizedWeight<Int8>& strip, Records<Int16Record
             whole[i] = v ? add_pair_products(whole[i], codes, own) : pair_products(codes, own);
           }
         }
+#endif
         UNROLL for (int i = 0; i < inputs; i++) sums[i][j] =
             in_register(sums[i][j] + to_floats(whole[i]) * scales[j * column]);
       }
@@ -156,7 +176,6 @@ inline void multiply_few_int16(const QuantizedWeight<Int8>& strip, Records<Int16
         multiply_int16_tile<rows.value, RUN>(strip, inputs, r, tile, output);
       });
 }
-#endif
 
 // c[rows, PANEL] = inputs @ strip[:count].T
 template <class Strip>

@@ -31,9 +31,6 @@ struct Int8Product {
 // Gives a byte to each even code (half 0) or each odd code (half 1) of a word.
 template <class Codes>
 INLINE Bits half_of(Vec word, int half) {
-#ifdef __aarch64__
-  if (half) return Codes::to_bytes((Bits)((Quads)word >> 4));  // x86 cannot shift single bytes.
-#endif
   return Codes::to_bytes((Bits)word >> 4 * half & 0x0f0f0f0f);
 }
 

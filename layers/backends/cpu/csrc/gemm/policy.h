@@ -26,7 +26,7 @@ inline Form form_for(const Weight& weight, Index rows, bool round_floats) {
   if ((round_floats || weight.code != Code::none) && rows >= ROWS_TO_ROUND_WEIGHTS) return AS_INT16;
 #elif defined(HAS_SPLIT_PRODUCTS)
   // A code less its zero has nine bits. Split as well, it would multiply no faster than a float.
-  if (weight.code == Code::int8 && !weight.zeros && rows > FEW_ROWS) return AS_INT16;
+  if (weight.code == Code::int8 && !weight.zeros) return AS_INT16;
 #endif
   return AS_FLOATS;
 }
@@ -53,16 +53,15 @@ inline void multiply_strip(const Weight& weight, Index first, Index count, const
     } else
 #endif
     {
-#ifdef HAS_PAIR_PRODUCTS
+#if defined(HAS_PAIR_PRODUCTS) || defined(HAS_SPLIT_PRODUCTS)
       if constexpr (std::is_same_v<decltype(strip), const QuantizedWeight<Int8>&>) {
         if (form == AS_INT16 && inputs.rows <= FEW_ROWS)
           return multiply_few_int16(strip, inputs.int16(), c, count);
-      }
-      if (form == AS_INT16) return multiply_many_int16(strip, inputs.int16(), c.data, count);
-#elif defined(HAS_SPLIT_PRODUCTS)
-      if constexpr (std::is_same_v<decltype(strip), const QuantizedWeight<Int8>&>) {
         if (form == AS_INT16) return multiply_many_int16(strip, inputs.int16(), c.data, count);
       }
+#endif
+#ifdef HAS_PAIR_PRODUCTS
+      if (form == AS_INT16) return multiply_many_int16(strip, inputs.int16(), c.data, count);
 #endif
       multiply_floats(strip, inputs, c, count);
     }
