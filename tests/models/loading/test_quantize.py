@@ -82,6 +82,7 @@ def test_a_decode_step_is_one_graph_of_native_products(saved, graphs):
     assert all(f"ropewalk.{name}_cpu" in graphs.seen[0].code for name in ("project", "mix", "multiply_heads"))
 
 
+@pytest.mark.usefixtures("unrounded_inputs")
 def test_hooks_and_changes_between_replayed_steps(saved):
     folder, ids = saved("deepseek_v3")[1], padded_batch(20)[0]
     model = models.load(folder, quantize="int8")
