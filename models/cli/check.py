@@ -34,7 +34,10 @@ from models.loading.safetensors_io import FUSED_EXPERTS, per_expert
 from models.loading.source import Source, first_of
 
 # The largest logit difference, as a share of the largest logit, that rounding alone may explain.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.int8: 1e-1}
+# The integers are the inputs of quantized weights on a CPU, with which SmolLM2-135M reaches 5e-4 and 2.4e-2.
+_TOLERANCES = {
+    torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.int16: 5e-3, torch.int8: 1e-1,
+}  # fmt: skip
 # The mean KL divergence from the unrounded model, in nats a token, that `--quantize` may cost.
 # SmolLM2-135M, which loses more than larger models do, reaches 0.005 and 0.43.
 _DIVERGENCES = {"int8": 0.05, "int4": 1.0}
@@ -153,7 +156,8 @@ class Checker:
         self._dtype = model.model.activation_dtype(model.model.embed_tokens.weight)
         bits = {BITS[weight.code] for weight in model.parameters() if isinstance(weight, QuantizedTensor)}
         is_native = model.device.type == "cpu" and engine.arguments.backend != "reference"
-        self._has_int8_inputs = is_native and 4 in bits
+        integers = [torch.int8 if each == 4 else torch.int16 for each in bits if is_native]
+        self._precision = max([*integers, self._dtype], key=_TOLERANCES.__getitem__)
         self._peer = (_from_our_weights if _is_quantized(engine) else _from_the_files)(engine, self._dtype)
         self._peer.to(model.device)
         self._peer.generation_config = GenerationConfig()  # not the checkpoint's sampling defaults
@@ -170,11 +174,10 @@ class Checker:
 
         expected = self._peer(tokens, logits_to_keep=len(ours), use_cache=False).logits[0].float()
         difference = (model(tokens, logits_to_keep=len(ours))[0].float() - expected).abs().max().item()
-        precision = torch.int8 if self._has_int8_inputs else self._dtype
-        allowed = _TOLERANCES[precision] * expected.abs().max().item()
+        allowed = _TOLERANCES[self._precision] * expected.abs().max().item()
         first = next((i for i, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1]), None)
 
-        report(f"largest logit difference: {difference:.2g} (allowed in {precision}: {allowed:.2g})")
+        report(f"largest logit difference: {difference:.2g} (allowed in {self._precision}: {allowed:.2g})")
         if first is None:
             report(f"all {len(ours)} tokens equal those of transformers")
         else:
@@ -182,9 +185,10 @@ class Checker:
         rate, peer_rate = len(ours) / (answer.prefill_seconds + answer.decode_seconds), len(ours) / seconds
         report(f"tokens/s with the prompt: ropewalk {rate:.1f}, transformers {peer_rate:.1f}")
         is_faithful = self._is_near_unrounded(tokens, len(ours) + _PROMPT_TOKENS)
-        # Inputs in int8 may swap two tokens whose logits are no further apart than both can move.
+        # Integer inputs may swap two tokens whose logits are no further apart than both can move.
         behind = expected.amax(dim=-1) - expected[range(len(ours)), ours]
-        is_same = first is None or (self._has_int8_inputs and behind.max().item() <= 2 * difference)
+        is_near_tie = not self._precision.is_floating_point and behind.max().item() <= 2 * difference
+        is_same = first is None or is_near_tie
         return difference <= allowed and is_same and is_faithful
 
     def _is_near_unrounded(self, tokens: Tensor, count: int) -> bool:
