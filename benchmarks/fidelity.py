@@ -27,18 +27,21 @@ def rows() -> Iterator[Row]:
     texts = passages(tokenizer)
     tokens = torch.tensor([tokenizer.encode(text)[:LENGTH] for own in texts.values() for text in own])
     truth = [logits.log_softmax(dim=-1) for logits in _logits(tokens, None)]
+    whole = f"all {tokens.numel():,} tokens"
 
     def by_kind(all_logits: Iterable[Tensor]) -> dict[str, float]:
         each = torch.stack([_divergence(*pair) for pair in zip(all_logits, truth, strict=True)])
         means = each.view(len(texts), -1).mean(dim=1).tolist()
-        return {f"all {tokens.numel():,} tokens": float(each.mean()), **dict(zip(texts, means, strict=True))}
+        # At the first position the model cancels activations of 20,000, and any rounding can upset that.
+        later = {"all but each passage's first token": float(each[:, 1:].mean())}
+        return {whole: float(each.mean()), **later, **dict(zip(texts, means, strict=True))}
 
     for code, peers in PEERS.items():
         ours = by_kind(_logits(tokens, code))
         for peer, target in peers.items():
             for kind, theirs in by_kind(all_logits(quantized(MODEL, peer), tokens)).items():
                 work, shown = f"1.7B in {code}: KL on {kind}", (f"{ours[kind]:.3g}", f"{peer}: {theirs:.3g}")
-                yield Row(work, *shown, ours[kind] / theirs, None if kind in texts else target, at_most=True)
+                yield Row(work, *shown, ours[kind] / theirs, target if kind == whole else None, at_most=True)
 
 
 def _logits(tokens: Tensor, code: str | None) -> Iterator[Tensor]:
@@ -47,5 +50,5 @@ def _logits(tokens: Tensor, code: str | None) -> Iterator[Tensor]:
 
 
 def _divergence(logits: Tensor, truth: Tensor) -> Tensor:
-    """Return the tokens' mean Kullback-Leibler divergence from `truth`, which holds log-probabilities."""
-    return F.kl_div(logits.log_softmax(dim=-1), truth, log_target=True, reduction="batchmean")
+    """Return each token's Kullback-Leibler divergence from `truth`, which holds log-probabilities."""
+    return F.kl_div(logits.log_softmax(dim=-1), truth, log_target=True, reduction="none").sum(dim=-1)
