@@ -100,6 +100,8 @@ class Weights:
             (*_NEVER_QUANTIZE, *self.family.never_quantize)
         ):
             return None
+        if name in self._importance.fragile:
+            return "int8" if self.quantize == "int4" else None
         return "int8" if name in (EMBEDDING, HEAD) or name.endswith(".v_proj.weight") else self.quantize
 
     def _value(self, name: str, tensor: Tensor, owner: nn.Module) -> Tensor:
@@ -116,7 +118,8 @@ class Weights:
         if code is not None:
             return rounded(tensor, code, name, self._importance.of(name) if code == "int4" else 1)
         # A view would keep the whole file mapped, and with it every page that quantizing has read.
-        return tensor.clone() if self.quantize and tensor.nbytes < _SMALL_BYTES else tensor
+        is_copied = self.quantize and (tensor.nbytes < _SMALL_BYTES or name in self._importance.fragile)
+        return tensor.clone() if is_copied else tensor
 
     def _dtype(self, name: str, quantized: bool) -> torch.dtype:
         stored = self.tensors[name]

@@ -115,6 +115,20 @@ def test_a_channel_that_the_values_play_down_is_rounded_with_more_care(saved, tm
     assert new < 0.6 * old
 
 
+@pytest.mark.parametrize(("code", "finer"), [("int4", "int8"), ("int8", None)])
+def test_the_down_projection_with_an_outlier_gets_more_bits_and_is_saved_so(tmp_path, code, finer):
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    plain = models.from_config({"model_type": "llama", "num_hidden_layers": 8, **sizes}).requires_grad_(False)
+    plain.model.layers[5].mlp.down_proj.weight[3, 7] = 1
+    plain.save_pretrained(tmp_path / "plain")
+    model, ids = models.load(tmp_path / "plain", quantize=code), torch.arange(9)[None]
+    model.save_pretrained(tmp_path / "small")
+    for each in (model, models.load(tmp_path / "small")):
+        codes = [getattr(layer.mlp.down_proj.weight, "code", None) for layer in each.model.layers]
+        assert codes == [code] * 5 + [finer] + [code] * 2
+        assert_same_logits(each(ids), model(ids))
+
+
 def test_what_is_refused(saved, tmp_path):
     folder = shutil.copytree(saved("llama")[1], tmp_path / "copy")
     with pytest.raises(ValueError, match=r"quantize must be.*'int3'"):
@@ -126,7 +140,7 @@ def test_what_is_refused(saved, tmp_path):
         models.load(folder, quantize="int8")
 
 
-@pytest.mark.parametrize(("code", "share", "divergence"), [("int8", 0.52, 0.01), ("int4", 0.35, 0.3)])
+@pytest.mark.parametrize(("code", "share", "divergence"), [("int8", 0.53, 0.01), ("int4", 0.35, 0.3)])
 def test_real_weights_stay_close(code, share, divergence):
     plain, model = models.load(REAL_MODEL), models.load(REAL_MODEL, quantize=code)
     assert model.lm_head.weight is model.model.embed_tokens.weight
