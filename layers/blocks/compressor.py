@@ -53,8 +53,10 @@ class Pooling(CachedLayer):
             earlier_logits = (earlier_logits.float() + self.position_bias).masked_fill(is_first, -torch.inf)
             values = torch.cat((earlier[..., :half], values[..., half:]), dim=2)
             logits = torch.cat((earlier_logits[..., :half], logits[..., half:]), dim=2)
-        pooled = (values * logits.softmax(dim=2)).sum(dim=2, keepdim=True).to(values.dtype)
-        key = angles.rotate(self.kv_norm(pooled), groups=True)
+        # On a CPU, the bits of `softmax` over an inner axis would depend on the number of groups in the step.
+        weights = (logits - logits.detach().amax(dim=2, keepdim=True)).exp()
+        pooled = (values * weights).sum(dim=2, keepdim=True) / weights.sum(dim=2, keepdim=True)
+        key = angles.rotate(self.kv_norm(pooled.to(values.dtype)), groups=True)
         return stored_keys(key, key, step["keys"])
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Self
 
 from layers._support import checks
 from layers._support.fast_path import replay_safe
+from layers.activation import sigmoid, silu, softplus
 from layers.backends.ops import DeltaRuleCall
 from layers.blocks.base import Device, building, size_or
 from layers.blocks.configs import HYBRID, QWEN4, LayerConfig
@@ -124,11 +124,11 @@ class GatedDeltaNet(Mixer):
     def mix(self, hidden: Tensor, angles: Angles, step: OpenStep) -> Tensor:
         mixed, gate, strength, dt = self._project_fused(hidden) if self.fused else self._project(hidden)
         mixed = self.conv1d(mixed, step["conv1d"])
-        wide = torch.promote_types(mixed.dtype, torch.float32)
-        log_decay = -self.A_log.to(wide).exp() * F.softplus(dt.to(wide) + self.dt_bias.to(wide))
-        gates = torch.cat((strength.to(wide).sigmoid(), log_decay), dim=-1)
+        wide, backend = torch.promote_types(mixed.dtype, torch.float32), self.recurrence.backend
+        log_decay = -self.A_log.to(wide).exp() * softplus(dt.to(wide) + self.dt_bias.to(wide), backend)
+        gates = torch.cat((sigmoid(strength.to(wide), backend), log_decay), dim=-1)
         recalled = step["rule"].recur(self._checked_call(mixed, gates), self.recurrence)
-        gate = gate.sigmoid() if self.output_gate == "sigmoid" else F.silu(gate)
+        gate = (sigmoid if self.output_gate == "sigmoid" else silu)(gate, backend)
         return self.out_proj(self.norm(recalled).flatten(2) * gate)
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from layers._support import checks
 from layers._support.fast_path import replay_safe
+from layers.activation import sigmoid
 from layers.attention.sliding_window import SlidingWindowAttention
 from layers.blocks.base import Device, building
 from layers.blocks.configs import HYBRID, PLAIN, LayerConfig
@@ -110,7 +111,9 @@ class GroupedQueryAttention(Mixer):
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         output = self.attend(hidden, query, key, value, angles, step)
-        return self.o_proj((output * gate.sigmoid() if self.output_gate else output).flatten(2))
+        if self.output_gate:
+            output = output * sigmoid(gate, self.attention.backend)
+        return self.o_proj(output.flatten(2))
 
     def attend(
         self, hidden: Tensor, query: Tensor, key: Tensor, value: Tensor, angles: Angles, step: OpenStep

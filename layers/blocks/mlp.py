@@ -1,6 +1,7 @@
 """The gated MLP, also known as SwiGLU."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,7 @@ from typing_extensions import Self
 
 from layers._support import checks
 from layers._support.fast_path import replay_safe
+from layers.activation import silu
 from layers.backends.common.moe import gate_within
 from layers.blocks.base import Block, Device, building
 from layers.blocks.configs import LayerConfig
@@ -41,6 +43,7 @@ class GatedMLP(Block):
         outer = checks.integer("hidden_size", hidden_size)
         inner = checks.integer("intermediate_size", intermediate_size)
         self.limit, bias = limit, flag("bias", bias)
+        self._backend = backend
         with building(self, device, dtype):
             self.gate_proj = Linear(outer, inner, bias, backend)
             self.up_proj = Linear(outer, inner, bias, backend)
@@ -59,4 +62,6 @@ class GatedMLP(Block):
         """Map `[..., hidden_size]` to the same shape."""
         checks.float_tensor("hidden", hidden)
         inner = project(hidden, self.gate_proj, self.up_proj, gated=self.limit is None)
-        return self.down_proj(inner[0] if self.limit is None else gate_within(self.limit, *inner))
+        if self.limit is None:
+            return self.down_proj(inner[0])
+        return self.down_proj(gate_within(self.limit, *inner, silu=partial(silu, backend=self._backend)))

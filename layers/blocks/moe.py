@@ -12,6 +12,7 @@ from layers._support import checks
 from layers._support.edits import note_edit
 from layers._support.fast_path import replay_safe
 from layers._support.torch_state import abandon_recording, needs_gradient, readable
+from layers.activation import sigmoid
 from layers.backends.common.moe import weighted_sum
 from layers.backends.ops import MoECall
 from layers.backends.reference.moe import mix_with_gradients
@@ -130,7 +131,8 @@ class MixtureOfExperts(Block):
         if self.shared_experts is not None:
             output = output + self.shared_experts(tokens)
         if self.shared_expert is not None and self.shared_expert_gate is not None:
-            output = output + self.shared_expert_gate(tokens).sigmoid() * self.shared_expert(tokens)
+            share = sigmoid(self.shared_expert_gate(tokens), self.backend)
+            output = output + share * self.shared_expert(tokens)
         return output.view_as(hidden)
 
     def balance_loss(

@@ -11,16 +11,17 @@ from layers import backends
 from layers._support import checks
 from layers._support.fast_path import replay_safe
 from layers._support.torch_state import readable
+from layers.activation import sigmoid, softplus
 from layers.backends.ops import RoutingCall
 from layers.indices import IndexHolder, check_range
 from layers.linear import project_in_float32, reset_like_linear
 from layers.settings import Check, Configured, flag
 
-_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda logits: logits.softmax(dim=-1),
-    "sigmoid": torch.sigmoid,
+_SCORES: dict[str, Callable[[Tensor, str | None], Tensor]] = {
+    "softmax": lambda logits, backend: logits.softmax(dim=-1),
+    "sigmoid": sigmoid,
     # The root has no finite gradient at 0, which the softplus of a low logit rounds to.
-    "sqrtsoftplus": lambda logits: F.softplus(logits).clamp(min=1e-36).sqrt(),
+    "sqrtsoftplus": lambda logits, backend: softplus(logits, backend).clamp(min=1e-36).sqrt(),
 }
 
 
@@ -80,7 +81,8 @@ class Router(Configured, IndexHolder):
     def balance_loss(self, tokens: Tensor, token_ids: Tensor | None, real: Tensor) -> Tensor:
         """See `MixtureOfExperts.balance_loss`. `real` is `[T]`, and false for padding."""
         logits = project_in_float32(tokens.where(real[:, None], 0), self.weight, self.backend)
-        chosen, scores = self._route(logits.detach(), token_ids)[1], _SCORES[self.scoring](logits)
+        chosen = self._route(logits.detach(), token_ids)[1]
+        scores = _SCORES[self.scoring](logits, self.backend)
         share = (real / real.sum().clamp(min=1))[:, None]
         load = (torch.zeros_like(scores).scatter(1, chosen, 1.0) * share).sum(dim=0)
         probability = (F.normalize(scores, p=1, dim=1) * share).sum(dim=0)
@@ -94,7 +96,7 @@ class Router(Configured, IndexHolder):
         if self._is_one_call():
             call = RoutingCall(logits, bias, top_k, self.groups, self.top_groups, self.normalize, self.scale)
             return backends.run(call, self.backend)
-        scores = _SCORES[self.scoring](logits)
+        scores = _SCORES[self.scoring](logits, self.backend)
         if self.tid2eid is not None:
             chosen = self.tid2eid[_checked_ids(token_ids, len(self.tid2eid), len(logits))]
         else:

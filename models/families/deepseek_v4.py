@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from layers import CompressedAttention, backends
 from layers._support import checks
 from layers._support.fast_path import replay_safe
+from layers.activation import sigmoid
 from layers.backends.ops import SinkhornCall
 from layers.blocks.norm import unit_rms
 from layers.cache.protocol import Cache
@@ -53,8 +54,8 @@ class HyperConnection(nn.Module):
         )
         read, write, mix = (part * scale + base for part, scale, base in parts)
         mix = backends.run(SinkhornCall(mix.unflatten(-1, (count, count)), self.rounds, eps), self.backend).mT
-        shares = 2 * write.sigmoid()[..., None]
-        return _weighted_sum(read.sigmoid() + eps, streams), shares.to(streams.dtype), mix.to(streams.dtype)
+        read, shares = sigmoid(read, self.backend) + eps, 2 * sigmoid(write, self.backend)[..., None]
+        return _weighted_sum(read, streams), shares.to(streams.dtype), mix.to(streams.dtype)
 
 
 @replay_safe
@@ -71,7 +72,7 @@ class HyperHead(nn.Module):
     def forward(self, streams: Tensor) -> Tensor:
         normed = unit_rms(streams.flatten(2).float(), self.norm_eps, self.backend)
         logits = project_in_float32(normed, self.hc_fn, self.backend) * self.hc_scale + self.hc_base
-        return _weighted_sum(logits.sigmoid() + self.eps, streams)
+        return _weighted_sum(sigmoid(logits, self.backend) + self.eps, streams)
 
 
 @replay_safe

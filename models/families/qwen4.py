@@ -11,12 +11,12 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import GatedDeltaNet, GroupedQueryAttention, RMSNorm
 from layers._support import checks
 from layers._support.fast_path import replay_safe
+from layers.activation import sigmoid, silu
 from layers.attention.sparse import Groups, Selector, SparseAttention, stored_keys
 from layers.blocks.configs import QWEN4, LayerConfig
 from layers.blocks.grouped_query import grouped_query_arguments
@@ -120,18 +120,18 @@ class GatedResidual(nn.Module):
     def __init__(self, config: Any, options: Options, writes: bool = True) -> None:
         super().__init__()
         width, backend = config.hc_count * config.hidden_size, options.backend
-        self.hc_norm = StreamNorm(config, options)
+        self.hc_norm, self.backend = StreamNorm(config, options), backend
         self.input_mix_weight_down = Linear(width, config.hc_lowrank, False, backend)
         self.input_mix_weight_up = Linear(config.hc_lowrank, width, False, backend)
         self.block_inject_weight = Linear(width, config.hc_count, False, backend) if writes else None
 
     def forward(self, streams: Tensor) -> Any:
-        normed, count = self.hc_norm(streams), streams.shape[2]
-        gate = self.input_mix_weight_up(F.silu(self.input_mix_weight_down(normed.flatten(2)) / count))
-        mixed = (gate.sigmoid().view_as(normed) * normed).mean(dim=2)
+        normed, count, backend = self.hc_norm(streams), streams.shape[2], self.backend
+        gate = self.input_mix_weight_up(silu(self.input_mix_weight_down(normed.flatten(2)) / count, backend))
+        mixed = (sigmoid(gate, backend).view_as(normed) * normed).mean(dim=2)
         if self.block_inject_weight is None:
             return mixed
-        return mixed, 2 * (self.block_inject_weight(normed.flatten(2)) / count).sigmoid()[..., None]
+        return mixed, 2 * sigmoid(self.block_inject_weight(normed.flatten(2)) / count, backend)[..., None]
 
 
 @replay_safe
@@ -141,7 +141,7 @@ class PerLayerEmbedding(CachedLayer):
     def __init__(self, config: Any, options: Options, number: int) -> None:
         super().__init__()
         size, width, backend = config.ple_embed_dim, config.hc_count * config.hidden_size, options.backend
-        end = config.eos_token_id
+        end, self.backend = config.eos_token_id, backend
         self.ple_embedding = NGramEmbedding(
             size,
             longest=config.ngram_size,
@@ -169,7 +169,7 @@ class PerLayerEmbedding(CachedLayer):
         key, value = project(embeddings.to(streams.dtype), self.key_proj, self.value_proj)
         match = self.norm_key(key.view_as(streams)) * self.norm_query(streams)
         match = match.sum(dim=-1, keepdim=True) / math.sqrt(streams.shape[-1])
-        value = (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * value[:, :, None]
+        value = sigmoid(match.sign() * match.abs().clamp(min=1e-6).sqrt(), self.backend) * value[:, :, None]
         return value + self.conv1d(self.norm_conv(value).flatten(2), step["conv1d"]).view_as(value)
 
 

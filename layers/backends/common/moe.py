@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import needs_gradient
@@ -12,8 +13,10 @@ from layers.quantization.tensor import put_together, taken_apart
 Kernel = Callable[[MoECall], Tensor]
 
 
-def gate_within(limit: float, gate: Tensor, up: Tensor) -> Tensor:
-    return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+def gate_within(
+    limit: float, gate: Tensor, up: Tensor, *, silu: Callable[[Tensor], Tensor] = F.silu
+) -> Tensor:
+    return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
 def weighted_sum(

@@ -1,7 +1,7 @@
 """The native CPU kernels take float32, bfloat16 or float16 tensors, and quantized weights."""
 
 from layers.backends import ops
-from layers.backends.cpu import attention, linear, moe, recurrence, rotary, sparse_attention
+from layers.backends.cpu import activation, attention, linear, moe, recurrence, rotary, sparse_attention
 from layers.backends.ops import Operator
 
 OPERATORS: ops.Operators = {
@@ -9,6 +9,7 @@ OPERATORS: ops.Operators = {
     ops.AttentionCall: (Operator("native attention", attention.refusal, attention.attend),),
     ops.StoreCall: (Operator("native store", attention.store_refusal, attention.store),),
     ops.NormCall: (Operator("native norm", linear.norm_refusal, linear.normalize),),
+    ops.ActivationCall: (Operator("native activation", activation.refusal, activation.activate),),
     ops.LinearCall: (Operator("native linear", linear.refusal, linear.project),),
     ops.HeadProductCall: (Operator("native head product", linear.heads_refusal, linear.multiply_heads),),
     ops.SinkhornCall: (Operator("native Sinkhorn", linear.sinkhorn_refusal, linear.sinkhorn),),

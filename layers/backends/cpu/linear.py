@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers.backends.cpu import native
+from layers.backends.cpu.activation import activate
 from layers.backends.cpu.native import FLOATS, kernels
-from layers.backends.ops import HeadProductCall, LinearCall, NormCall, SinkhornCall
+from layers.backends.ops import ActivationCall, HeadProductCall, LinearCall, NormCall, SinkhornCall
 from layers.quantization.tensor import QuantizedTensor, is_reordered, put_together, taken_apart
 
 FEW_ROWS = 16  # Up to here a product is bound by reading the weights, and a row has the same bits as alone.
@@ -77,7 +78,7 @@ def _project(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], gate
     outputs = [
         _launch(_in_order(x, w), [w], [bias], False)[0] for w, bias in zip(weights, biases, strict=True)
     ]
-    return [F.silu(outputs[0]) * outputs[1]] if gated else outputs
+    return [activate(ActivationCall(outputs[0], "silu")) * outputs[1]] if gated else outputs
 
 
 def _in_order(x: Tensor, weight: Any) -> Tensor:

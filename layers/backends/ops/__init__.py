@@ -7,7 +7,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from layers.backends.ops.attention import NOWHERE, AttentionCall, Kept, Keys, Paging, SplitLatents, StoreCall
-from layers.backends.ops.linear import HeadMatrices, HeadProductCall, LinearCall, NormCall, SinkhornCall
+from layers.backends.ops.linear import (
+    ActivationCall,
+    HeadMatrices,
+    HeadProductCall,
+    LinearCall,
+    NormCall,
+    SinkhornCall,
+)
 from layers.backends.ops.moe import MoECall, RoutingCall
 from layers.backends.ops.recurrence import ConvolutionCall, DeltaRuleCall, PlainDeltaRuleCall
 from layers.backends.ops.rotary import FAR_POSITION, RotaryCall
@@ -17,6 +24,7 @@ from layers.backends.ops.token_history import History, Places
 __all__ = [
     "FAR_POSITION",
     "NOWHERE",
+    "ActivationCall",
     "AttentionCall",
     "Call",
     "ConvolutionCall",

@@ -1,9 +1,9 @@
-"""Norms, linear layers and the mixing of residual streams make these calls.
+"""Norms, activations, linear layers and the mixing of residual streams make these calls.
 
 Outputs have the input's dtype. Any matrix of weights may be a `QuantizedTensor`.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,13 @@ class NormCall(NamedTuple):
     input: Tensor
     weight: Tensor
     epsilon: float
+
+
+class ActivationCall(NamedTuple):
+    """Apply the function of this name in `torch.nn.functional` to each value."""
+
+    input: Tensor
+    function: Literal["sigmoid", "silu", "softplus"]
 
 
 class LinearCall(NamedTuple):

@@ -12,6 +12,7 @@ _FUNCTIONS: dict[type, Callable[[Any], Any]] = {
     ops.AttentionCall: attention.attend,
     ops.StoreCall: pages.store,
     ops.NormCall: linear.normalize,
+    ops.ActivationCall: linear.activate,
     ops.LinearCall: linear.project,
     ops.HeadProductCall: linear.multiply_heads,
     ops.SinkhornCall: linear.balance,

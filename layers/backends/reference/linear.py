@@ -5,12 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import PLAIN_TYPES
-from layers.backends.ops import HeadProductCall, LinearCall, NormCall, SinkhornCall
+from layers.backends.ops import ActivationCall, HeadProductCall, LinearCall, NormCall, SinkhornCall
 from layers.quantization.tensor import QuantizedTensor, expanded, expanded_rows, row_ranges
 
 
 def normalize(call: NormCall) -> Tensor:
     return F.rms_norm(call.input, call.weight.shape, call.weight.to(call.input.dtype), call.epsilon)
+
+
+def activate(call: ActivationCall) -> Tensor:
+    return getattr(F, call.function)(call.input)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

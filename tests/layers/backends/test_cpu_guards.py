@@ -5,6 +5,7 @@ import torch
 
 from layers.backends.cpu import native
 from layers.backends.cpu.native import kernels
+from tests.support.kernels import unrounded_inputs  # noqa: F401
 from tests.support.oracles import assert_matches
 
 
@@ -45,7 +46,7 @@ def freed(tensor):
     return tensor
 
 
-def test_the_sound_arguments_of_these_tests_are_accepted():
+def test_the_sound_arguments_of_these_tests_are_accepted(unrounded_inputs):
     arguments = attention()
     arguments["value"].fill_(3)
     native.run(kernels.attend(**arguments))
@@ -136,7 +137,7 @@ def test_unknown_and_missing_names():
     with pytest.raises(ValueError, match="the next argument must be second"):
         kernels.combine(operation="add", output=x, first=x)
     with pytest.raises(ValueError, match="unexpected argument third"):
-        kernels.combine(operation="add", output=x, first=x, second=x, third=x)
+        kernels.combine(operation="add", output=x, first=x, second=x, threads=1, third=x)
 
 
 def test_only_strided_channels_are_copied():

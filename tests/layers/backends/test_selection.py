@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 from layers import backends
 from layers.attention.sparse import distant
 from layers.backends import reference
-from layers.backends.ops import IndexerCall, Keys, MoECall, Places, SinkhornCall, SparseAttentionCall
+from layers.backends.ops import (
+    ActivationCall,
+    IndexerCall,
+    Keys,
+    MoECall,
+    Places,
+    SinkhornCall,
+    SparseAttentionCall,
+)
 from tests.support.attention import units_slack
 from tests.support.kernels import (
     ANY_DTYPE,
@@ -102,6 +110,17 @@ def test_experts_within_a_limit():
     assert_both_give(
         MoECall(x, torch.ones(5, 1), torch.zeros(5, 1).long(), [0], [gate, up, down], 0.7), truth
     )
+
+
+@pytest.mark.parametrize("function", ["sigmoid", "silu", "softplus"])
+@settings(max_examples=6)
+@given(size=SIZES, step=st.sampled_from([1, 2]), dtype=ANY_DTYPE, threads=THREADS)
+def test_an_activation_gives_a_token_the_bits_that_it_has_alone(function, size, step, dtype, threads):
+    torch.set_num_threads(threads)
+    x = (12 * torch.randn(2, 83, 5, size * step)).to(dtype)[:, :, 1:4, ::step]
+    assert_both_give(ActivationCall(x, function), getattr(torch.nn.functional, function)(exact(x)))
+    together, *alone = (backends.run(ActivationCall(part, function), "cpu") for part in (x, *x[1]))
+    assert torch.equal(together[1], torch.stack(alone))
 
 
 @pytest.mark.parametrize(("tokens", "size", "rounds"), [(1, 1, 1), (19, 4, 20), (3, 5, 2)])

@@ -27,6 +27,7 @@ from tests.support.command import (
 )
 from tests.support.folders import edit_json
 from tests.support.interrupts import Interrupter
+from tests.support.kernels import instruction_set  # noqa: F401
 from tests.support.ranks import on_ranks
 
 PROMPTS = [[5, 9], [7, 3, 8, 21, 4, 60, 2, 33, 90, 7, 3, 8, 21, 4, 60, 2, 33, 90, 7], [11]]
@@ -108,8 +109,10 @@ def test_rows_accept_their_own_numbers_and_take_each_others_places(saved, accept
     assert 0 in counts(accepted) and any(max(own.values()) > min(own.values()) + 1 for own in accepted)
 
 
-@pytest.mark.parametrize(("family", "options"), [*MODELS[:3], ("deepseek_v32", {})])
-def test_four_bits_give_the_very_logits_of_a_plain_run(saved, accepted, monkeypatch, family, options):
+@pytest.mark.parametrize(("family", "options"), [*MODELS, ("qwen3_next", {})])
+def test_four_bits_give_the_very_logits_of_a_plain_run(
+    saved, accepted, instruction_set, monkeypatch, family, options
+):
     """Inputs that are rounded to int8 would magnify a difference in any last bit."""
     monkeypatch.setattr(Restless, "most", 15)
     model, draft = pair(saved(family)[1], 0.05, quantize="int4", **options)

@@ -44,4 +44,6 @@ def _launch(operation: str, inputs: list[Tensor], output: Tensor) -> Any:
     strided = shape[3] > 1 and (first.stride(3) > 1 or second.stride(3) > 1 or output.stride(3) != 1)
     if strided or native.refusal((*inputs, output)):
         return None
-    return native.kernels.combine(operation=operation, output=output, first=first, second=second)
+    return native.kernels.combine(
+        operation=operation, output=output, first=first, second=second, threads=torch.get_num_threads()
+    )

@@ -1,18 +1,27 @@
-// The small steps between the other kernels, so that a replayed step need not return to PyTorch.
+// The small steps between the other kernels, so that a replayed step need not return to PyTorch. A value has
+// the same bits wherever it lies in a tensor.
 #pragma once
 
 #include "bindings/launch.h"
 #include "core/simd.h"
+#include "core/threads.h"
 
 namespace {
 
-enum class Operation { copy, add, multiply, sigmoid, silu };
+enum class Operation { copy, add, multiply, sigmoid, silu, softplus };
+
+inline Vec softplus(Vec x) {
+  const Vec small = exp(-larger(x, -x));
+  for (int i = 0; i < LANES; i++) x[i] = std::max(x[i], 0.0f) + std::log1p(small[i]);
+  return x;
+}
 
 // The inputs may repeat along any axis, so that one value may stand for all the channels.
 struct ElementwiseArgs : Call {
-  Operation operation{in.choice("operation", {"copy", "add", "multiply", "sigmoid", "silu"})};
+  Operation operation{in.choice("operation", {"copy", "add", "multiply", "sigmoid", "silu", "softplus"})};
   Strided output = in.heads("output", FLOATS);
   Strided first = read_input("first", FLOATS), second = read_input("second", first.dtype);
+  int threads = in.threads();
 
   Strided read_input(const char* name, Dtypes dtypes) const {
     const Strided input = in.strided(name, dtypes);
@@ -34,20 +43,22 @@ void combine_channels(const ElementwiseArgs& call, const char* first, const char
     if (call.operation == Operation::multiply) x *= fetch(second, call.second, i);
     if (call.operation == Operation::sigmoid) x = sigmoid(x);
     if (call.operation == Operation::silu) x = silu(x);
+    if (call.operation == Operation::softplus) x = softplus(x);
     store<Output>(output, i, count, x);
   }
 }
 
 void combine(const ElementwiseArgs& call) {
-  with_types(call.first.dtype, call.output.dtype, [&](auto type, auto output_type) {
-    for (Index b = 0; b < call.output.shape[0]; b++) {
-      for (Index t = 0; t < call.output.shape[1]; t++) {
-        for (Index h = 0; h < call.output.shape[2]; h++) {
-          combine_channels<decltype(type), decltype(output_type)>(
-              call, call.first.at(b, t, h), call.second.at(b, t, h), call.output.at(b, t, h));
-        }
+  const Shape shape = call.output.shape;
+  const Index rows = shape[0] * shape[1] * shape[2];
+  in_parallel(team_size(call.threads, rows * shape[3]), [&](Worker worker) {
+    with_types(call.first.dtype, call.output.dtype, [&](auto type, auto output_type) {
+      for (Index r = worker.begin(rows); r < worker.end(rows); r++) {
+        const Index b = r / shape[2] / shape[1], t = r / shape[2] % shape[1], h = r % shape[2];
+        combine_channels<decltype(type), decltype(output_type)>(
+            call, call.first.at(b, t, h), call.second.at(b, t, h), call.output.at(b, t, h));
       }
-    }
+    });
   });
 }
 
