@@ -140,7 +140,7 @@ def test_what_is_refused(saved, tmp_path):
         models.load(folder, quantize="int8")
 
 
-@pytest.mark.parametrize(("code", "share", "divergence"), [("int8", 0.53, 0.01), ("int4", 0.35, 0.3)])
+@pytest.mark.parametrize(("code", "share", "divergence"), [("int8", 0.53, 0.01), ("int4", 0.36, 0.3)])
 def test_real_weights_stay_close(code, share, divergence):
     plain, model = models.load(REAL_MODEL), models.load(REAL_MODEL, quantize=code)
     assert model.lm_head.weight is model.model.embed_tokens.weight
