@@ -69,7 +69,7 @@ def test_the_tokens_are_those_of_auto_tokenizer(tmp_path, family, declared):
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     Qwen2Tokenizer({piece: i for i, piece in enumerate(pieces)}, merges).save_pretrained(tmp_path)
     edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=declared)
-    small_model(family).save_pretrained(tmp_path)
+    small_model(family, vocab_size=320).save_pretrained(tmp_path)
     engine, text = Engine(parse_arguments(["--model", str(tmp_path), "--raw"])), f"{word} is 123 ropes"
     expected = AutoTokenizer.from_pretrained(tmp_path)
     assert type(engine.tokenizer) is type(expected)

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 from models.generation.speculative.draft_length import DraftLength
 from models.generation.speculative.drafter import Drafter
@@ -12,7 +13,7 @@ from models.generation.speculative.proposers import DraftToken
 class Simulation:
     """Is both a model whose step costs `1 + slope * (tokens - 1)`, and its proposer. The right token is 1."""
 
-    process_group = None
+    process_group, device, parameters = None, torch.device("cpu"), tuple
 
     def __init__(self, acceptance, cost=0.08, slope=0.12, confidence=60):
         self.acceptance, self.relative_cost, self.slope, self.confidence = acceptance, cost, slope, confidence
