@@ -46,15 +46,14 @@ def freed(tensor):
     return tensor
 
 
-def test_the_sound_arguments_of_these_tests_are_accepted():
+def test_the_sound_arguments_of_these_tests_are_accepted(unrounded_inputs):
     arguments = attention()
     arguments["value"].fill_(3)
     native.run(kernels.attend(**arguments))
     assert_matches(arguments["output"], torch.full((2, 1, 4, 8), 3.0))
     arguments = linear(quantized())
     native.run(kernels.project(**arguments))
-    # As int16, each of 32 equal inputs is about 8,000 steps, and off by half a step at most.
-    assert arguments["outputs"][0].tolist() == [pytest.approx([16, 16], rel=0.5 / 8000)]
+    assert arguments["outputs"][0].tolist() == [[16, 16]]
     arguments = rotation()
     before = arguments["query"].clone()
     native.run(kernels.rotate(**arguments))
