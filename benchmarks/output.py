@@ -45,6 +45,7 @@ def run(groups: Mapping[str, Callable[[], Iterable[Row]]], save: bool, resume: b
         if resume and name in saved and saved[name]["versions"] == versions:
             print(f"{name} is saved already", file=sys.stderr)
             continue
+        torch.manual_seed(0)  # so that a group has the same inputs whichever ran before it
         start, figures = time.perf_counter(), []
         try:
             for row in rows():

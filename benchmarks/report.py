@@ -75,7 +75,6 @@ def main() -> None:
         torch.set_default_device(device)
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    torch.manual_seed(0)
 
     output.run({name: GROUPS[name] for name in arguments.only}, arguments.save, arguments.resume)
     if arguments.plots:

@@ -197,6 +197,9 @@ class CausalLM(nn.Module):
         An infinity is then left to the hooks, as their way to force a token. One from a head that has been
         hooked or replaced is taken as such, unless it is in float16.
         """
+        # Elementwise operators would wake torch's threads, and on a busy machine each waking stalls the step.
+        if readable(logits) and (logits.max(dim=-1).values < torch.inf).all():
+            return logits
         if logits.dtype == torch.float16 or is_as_written(self.lm_head):
             return logits.where(logits != torch.inf, torch.nan)
         return logits
