@@ -4,7 +4,9 @@ import copy
 import json
 import warnings
 
+import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 
@@ -12,6 +14,11 @@ SETTINGS, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 
 QUERY, DOWN = "model.layers.1.self_attn.q_proj", "model.layers.0.mlp.down_proj"
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+needs_newer_transformers = pytest.mark.skipif(
+    transformers.__version__.startswith("5.5."),
+    reason="here PEFT's own model bypasses adapters on DeepSeek's routers, and drops those of single experts",
+)
 
 
 def trained_by_peft(base, base_folder, folder, vocab_size=None, **settings):

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.adapters import trained_by_peft
+from tests.support.adapters import needs_newer_transformers, trained_by_peft
 from tests.support.checkpoints import small_model
 from tests.support.command import random_model, tokenizer  # noqa: F401
 from tests.support.folders import CONFIG, WEIGHTS, edit_json, edit_tensors
@@ -17,7 +17,7 @@ BITSANDBYTES = {"quantization_config": {"quant_method": "bitsandbytes", "load_in
 @pytest.mark.parametrize(
     ("family", "growth", "settings"),
     [
-        ("deepseek_v3", 0, {"target_modules": "all-linear"}),
+        pytest.param("deepseek_v3", 0, {"target_modules": "all-linear"}, marks=needs_newer_transformers),
         ("qwen3_5", 0, {}),  # trained with its vision tower
         ("qwen2", 6, {"use_dora": True, "trainable_token_indices": [7, 9]}),
         ("qwen3", 6, {"modules_to_save": ["embed_tokens", "lm_head"]}),

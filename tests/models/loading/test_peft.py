@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import models
-from tests.support.adapters import ADAPTER, SETTINGS, SEVEN, trained_by_peft
+from tests.support.adapters import ADAPTER, SETTINGS, SEVEN, needs_newer_transformers, trained_by_peft
 from tests.support.checkpoints import VOCAB, assert_same_logits, padded_batch, small_model
 from tests.support.folders import WEIGHTS, assert_loads_as, edit_json
 from tests.support.quantized import codes_of, quantize
@@ -27,10 +27,11 @@ def assert_same_as_peft(folder, peer):
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        *((x, y) for x in ("qwen3_moe", "qwen3_next", "deepseek_v3") for y in ("all-linear", SEVEN)),
+        *((x, SEVEN) for x in ("qwen3_moe", "qwen3_next", "deepseek_v3")),
+        *((x, "all-linear") for x in ("qwen3_moe", "qwen3_next", "qwen2_moe", "qwen3_5_moe", "qwen4_exp")),
         *(
-            (x, "all-linear")
-            for x in ("qwen2_moe", "deepseek_v2", "deepseek_v32", "qwen3_5_moe", "qwen4_exp")
+            pytest.param(x, "all-linear", marks=needs_newer_transformers)
+            for x in ("deepseek_v2", "deepseek_v3", "deepseek_v32")
         ),
     ],
     ids=lambda x: x if isinstance(x, str) else "seven",
@@ -121,6 +122,7 @@ def test_experts_as_peft_laid_them_out_before_0_19_1(tmp_path, inner_size):
     assert_same_as_peft(tmp_path, peer)
 
 
+@needs_newer_transformers
 def test_an_adapter_from_when_each_expert_was_a_module(saved, tmp_path):
     """transformers 4 had no stacks of experts. PEFT converts such an adapter as it loads it."""
     import peft
