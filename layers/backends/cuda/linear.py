@@ -1,6 +1,6 @@
 """Triton multiplies a few tokens by a quantized weight where it lies, and expands it in one pass for many."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from layers._support.torch_state import needs_gradient, storage_refusal
 from layers.backends.cuda import kernels
+from layers.backends.custom_ops.linear import opaque_in_graphs
 from layers.backends.ops import HeadProductCall, LinearCall
 from layers.backends.reference import linear as reference
-from layers.quantization.tensor import QuantizedTensor, put_together, taken_apart
+from layers.quantization.tensor import QuantizedTensor
 
 _MOST_TOKENS = 64  # beyond these, an expansion and cuBLAS take less time than decoding in every tile
 _MOST_EXPANDED = 2**27  # weights at a time
@@ -91,10 +92,8 @@ def project(call: LinearCall) -> list[Tensor]:
     for weight, bias in zip(call.weights, call.biases, strict=True):
         if not isinstance(weight, QuantizedTensor):
             outputs += reference.project(LinearCall(x, [weight], [bias]))
-        elif torch.compiler.is_compiling():
-            outputs.append(_linear_op(x, bias, *taken_apart([weight])))
         else:
-            outputs.append(_linear(x, weight, bias))
+            outputs.append(_product(x, weight, bias))
     return [F.silu(outputs[0]) * outputs[1]] if call.gated else outputs
 
 
@@ -116,16 +115,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output
 
 
-@torch.library.custom_op("ropewalk::linear_triton", mutates_args=())
-def _linear_op(
-    x: Tensor, bias: Tensor | None, data: list[Tensor], extras: list[Tensor | None], formats: list[int]
-) -> Tensor:
-    return _linear(x, put_together(data, extras, formats)[0], bias)
-
-
-@_linear_op.register_fake
-def _(x: Tensor, bias: Any, data: list[Tensor], *others: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], data[0].shape[0]))
+_product = opaque_in_graphs("linear_triton", _linear)
 
 
 def _expanded(weight: Weight, dtype: torch.dtype, start: int, stop: int) -> Tensor:

@@ -1,17 +1,16 @@
 """Ascend multiplies 16-bit activations by 8- and 4-bit integer weights, without expanding them."""
 
-from typing import cast
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from layers._support.torch_state import PLAIN_TYPES, needs_gradient
+from layers.backends.custom_ops.linear import opaque_in_graphs
 from layers.backends.npu import devices
 from layers.backends.ops import LinearCall
 from layers.backends.vendor.refusals import unknown_field_refusal
 from layers.quantization.formats import BITS, decode_scales
-from layers.quantization.tensor import QuantizedTensor, put_together, taken_apart
+from layers.quantization.tensor import QuantizedTensor
 
 _LONGEST_SIDE = 65_535
 _TOP_BITS = 0x88888888 - 2**32  # of the eight 4-bit codes in an int32
@@ -104,23 +103,8 @@ def _linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor:
     return (outputs[0] if calls == 1 else torch.cat(outputs, dim=1)).view(*x.shape[:-1], count)
 
 
-@torch.library.custom_op("ropewalk::linear_npu", mutates_args=())
-def _linear_op(
-    x: Tensor, bias: Tensor | None, data: list[Tensor], extras: list[Tensor | None], formats: list[int]
-) -> Tensor:
-    return _linear(x, cast(QuantizedTensor, put_together(data, extras, formats)[0]), bias)
-
-
-@_linear_op.register_fake
-def _(x: Tensor, bias: Tensor | None, data: list[Tensor], *others: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], data[0].shape[0]))
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # The `npugraph_ex` of torch_npu 2.13 raises if it sees the operator in a graph, but can capture it.
-    if torch.compiler.is_compiling():
-        return _linear_op(x, bias, *taken_apart([weight]))
-    return _linear(x, cast(QuantizedTensor, weight), bias)
+# The `npugraph_ex` of torch_npu 2.13 raises if it sees the operator in a graph, but can capture it.
+_product = opaque_in_graphs("linear_npu", _linear)
 
 
 def project(call: LinearCall) -> list[Tensor]:
