@@ -32,7 +32,7 @@ def rows() -> Iterator[Row]:
     def by_kind(all_logits: Iterable[Tensor]) -> dict[str, float]:
         each = torch.stack([_divergence(*pair) for pair in zip(all_logits, truth, strict=True)])
         means = each.view(len(texts), -1).mean(dim=1).tolist()
-        # At the first position the model cancels activations of 20,000, and any rounding can upset that.
+        # At the first position the model cancels activations of 25,000, and any rounding can upset that.
         later = {"all but each passage's first token": float(each[:, 1:].mean())}
         return {whole: float(each.mean()), **later, **dict(zip(texts, means, strict=True))}
 
